@@ -1,0 +1,1 @@
+"""A supervised herd of simulators, and a trainer for Unity ML-Agents projects."""

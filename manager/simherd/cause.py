@@ -1,0 +1,51 @@
+"""Why a process ended, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal
+
+Process = Literal["simulator", "worker", "trainer"]
+Phase = Literal["launch", "handshake", "reset", "step", "close"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cause:
+    """What ended, in which phase, how, and what to do about it. Survives pickling and JSON."""
+
+    code: str
+    """A stable id, such as `sim-crash`."""
+    process: Process
+    phase: Phase
+    summary: str
+    fix: str
+    restartable: bool
+    """Whether a restart can help."""
+    exit_code: int | None = None
+    signal: str | None = None
+    """The name of the signal that ended the process, such as `SIGSEGV`."""
+    traceback: str | None = None
+    log_tail: str = ""
+    """The most telling of the last lines that the process printed."""
+    log_path: str | None = None
+    transport_error: str | None = None
+    """The EOF, broken pipe or reset that revealed the failure, if one did."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Cause:
+        """The reverse of `to_dict`. Keys that a later release added are skipped."""
+        return cls(**{field.name: data[field.name] for field in fields(cls) if field.name in data})
+
+    def __str__(self) -> str:
+        lines = [f"{self.summary} [{self.code}; {self.process}, during {self.phase}]"]
+        for title, text in (("Traceback", self.traceback), ("Last output", self.log_tail)):
+            if text:
+                lines.append(f"  {title}:")
+                lines.extend(f"    | {line}" for line in text.splitlines())
+        lines.append(f"  Fix: {self.fix}")
+        if self.log_path:
+            lines.append(f"  Full log: {self.log_path}")
+        return "\n".join(lines)

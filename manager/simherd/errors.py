@@ -1,0 +1,40 @@
+"""The errors that simherd raises on purpose. Each message names the cause and the fix."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mlagents_envs.exception import UnityActionException, UnityEnvironmentException
+
+from simherd.cause import Cause
+
+
+class SimherdError(Exception):
+    """The base of them all. The commands print these without a traceback."""
+
+
+class SettingsError(SimherdError):
+    """The config or the flags cannot be used."""
+
+
+class RunError(SimherdError):
+    """A run cannot start or go on, for a reason other than a simulator's exit."""
+
+
+class UsageError(SimherdError, ValueError):
+    """A call that cannot be honoured as it was made."""
+
+
+class ActionError(UsageError, UnityActionException):
+    """Actions that do not fit the step they answer."""
+
+
+class EnvExitedError(SimherdError, UnityEnvironmentException):
+    """A simulator or its worker ended, and the herd cannot go on."""
+
+    def __init__(self, cause: Cause) -> None:
+        super().__init__(str(cause))
+        self.cause = cause
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.cause,)

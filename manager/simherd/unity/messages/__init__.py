@@ -1,0 +1,1 @@
+"""Protobuf classes, written by `protos/generate`."""
