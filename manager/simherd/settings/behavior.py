@@ -1,0 +1,196 @@
+"""The settings of one behavior: an entry of `behaviors`, or `default_settings`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    SerializeAsAny,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from simherd.settings.hyperparameters import (
+    HYPERPARAMETERS,
+    POCAHyperparameters,
+    PPOHyperparameters,
+    SACHyperparameters,
+    TrainerType,
+)
+from simherd.settings.section import (
+    Conflict,
+    Count,
+    Fraction,
+    NonNegative,
+    PositiveCount,
+    Section,
+    Text,
+    Variant,
+)
+
+
+class MemorySettings(Section):
+    tolerates_unknown_keys = True
+
+    sequence_length: PositiveCount = 64
+    memory_size: Annotated[int, Field(ge=2, multiple_of=2)] = 128
+
+
+class NetworkSettings(Section):
+    tolerates_unknown_keys = True
+
+    normalize: bool = False
+    hidden_units: PositiveCount = 128
+    num_layers: Count = 2
+    vis_encode_type: Literal["simple", "nature_cnn", "resnet", "match3", "fully_connected"] = (
+        "simple"
+    )
+    memory: MemorySettings | None = None
+    goal_conditioning_type: Literal["hyper", "none"] = "hyper"
+    deterministic: bool = False
+
+
+class RewardSignalSettings(Section):
+    gamma: Fraction = 0.99
+    strength: float = 1.0
+    network_settings: NetworkSettings = NetworkSettings()
+
+
+class LearnedRewardSettings(RewardSignalSettings):
+    learning_rate: NonNegative = 3e-4
+    encoding_size: PositiveCount | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _size_network_by_encoding_size(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and (given.get("encoding_size") or 0) > 0:
+            return {"network_settings": {"hidden_units": given["encoding_size"]}, **given}
+        return given
+
+
+class CuriositySettings(LearnedRewardSettings):
+    pass
+
+
+class RNDSettings(LearnedRewardSettings):
+    learning_rate: NonNegative = 1e-4
+
+
+class GAILSettings(LearnedRewardSettings):
+    use_actions: bool = False
+    use_vail: bool = False
+    demo_path: Text
+
+
+REWARD_SIGNALS: dict[str, type[RewardSignalSettings]] = {
+    "extrinsic": RewardSignalSettings,
+    "curiosity": CuriositySettings,
+    "gail": GAILSettings,
+    "rnd": RNDSettings,
+}
+
+
+class _RewardSignals(Section):
+    """Validates each signal by its name's model, and reports all their faults together."""
+
+    extrinsic: RewardSignalSettings | None = None
+    curiosity: CuriositySettings | None = None
+    gail: GAILSettings | None = None
+    rnd: RNDSettings | None = None
+
+
+class BehavioralCloningSettings(Section):
+    tolerates_unknown_keys = True
+
+    demo_path: Text
+    steps: Count = 0
+    strength: NonNegative = 1.0
+    samples_per_update: Count = 0
+    num_epoch: Count | None = None
+    batch_size: Count | None = None
+
+
+class SelfPlaySettings(Section):
+    tolerates_unknown_keys = True
+
+    save_steps: Count = 20000
+    team_change: Count = 100000
+    swap_steps: Count = 2000
+    window: PositiveCount = 10
+    play_against_latest_model_ratio: Fraction = 0.5
+    initial_elo: float = 1200.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _change_team_every_fifth_save(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and given.get("save_steps", -1) >= 0:
+            return {"team_change": 5 * given["save_steps"], **given}
+        return given
+
+
+class BehaviorSettings(Section):
+    variant = Variant("hyperparameters", "trainer_type", HYPERPARAMETERS)
+
+    trainer_type: TrainerType = "ppo"
+    hyperparameters: PPOHyperparameters | POCAHyperparameters | SACHyperparameters = Field(
+        default_factory=PPOHyperparameters
+    )
+    network_settings: NetworkSettings = NetworkSettings()
+    reward_signals: dict[str, SerializeAsAny[RewardSignalSettings]] = Field(
+        default={"extrinsic": RewardSignalSettings()}
+    )
+    init_path: Text | None = None
+    max_steps: Count = 500000
+    keep_checkpoints: int = 5
+    even_checkpoints: bool = False
+    checkpoint_interval: PositiveCount = Field(default=500000, validate_default=True)
+    time_horizon: PositiveCount = 64
+    summary_freq: PositiveCount = 50000
+    threaded: bool = False
+    self_play: SelfPlaySettings | None = None
+    behavioral_cloning: BehavioralCloningSettings | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_to_own_trainers_hyperparameters(cls, given: Any) -> Any:
+        return {"hyperparameters": {}, **given} if isinstance(given, Mapping) else given
+
+    @field_validator("hyperparameters", mode="before")
+    @classmethod
+    def _select_hyperparameters(cls, given: Any, info: ValidationInfo) -> Section:
+        return HYPERPARAMETERS[info.data.get("trainer_type", "ppo")].model_validate(given)
+
+    @field_validator("reward_signals", mode="before")
+    @classmethod
+    def _select_reward_signals(cls, given: Any) -> Any:
+        signals = _RewardSignals.model_validate(given)
+        if not given:
+            raise Conflict("lists no signal, so there is nothing to learn from. Add `extrinsic:`")
+        return {name: getattr(signals, name) for name in given}
+
+    @field_validator("checkpoint_interval")
+    @classmethod
+    def _spread_checkpoints(cls, interval: int, info: ValidationInfo) -> int:
+        kept = info.data.get("keep_checkpoints", 0)
+        if info.data.get("even_checkpoints") and kept > 0:
+            return max(1, int(info.data.get("max_steps", 0) // kept))
+        return interval
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.even_checkpoints and self.keep_checkpoints <= 0:
+            raise Conflict(
+                "must be at least 1 with even_checkpoints, which divides max_steps by it",
+                "keep_checkpoints",
+            )
+        memory, batch_size = self.network_settings.memory, self.hyperparameters.batch_size
+        if memory and memory.sequence_length > batch_size:
+            raise Conflict(
+                f"a batch_size of {batch_size} cannot hold one sequence of "
+                f"{memory.sequence_length} steps. Lower sequence_length or raise batch_size",
+                *("network_settings", "memory", "sequence_length"),
+            )
+        return self

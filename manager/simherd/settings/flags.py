@@ -1,0 +1,144 @@
+"""The command line of `learn`. Parsing it loads nothing but argparse."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from simherd.settings.load import LoadedSettings
+
+# An override with this path applies to every behavior.
+DETERMINISTIC = "deterministic"
+
+
+class Flag(NamedTuple):
+    option: str
+    path: str
+    kind: Callable[[str], Any]
+    help: str | None  # None hides the flag.
+    metavar: str = "N"
+
+    @property
+    def dest(self) -> str:
+        return self.path.rpartition(".")[2]
+
+
+# fmt: off
+FLAGS: dict[str, tuple[Flag, ...]] = {
+    "simulators": (
+        Flag("--env", "env_settings.env_path", str,
+             "the Unity build to run, or stub:SCENE (default: wait for the Editor)", "BUILD"),
+        Flag("--env-args", "env_settings.env_args", list,
+             "pass the rest of the command line to each simulator"),
+        Flag("--num-envs", "env_settings.num_envs", int,
+             "how many simulators; without --env, you start them yourself (default: 1)"),
+        Flag("--num-areas", "env_settings.num_areas", int,
+             "training areas in each simulator (default: 1)"),
+        Flag("--base-port", "env_settings.base_port", int,
+             "simulator i connects to this port + i (default: 5005)", "PORT"),
+        Flag("--editor-port", "simherd.editor_port", int,
+             "the port that the Editor connects to (default: 5004)", "PORT"),
+        Flag("--listen", "simherd.listen", str,
+             "accept simulators on this address (default: loopback only)", "HOST"),
+        Flag("--seed", "env_settings.seed", int,
+             "seeds the trainer and the simulators (default: -1, a random one)"),
+        Flag("--timeout-wait", "env_settings.timeout_wait", int,
+             "how long a simulator may take to start or to answer (default: 60)", "SECONDS"),
+        Flag("--max-lifetime-restarts", "env_settings.max_lifetime_restarts", int,
+             "restarts of one simulator in all; -1 for no limit (default: 10)"),
+        Flag("--restarts-rate-limit-n", "env_settings.restarts_rate_limit_n", int,
+             "restarts of one simulator in a period; -1 for no limit (default: 1)"),
+        Flag("--restarts-rate-limit-period-s", "env_settings.restarts_rate_limit_period_s", int,
+             "the length of that period (default: 60)", "SECONDS"),
+        Flag("--threads-per-worker", "simherd.threads_per_worker", int,
+             "threads for the numeric libraries of each worker and simulator (default: 1)"),
+        Flag("--float-image-order", "simherd.float_image_order", str,
+             "the order of the floats in uncompressed images (default: auto)", "{auto,hwc,chw}"),
+    ),
+    "engine": (
+        Flag("--no-graphics", "engine_settings.no_graphics", bool,
+             "run without rendering; cameras see nothing"),
+        Flag("--no-graphics-monitor", "engine_settings.no_graphics_monitor", bool,
+             "render in the first simulator only"),
+        Flag("--width", "engine_settings.width", int, "of the window (default: 84)", "PIXELS"),
+        Flag("--height", "engine_settings.height", int, "of the window (default: 84)", "PIXELS"),
+        Flag("--quality-level", "engine_settings.quality_level", int,
+             "an index into the project's quality settings (default: 5)"),
+        Flag("--time-scale", "engine_settings.time_scale", float,
+             "Unity's Time.timeScale (default: 20)", "FACTOR"),
+        Flag("--target-frame-rate", "engine_settings.target_frame_rate", int,
+             "Unity's Application.targetFrameRate (default: -1, no limit)"),
+        Flag("--capture-frame-rate", "engine_settings.capture_frame_rate", int,
+             "Unity's Time.captureFramerate (default: 60)"),
+    ),
+    "the run": (
+        Flag("--run-id", "checkpoint_settings.run_id", str,
+             "names the run and its folder (default: ppo)", "ID"),
+        Flag("--results-dir", "checkpoint_settings.results_dir", str,
+             "the folder that holds the runs (default: results)", "FOLDER"),
+        Flag("--resume", "checkpoint_settings.resume", bool,
+             "continue the run from its latest checkpoint"),
+        Flag("--resume-if-exists", "simherd.resume_if_exists", bool,
+             "continue the run if there is one, else start it"),
+        Flag("--force", "checkpoint_settings.force", bool,
+             "move an existing run of this id aside and start afresh"),
+        Flag("--initialize-from", "checkpoint_settings.initialize_from", str,
+             "start at step 0 with the weights of another run", "ID"),
+        Flag("--inference", "checkpoint_settings.inference", bool,
+             "play the run's weights; learn nothing and write nothing"),
+        Flag("--deterministic", DETERMINISTIC, bool,
+             "every behavior takes its most likely action"),
+        Flag("--torch-device", "torch_settings.device", str,
+             "such as cpu or cuda:0 (default: cuda if available, else cpu)", "DEVICE"),
+        Flag("--debug", "debug", bool, "log in detail"),
+        Flag("--load", "checkpoint_settings.load_model", bool, None),
+        Flag("--train", "checkpoint_settings.train_model", bool, None),
+    ),
+}
+# fmt: on
+
+FLAG_FOR_PATH = {flag.path: flag for group in FLAGS.values() for flag in group}
+
+_REMOVED = ("torch", "tensorflow")
+# Prefixes that are unambiguous to mlagents-learn, and that our own flags also start with.
+_PREFIXES = {"--resum": "resume", "--f": "force", "--l": "load_model"}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds `config` and every flag. Those that are not given parse to None."""
+    parser.add_argument(
+        "config", nargs="?", type=Path, help="the trainer's YAML file (default: PPO's defaults)"
+    )
+    switch: dict[str, Any] = {"action": "store_true", "default": None}
+    for title, flags in FLAGS.items():
+        group = parser.add_argument_group(title)
+        for flag in flags:
+            if flag.kind is bool:
+                takes = switch
+            elif flag.kind is list:
+                takes = {"nargs": argparse.REMAINDER}
+            else:
+                takes = {"type": flag.kind, "metavar": flag.metavar}
+            group.add_argument(
+                flag.option, dest=flag.dest, help=flag.help or argparse.SUPPRESS, **takes
+            )
+    for option, dest in (_PREFIXES | {f"--{name}": name for name in _REMOVED}).items():
+        parser.add_argument(option, dest=dest, help=argparse.SUPPRESS, **switch)
+
+
+def settings_from_flags(args: argparse.Namespace) -> LoadedSettings:
+    """The config that `args` names, overridden by the flags that were given."""
+    from simherd.settings.load import load_settings
+
+    values = {path: getattr(args, flag.dest) for path, flag in FLAG_FOR_PATH.items()}
+    given = {path: value for path, value in values.items() if value is not None}
+    loaded = load_settings(args.config, given)
+    loaded.warnings.extend(
+        f"--{name}: has no effect, as training always uses PyTorch. Remove it."
+        for name in _REMOVED
+        if getattr(args, name)
+    )
+    return loaded

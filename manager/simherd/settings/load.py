@@ -1,0 +1,93 @@
+"""From a config file and overrides to validated settings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from pydantic import ValidationError
+
+from simherd.settings.advice import advise
+from simherd.settings.findings import Findings, Place, shorten
+from simherd.settings.layers import combine
+from simherd.settings.reader import read_values
+from simherd.settings.run import RunSettings
+from simherd.settings.section import Conflict
+from simherd.settings.start import settle_start
+from simherd.settings.text import read_text
+from simherd.settings.tree import parse
+
+_REQUIREMENTS = {
+    "greater_than_equal": "must be at least {ge:.10g}",
+    "less_than_equal": "must be at most {le:.10g}",
+    "greater_than": "must be more than {gt:.10g}",
+    "multiple_of": "must be a multiple of {multiple_of}",
+    "literal_error": "must be {expected}",
+    "finite_number": "must be finite",
+    "string_too_short": "must not be empty",
+    "too_short": "must not be empty",
+}
+
+
+@dataclass(frozen=True)
+class LoadedSettings:
+    settings: RunSettings
+    warnings: list[str]
+
+
+def load_settings(
+    config: Path | None, overrides: Mapping[str, Any] = MappingProxyType({})
+) -> LoadedSettings:
+    """Resolves `config`, with `overrides` such as {"env_settings.num_envs": 4} on top.
+
+    Without a config, `default_settings` holds PPO's defaults. Raises `SettingsError`, with a
+    line for each problem.
+    """
+    findings = Findings("" if config is None else str(config))
+    from_file = {"default_settings": {}} if config is None else _read(Path(config), findings)
+    values = combine(from_file, overrides, findings)
+    settings = settle_start(_validate(values, findings), overrides, findings)
+    for path, message in advise(settings, values):
+        findings.warn(findings.place_of(path), message)
+    return LoadedSettings(settings, findings.warnings)
+
+
+def _read(config: Path, findings: Findings) -> dict[str, Any]:
+    document = parse(read_text(config, findings), findings)
+    if document is None:
+        findings.stop(
+            Place(findings.source, 1),
+            "is empty, or all comments. Add `behaviors:`, or name no file to use the defaults",
+        )
+    return read_values(document, findings)
+
+
+def _validate(values: dict[str, Any], findings: Findings) -> RunSettings:
+    try:
+        settings = RunSettings.model_validate(values)
+    except ValidationError as failure:
+        for error in failure.errors(include_url=False):
+            _report(error, findings)
+        findings.raise_errors()
+        raise
+    findings.raise_errors()
+    return settings
+
+
+def _report(error: Mapping[str, Any], findings: Findings) -> None:
+    path, context = error["loc"], error.get("ctx", {})
+    if isinstance(conflict := context.get("error"), Conflict):
+        path, message = path + conflict.path, str(conflict)
+    elif error["type"] == "missing":
+        message = "is required. Add it"
+    elif error["type"] == "extra_forbidden":
+        message = "there is no such setting"
+    elif requirement := _REQUIREMENTS.get(error["type"]):
+        message = f"is {shorten(repr(error['input']))}, but {requirement.format(**context)}"
+    else:
+        message = f"cannot be {shorten(repr(error['input']))}. {error['msg']}"
+    if not findings.was_refused(path):
+        findings.error(findings.place_of(path), message)
