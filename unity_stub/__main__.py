@@ -1,0 +1,3 @@
+from unity_stub.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,132 @@
+"""Failures on demand: `--fault KIND@STEP`."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from unity_stub import bad_data, signals
+from unity_stub.player_log import PlayerLog
+from unity_stub.report import Report
+
+_PHASES = ("launch", "handshake", "reset", "close")
+_PLAIN_KINDS = ("hang", "spin", "quit", "child", "ignore-sigterm", *bad_data.KINDS)
+_ARGUMENTS = {"signal": "NAME", "exit": "CODE", "log": "TEXT", "stderr": "TEXT", "flood": "BYTES"}
+_CHILD_LIFETIME = 600  # outlasts any test, yet a leaked child does not stay for good
+
+
+class Fault(NamedTuple):
+    """What goes wrong, and when: at a step message's number or in a phase."""
+
+    kind: str
+    argument: str
+    moment: int | str
+
+
+def parse_fault(text: str) -> Fault:
+    """Read `KIND[:ARGUMENT]@STEP`, or raise a ValueError that lists the choices."""
+    what, _, when = text.rpartition("@")
+    if not (what and (when in _PHASES or (when.isdecimal() and int(when) > 0))):
+        raise ValueError(f"{text!r} must end in @ and a step from 1, or {', '.join(_PHASES)}")
+    kind, colon, argument = what.partition(":")
+    if kind not in (_ARGUMENTS if colon else _PLAIN_KINDS):
+        kinds = [*(f"{name}:{value}" for name, value in _ARGUMENTS.items()), *_PLAIN_KINDS]
+        raise ValueError(f"{what!r} is none of {', '.join(kinds)}")
+    if kind == "signal" and argument not in signals.NAMES:
+        raise ValueError(f"{argument!r} is none of {', '.join(signals.NAMES)}")
+    if kind in ("exit", "flood") and not re.fullmatch(r"\d{1,10}", argument):
+        raise ValueError(f"{kind} takes a whole number, not {argument!r}")
+    return Fault(kind, argument, when if when in _PHASES else int(when))
+
+
+def claim(marker: Path) -> bool:
+    """Whether this process is the one that created `marker`."""
+    marker.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with marker.open("x", encoding="ascii") as file:
+            file.write(str(os.getpid()))
+    except FileExistsError:
+        return False
+    return True
+
+
+def sleep_forever() -> NoReturn:
+    while True:
+        time.sleep(3600)
+
+
+class Faults:
+    """The faults that are still to come. Each happens once in a process."""
+
+    def __init__(self, faults: Iterable[Fault], log: PlayerLog, report: Report) -> None:
+        self.say_goodbye: Callable[[], None] = lambda: None
+        self._log = log
+        self._report = report
+        self._bad_data: list[str] = []
+        self._due: dict[int | str, list[Fault]] = {}
+        for fault in faults:
+            self._due.setdefault(fault.moment, []).append(fault)
+
+    def trigger(self, moment: int | str) -> None:
+        """Let the faults of this moment happen, in the order given."""
+        for fault in self._due.pop(moment, ()):
+            self._report.write_progress()
+            self._report.write("fault", kind=fault.kind, argument=fault.argument, step=moment)
+            self._happen(fault.kind, fault.argument)
+
+    def spoil(self, request: bytes) -> bytes:
+        """Apply the bad data that is due to an outgoing message."""
+        if self._bad_data:
+            request, self._bad_data = bad_data.spoil(request, self._bad_data)
+        return request
+
+    def _happen(self, kind: str, argument: str) -> None:
+        match kind:
+            case "signal":
+                self._log_crash(argument)
+                self._report.write_exit(signal=argument)
+                signals.raise_signal(argument)
+            case "exit":
+                self._exit(int(argument))
+            case "quit":
+                self.say_goodbye()
+                self._log.write_shutdown()
+                self._exit(0)
+            case "hang":
+                sleep_forever()
+            case "spin":
+                while True:
+                    pass
+            case "log":
+                self._log.write(argument)
+            case "stderr":
+                os.write(2, os.fsencode(argument) + b"\n")
+            case "flood":
+                _flood(int(argument))
+            case "child":
+                sleeper = [sys.executable, "-c", f"import time; time.sleep({_CHILD_LIFETIME})"]
+                child = subprocess.Popen(sleeper, stdin=subprocess.DEVNULL)
+                self._report.write("child", pid=child.pid)
+            case "ignore-sigterm":
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            case _:
+                self._bad_data.append(kind)
+
+    def _log_crash(self, name: str) -> None:
+        if lines := signals.crash_lines(name):
+            self._log.write(*lines)
+
+    def _exit(self, code: int) -> NoReturn:
+        self._report.write_exit(code=code)
+        signals.exit_at_once(code)
+
+
+def _flood(size: int) -> None:
+    block = (b"flood " * 13 + b".\n") * 1024
+    while size > 0:
+        size -= os.write(1, block[:size])

@@ -1,0 +1,138 @@
+"""The command line: Unity's arguments, read as Unity reads them, and the stub's own."""
+
+import argparse
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from unity_stub.faults import Fault, parse_fault
+from unity_stub.scenes import SCENES
+from unity_stub.versions import Release
+
+
+@dataclass(frozen=True)
+class Options:
+    """Everything that the command line decides."""
+
+    port: int | None
+    log_file: str | None
+    no_graphics: bool
+    scene: str
+    agents: int
+    behavior_names: dict[str, str]
+    release: Release
+    step_delay: float
+    start_delay: float
+    faults: Sequence[Fault]
+    fault_once: Path | None
+    report: Path | None
+    report_episodes: bool
+    editor: bool
+    editor_port: int
+    play: bool
+
+
+def parse_options(arguments: Sequence[str]) -> Options:
+    """Read the command line. Unknown arguments are ignored; a bad value of ours exits with 2."""
+    parser = _parser()
+    own, rest = parser.parse_known_args(arguments)
+    scene = SCENES[own.scene]
+
+    names = list(dict.fromkeys(behavior.name for behavior in scene.behaviors))
+    new_names = [*own.behavior_name, *names[len(own.behavior_name) :]]
+    if len(new_names) != len(names) or len(set(new_names)) != len(names):
+        parser.error(f"--behavior-name takes one distinct name for each of: {', '.join(names)}")
+
+    release = Release.claim(own.package_version, own.communication_version)
+    if not release.has_action_spec and any(behavior.is_hybrid for behavior in scene.behaviors):
+        parser.error(f"scene {own.scene} has hybrid actions, which need communicator 1.3 or later")
+
+    lowered = [argument.lower() for argument in rest]
+    return Options(
+        port=_port_or_none(_value_after("--mlagents-port", rest, rest)),
+        log_file=_value_after("-logfile", lowered, rest),
+        no_graphics="-nographics" in lowered,
+        scene=own.scene,
+        agents=own.agents or scene.agents_per_area,
+        behavior_names=dict(zip(names, new_names, strict=True)),
+        release=release,
+        step_delay=own.step_delay,
+        start_delay=own.start_delay,
+        faults=own.fault,
+        fault_once=own.fault_once,
+        report=own.report,
+        report_episodes=own.report_episodes,
+        editor=own.editor,
+        editor_port=own.editor_port,
+        play=own.play,
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    # No -h and no abbreviations: either would capture arguments that are meant for Unity.
+    parser = argparse.ArgumentParser(
+        prog="unity-stub",
+        description="A headless player that behaves on the wire as a Unity ML-Agents build does.",
+        epilog="Unity's arguments: --mlagents-port PORT, -logFile PATH, -nographics, -batchmode.",
+        add_help=False,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--help", action="help", help="show this text")
+    add("--scene", choices=SCENES, default="balance")
+    add("--agents", type=positive_int, metavar="N", help="agents per area")
+    add("--behavior-name", action="append", default=[], metavar="NAME", help="rename, in order")
+    add("--package-version", default="3.0.0", metavar="V", help="the Unity package to claim")
+    add("--communication-version", metavar="V", help="default: the package's own")
+    add("--step-delay", type=_seconds, default=0.0, metavar="SECONDS", help="idle per exchange")
+    add("--start-delay", type=_seconds, default=0.0, metavar="SECONDS", help="idle before dialling")
+    add("--fault", type=_fault, action="append", default=[], metavar="KIND@STEP")
+    add("--fault-once", type=Path, metavar="FILE", help="only the creator of FILE has its faults")
+    add("--report", type=Path, metavar="DIR", help="write events to DIR/<pid>.jsonl")
+    add("--report-episodes", action="store_true", help="add an event for every episode")
+    add("--editor", action="store_true", help="obey play, stop, pause, resume and exit on stdin")
+    add("--editor-port", type=_port, default=5004, metavar="PORT")
+    add("--play", action="store_true", help="press Play at once")
+    return parser
+
+
+def _value_after(flag: str, spellings: Sequence[str], arguments: Sequence[str]) -> str | None:
+    """The argument after the last occurrence of `flag`."""
+    values = [arguments[i + 1] for i, spelling in enumerate(spellings[:-1]) if spelling == flag]
+    return values[-1] if values else None
+
+
+def _port_or_none(text: str | None) -> int | None:
+    return int(text) if text and text.isdecimal() and 0 < int(text) < 65536 else None
+
+
+def _port(text: str) -> int:
+    port = _port_or_none(text)
+    if port is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return port
+
+
+def positive_int(text: str) -> int:
+    """An argparse type for counts."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+    return seconds
+
+
+def _fault(text: str) -> Fault:
+    try:
+        return parse_fault(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
