@@ -79,6 +79,8 @@ def _validate(values: dict[str, Any], findings: Findings) -> RunSettings:
 
 def _report(error: Mapping[str, Any], findings: Findings) -> None:
     path, context = error["loc"], error.get("ctx", {})
+    if error["type"] == "too_short" and error["input"]:
+        return  # Short only of the items that failed, and those have errors of their own.
     if isinstance(conflict := context.get("error"), Conflict):
         path, message = path + conflict.path, str(conflict)
     elif error["type"] == "missing":

@@ -9,7 +9,12 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from simherd.settings import scalars
-from simherd.settings.behavior import REWARD_SIGNALS, BehaviorSettings, RewardSignalSettings
+from simherd.settings.behavior import (
+    REWARD_SIGNALS,
+    BehaviorSettings,
+    LearnedRewardSettings,
+    RewardSignalSettings,
+)
 from simherd.settings.findings import Findings, shorten
 from simherd.settings.hints import KNOWN_KEYS, likely_fix, top_level_fix
 from simherd.settings.parameters import EnvironmentParameter, Sampler
@@ -125,6 +130,8 @@ class _Reader:
     def _empty_value(self, node: Scalar, kind: Any, path: KeyPath) -> Any:
         if kind in (EnvironmentParameter, Sampler) or isinstance(path[-1], int):
             raise Unreadable("has no value. Give one, or remove the line")
+        if _is_section(kind) and issubclass(kind, LearnedRewardSettings):
+            raise Unreadable("is empty. Remove it to go without, or write {} for its defaults")
         self._findings.warn(node.place, "is empty, so the defaults apply")
         return {} if _is_section(kind) else _LEFT_OUT
 
@@ -165,10 +172,7 @@ class _Reader:
         warn = partial(self._findings.warn, node.place)
         if get_origin(kind) is Literal:
             return scalars.read_choice(node.text, get_args(kind), warn)
-        if kind is str:
-            return scalars.read_text(node.text, warn)
-        read = {bool: scalars.read_bool, int: scalars.read_int, float: scalars.read_float}[kind]
-        return read(node.text, node.quoted, warn)
+        return scalars.READERS[kind](node.text, node.quoted, warn)
 
 
 def _unwrap(annotation: Any) -> tuple[Any, bool]:

@@ -65,6 +65,8 @@ class EngineSettings(Section):
 
 
 class CheckpointSettings(Section):
+    """Where a file sets both `resume` and `force`, both stay set, and `resume` wins."""
+
     run_id: Text = "ppo"
     initialize_from: Text | None = None
     load_model: bool = False

@@ -18,7 +18,6 @@ _LOOSE_BOOLEANS = {"1": True, "y": True, "t": True, "0": False, "n": False, "f":
 _NONE_WORDS = ("none", "null", "nil")
 _MULTIPLIERS = {"k": 10**3, "m": 10**6, "b": 10**9}
 _MAX_NUMBER_LENGTH = 100
-_INT64_MAX = 2**63 - 1
 
 _DECIMAL = r"[-+]?(\d+\.?\d*|\.\d+)"
 
@@ -38,7 +37,9 @@ def is_safe_unquoted(text: str) -> bool:
     return is_word and text.casefold() not in _BOOLEANS and not means_none(text)
 
 
-def read_text(text: str, warn: Warn) -> str:
+def read_text(text: str, quoted: bool, warn: Warn) -> str:
+    if not quoted and re.fullmatch(r"0[0-7]+|[1-9]\d*_[\d_]+|\d+\.\d+0", text):
+        warn(f"kept {shorten(text)} as typed; mlagents-learn makes it a number first. Quote it")
     if any(unicodedata.category(char) in ("Cc", "Cs") for char in text):
         warn(
             f"'{shorten(text)}' holds a control character. In double quotes a backslash starts "
@@ -75,15 +76,20 @@ def read_float(text: str, quoted: bool, warn: Warn) -> float:
 
 def read_int(text: str, quoted: bool, warn: Warn) -> int:
     number = _read_number(text, quoted, warn, whole=True)
-    if number.copy_abs() > _INT64_MAX:
-        # Nothing counts that far, so such a value can only mean "never".
-        warn(f"{shorten(text)} is beyond a 64-bit counter, and will never be reached")
     whole = int(number)
     if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
         warn(f"read {text} as {whole}. If the dot separates thousands, remove it")
     elif whole != number:
         warn(f"takes a whole number, so {shorten(text)} is cut to {whole}")
     return whole
+
+
+READERS: dict[type, Callable[[str, bool, Warn], object]] = {
+    str: read_text,
+    bool: read_bool,
+    int: read_int,
+    float: read_float,
+}
 
 
 def _simplify(text: str) -> str:

@@ -46,7 +46,8 @@ def settle_start(
 
     if force and (resume or if_exists):
         warn("force", "is ignored: an existing run is resumed, and nothing is replaced")
-        force = False
+        # A saved file with both reads as in mlagents-learn, where resume wins too.
+        force = not (if_exists or resume_is_flag or is_flag("force"))
 
     settled = {"resume": resume, "force": force, "initialize_from": initialize_from}
     return settings.model_copy(

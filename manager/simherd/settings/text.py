@@ -25,7 +25,8 @@ _LEAD = re.compile(
     rf"(?P<indent>[{BLANKS}]*+)(?P<dash>(?:-[{BLANKS}]++)*+)"
     rf"(?:(?P<key>[^:\uff1a#'\"\[{{]++)(?P<colon>[:\uff1a])(?P<gap>[{BLANKS}]*+))?"
 )
-_TRAILING_COMMENT = re.compile(rf"(?<![{BLANKS}])[{BLANKS}]++#.*")
+_UP_TO_COMMENT = re.compile(rf"""(?:[^'"#]++|"(?:\\.|[^"\\])*+"|'[^']*+'|(?<=[^{BLANKS}])#)*+""")
+_INDENT_WITH_SPACE = re.compile(rf"\t*+[ {_WIDE_SPACES}]")
 _FENCE = re.compile(r"(```+|~~~+) *\w*")
 
 _OTHER_FORMATS = {
@@ -74,18 +75,16 @@ def _read_bytes(path: Path, findings: Findings) -> bytes:
 
 def _without_comment(line: str) -> str:
     """Comments go first, since they may hold characters that the parser refuses."""
-    if line.lstrip(BLANKS).startswith("#"):
-        return ""
-    comment = _TRAILING_COMMENT.search(line)
-    if comment and not re.search("['\"]", line[: comment.start()]):
-        return line[: comment.start()]
+    content = _UP_TO_COMMENT.match(line)
+    if content and line.startswith("#", content.end()):
+        line = content[0]
     return line.rstrip(BLANKS)
 
 
 class _Repair:
     def __init__(self, findings: Findings, lines: list[str]) -> None:
         self._findings = findings
-        self._indents_with_spaces = any(line.startswith(" ") for line in lines)
+        self._indents_with_spaces = any(_INDENT_WITH_SPACE.match(line) for line in lines)
         self._told: set[str] = set()
 
     def line(self, number: int, line: str) -> str:
@@ -101,11 +100,11 @@ class _Repair:
         if _FENCE.fullmatch(line.lstrip(BLANKS)):
             self._tell_once(place, "skipped a Markdown code fence. Remove the ``` lines")
             return ""
-        if "\t" in indent:
-            if self._indents_with_spaces:
-                self._findings.error(
-                    place, "is indented with a tab, and other lines with spaces. Use spaces only"
-                )
+        if "\t" in indent and self._indents_with_spaces:
+            self._findings.error(
+                place, "is indented with a tab, and other lines with spaces. Use spaces only"
+            )
+        elif "\t" in indent:
             self._tell_once(place, "YAML forbids tabs as indentation; read each as two spaces")
         if colon and (colon != ":" or (value and not gap)):
             # Elsewhere a colon can be part of a value: cuda:0, C:\Builds, host:5005.
