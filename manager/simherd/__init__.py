@@ -1,1 +1,61 @@
-"""A supervised herd of simulators, and a trainer for Unity ML-Agents projects."""
+"""A supervised herd of simulators, and a trainer for Unity ML-Agents projects.
+
+Names load on first use, so that importing the package costs nothing and changes nothing.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from simherd.version import __version__
+
+if TYPE_CHECKING:
+    from mlagents_envs.base_env import ActionTuple
+
+    from simherd.cause import Cause
+    from simherd.errors import EnvExitedError, SimherdError
+    from simherd.herd.events import Event, EventKind, Outcome
+    from simherd.herd.manager import EnvManager
+    from simherd.hosts.unity_sources import UnityEditor, UnityListener, UnityPlayer
+
+__all__ = [
+    "ActionTuple",
+    "Cause",
+    "EnvExitedError",
+    "EnvManager",
+    "Event",
+    "EventKind",
+    "Outcome",
+    "SimherdError",
+    "UnityEditor",
+    "UnityListener",
+    "UnityPlayer",
+    "__version__",
+]
+
+_HOMES = {
+    "ActionTuple": "mlagents_envs.base_env",
+    "Cause": "simherd.cause",
+    "EnvExitedError": "simherd.errors",
+    "EnvManager": "simherd.herd.manager",
+    "Event": "simherd.herd.events",
+    "EventKind": "simherd.herd.events",
+    "Outcome": "simherd.herd.events",
+    "SimherdError": "simherd.errors",
+    "UnityEditor": "simherd.hosts.unity_sources",
+    "UnityListener": "simherd.hosts.unity_sources",
+    "UnityPlayer": "simherd.hosts.unity_sources",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "side_channels":
+        return importlib.import_module("simherd.side_channels")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'simherd' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

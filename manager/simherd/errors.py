@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from mlagents_envs.exception import UnityActionException, UnityEnvironmentException
+from mlagents_envs.exception import (
+    UnityActionException,
+    UnityEnvironmentException,
+    UnitySideChannelException,
+)
 
 from simherd.cause import Cause
 
@@ -27,6 +31,10 @@ class UsageError(SimherdError, ValueError):
 
 class ActionError(UsageError, UnityActionException):
     """Actions that do not fit the step they answer."""
+
+
+class SideChannelError(SimherdError, UnitySideChannelException):
+    """A side-channel message cannot be written or read."""
 
 
 class EnvExitedError(SimherdError, UnityEnvironmentException):

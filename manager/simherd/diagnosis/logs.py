@@ -1,0 +1,103 @@
+"""Reading other programs' logs: bounded, printable, and without the lines that mean nothing."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from pathlib import Path
+
+HEAD_BYTES = 64 * 1024
+TAIL_BYTES = 256 * 1024
+_LONGEST_LINE = 240
+_QUOTED_LINES = 8
+
+# Every one of these also fills the logs of healthy runs.
+_NOISE = re.compile(
+    r"""Fallback\ handler\ could\ not\ load\ library | Unable\ to\ preload\ the\ following\ plugins
+    | ScreenSelector\.so | ^ALSA\ lib | ^(ERROR|WARNING):\ Shader | Shader\ Unsupported
+    | GfxDevice | Vulkan\ detection | ^\[UnityMemory\] | "memorysetup- | Failed\ Allocations
+    | \[ALLOC_ | ^\#\#utp: | Memory\ Statistics | worker\ threads\ for\ Enlighten | Thread\ ->\ id
+    | ^\s+(Peak|Initial|Current|Requested|Large|Used|Overflow|StackAllocators)\b
+    | ^\s+\d+B:\ \d+\ Subsections | ^\s*GLX?_\w+\ GLX?_ | ^Mono\ (config\ )?path | ^\[Subsystems\]
+    | ^UnloadTime | ^\(Filename: | ^UnityEngine\.(Debug|Logger|StackTraceUtility)
+    | ^\s+(Version:\ +NULL|Renderer:\ Null|Vendor:\ +Unity)
+    """,
+    re.VERBOSE,
+)
+_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The same text, with nothing in it that a terminal would act on."""
+    text = _ESCAPE_SEQUENCE.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
+    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def read_log(path: Path, offset: int = 0) -> str:
+    """The log from `offset`; of a long one, the start and the end. Empty if it cannot be read."""
+    try:
+        if not path.is_file():  # A user's -logFile may be a pipe or a device.
+            return ""
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            file.seek(offset if offset <= size else 0)
+            data = file.read(HEAD_BYTES)
+            if size - file.tell() > TAIL_BYTES:
+                file.seek(size - TAIL_BYTES)
+                data += b"\n"
+            data += file.read(TAIL_BYTES)
+    except OSError:
+        return ""
+    return data.decode("utf-8", errors="replace")
+
+
+def last_lines(text: str) -> str:
+    """The last few lines that say something, with repeats folded."""
+    lines: list[str] = []
+    for line in filter(_is_telling, reversed(text.splitlines())):
+        if line not in lines:
+            lines.append(line)
+        if len(lines) == _QUOTED_LINES:
+            break
+    return _quote(lines[::-1])
+
+
+def lines_from(text: str, position: int) -> str:
+    """The line at `position` and what follows it, such as an exception and its frames."""
+    start = text.rfind("\n", 0, position) + 1
+    first, *rest = text[start : start + HEAD_BYTES].splitlines()
+    following = itertools.takewhile(lambda line: line != first, filter(_is_telling, rest))
+    return _quote([first, *itertools.islice(following, _QUOTED_LINES - 1)])
+
+
+def _is_telling(line: str) -> bool:
+    return bool(line.strip()) and not _NOISE.search(line[:_LONGEST_LINE])
+
+
+def _quote(lines: list[str]) -> str:
+    cut = (line if len(line) <= _LONGEST_LINE else line[:_LONGEST_LINE] + "..." for line in lines)
+    return printable("\n".join(line.rstrip() for line in cut))
+
+
+class LogFollower:
+    """Reads the whole lines that a live process adds to its log."""
+
+    def __init__(self, path: Path, offset: int = 0) -> None:
+        self.path = path
+        self.offset = offset
+
+    def read_new(self) -> str:
+        try:
+            size = self.path.stat().st_size
+        except OSError:
+            return ""
+        if size == self.offset:
+            return ""
+        start = self.offset if self.offset < size else 0  # It was rewritten.
+        text = read_log(self.path, start)
+        whole, newline, unfinished = text.rpartition("\n")
+        held_back = len(unfinished.encode()) if len(unfinished) <= _LONGEST_LINE else 0
+        self.offset = max(start, size - held_back)
+        return whole + newline

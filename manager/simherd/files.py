@@ -1,0 +1,75 @@
+"""Writing files so that nothing is torn or lost."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Replace `path` so that a crash at any instant leaves the old content or the new."""
+    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        _replace(partial, path)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        if isinstance(error, OSError):
+            error.filename = str(path)
+        raise
+    _sync_folder(path.parent)
+
+
+def set_aside(path: Path) -> Path:
+    """Rename `name.ext` to the first free `name.N.ext`, and return where the content now is."""
+    for number in itertools.count(1):
+        target = path.with_name(f"{path.stem}.{number}{path.suffix}")
+        if not target.exists():
+            break
+    try:
+        path.rename(target)
+    except OSError:
+        return path
+    return target
+
+
+def append_event(path: Path, kind: str, details: Mapping[str, Any]) -> None:
+    """Add one line to an events.jsonl. A full disk must not hide the event itself."""
+    line = json.dumps({"time": round(time.time(), 3), "kind": kind, **details}) + "\n"
+    with contextlib.suppress(OSError), path.open("ab", buffering=0) as file:
+        file.write(line.encode())
+
+
+def _replace(source: Path, target: Path) -> None:
+    # On Windows a virus scanner or Unity's importer briefly holds new files open.
+    for pause in (0.05, 0.2, 0.5, 1.0) if sys.platform == "win32" else ():
+        try:
+            source.replace(target)
+        except PermissionError:
+            time.sleep(pause)
+        else:
+            return
+    source.replace(target)
+
+
+def _sync_folder(folder: Path) -> None:
+    # Windows and some network file systems cannot; the rename is still atomic there.
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

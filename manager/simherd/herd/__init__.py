@@ -1,0 +1,1 @@
+"""Supervision of worker processes. Blind to what runs in them."""

@@ -1,0 +1,47 @@
+"""Copies a child's output into a file of bounded size."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from pathlib import Path
+from typing import IO
+
+LARGEST_LOG = 4 << 20
+_KEPT_HEAD = 64 << 10
+_GAP = b"\n[simherd dropped older output here]\n"
+
+
+class Capture:
+    """Always drains the pipe, even if the disk is full, so that the child never blocks on it.
+
+    The file appears with the first output. When full, it keeps its start and its newer half.
+    """
+
+    def __init__(self, pipe: IO[bytes], path: Path) -> None:
+        self.path = path
+        self._thread = threading.Thread(target=self._pump, args=(pipe,), daemon=True)
+        self._thread.start()
+
+    def finish(self, timeout: float) -> None:
+        """Waits until all that was written to the pipe is in the file."""
+        self._thread.join(timeout)
+
+    def _pump(self, pipe: IO[bytes]) -> None:
+        with pipe, contextlib.ExitStack() as stack:
+            file: IO[bytes] | None = None
+            while chunk := pipe.read(1 << 16):
+                with contextlib.suppress(OSError):
+                    file = file or stack.enter_context(self.path.open("w+b", buffering=0))
+                    if file.tell() + len(chunk) > LARGEST_LOG:
+                        _drop_middle(file)
+                    file.write(chunk)
+
+
+def _drop_middle(file: IO[bytes]) -> None:
+    file.seek(-LARGEST_LOG // 2, os.SEEK_CUR)
+    newer = file.read()
+    file.seek(_KEPT_HEAD)
+    file.write(_GAP + newer)
+    file.truncate()

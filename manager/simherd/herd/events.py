@@ -1,0 +1,52 @@
+"""What `EnvManager.poll` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+from mlagents_envs.base_env import BehaviorSpec
+
+from simherd.cause import Cause
+from simherd.specs import Steps
+
+
+class EventKind(Enum):
+    STEP = "STEP"
+    ENV_EXITED = "ENV_EXITED"
+
+
+class Outcome(Enum):
+    """What the herd does about an exit."""
+
+    RESTARTING = "restarting"
+    WAITING = "waiting"
+    """For the user to press Play or start a player again."""
+    RETIRED = "retired"
+    """This worker is not replaced. The others go on."""
+    FATAL = "fatal"
+    """The next `poll` raises `EnvExitedError`."""
+
+
+@dataclass(slots=True, eq=False)
+class Event:
+    """An agent is (`worker_id`, `generation`, its id): simulators reuse ids."""
+
+    kind: EventKind
+    worker_id: int
+    generation: int
+    """Counts this worker's simulators, from 0."""
+    specs: Mapping[str, BehaviorSpec] = field(repr=False)
+    """Every behavior that this simulator has shown so far."""
+    steps: Steps = field(default_factory=dict)
+    """The behaviors with agents in this step. An id may be in both halves: the terminal step
+    ends an episode, and the decision starts the next."""
+    superseded: Mapping[str, list[int]] = field(default_factory=dict, repr=False)
+    """The rare exception: decision rows that came *before* their agent's terminal step."""
+    first: bool = False
+    """After a start or a reset: any episodes that this worker had open are over."""
+    cause: Cause | None = None
+    outcome: Outcome | None = None
+    restart_in: float = 0.0
+    """Seconds by which the rate limit delays the restart."""

@@ -1,0 +1,43 @@
+"""What a herd tells people: log records, and the lines of events.jsonl."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+from simherd.diagnosis.logs import printable
+from simherd.files import append_event
+from simherd.herd.events import Event
+
+EVENTS_FILE = "events.jsonl"
+_log = logging.getLogger("simherd.herd")
+
+
+class Journal:
+    def __init__(self, log_dir: Path) -> None:
+        self._path = log_dir / EVENTS_FILE
+        self._said: set[str] = set()
+        self.has_exits = False
+
+    def record(self, kind: str, worker_id: int, generation: int, **details: object) -> None:
+        append_event(self._path, kind, {"worker_id": worker_id, "generation": generation} | details)
+
+    def record_exit(self, event: Event) -> None:
+        assert event.cause
+        assert event.outcome
+        self.has_exits = True
+        self.record(
+            event.kind.value,
+            event.worker_id,
+            event.generation,
+            outcome=event.outcome.value,
+            cause=event.cause.to_dict(),
+        )
+
+    def notice(self, worker_id: int, generation: int, level: int, text: str) -> None:
+        """Sixteen workers with the same thing to say are heard once."""
+        if text not in self._said:
+            self._said.add(text)
+            _log.log(level, "%s", printable(text))
+            if level >= logging.WARNING:
+                self.record("WARNING", worker_id, generation, message=text)

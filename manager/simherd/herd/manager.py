@@ -1,0 +1,276 @@
+"""`EnvManager`: many simulators, each in its own worker, behind one `poll`."""
+
+from __future__ import annotations
+
+import math
+import os
+import secrets
+import shutil
+import tempfile
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import psutil
+from mlagents_envs.base_env import ActionTuple, BehaviorSpec
+
+from simherd.diagnosis.diagnose import cause_of
+from simherd.diagnosis.evidence import Finding
+from simherd.errors import EnvExitedError, UsageError
+from simherd.herd import system
+from simherd.herd.events import Event, EventKind
+from simherd.herd.journal import Journal
+from simherd.herd.mail import PostOffice
+from simherd.herd.restarts import RestartBudget
+from simherd.herd.slot import Commons, Slot, WorkerInfo
+from simherd.herd.source import Launch, Mailbox, Source
+from simherd.herd.system.limits import usable_cpus
+from simherd.herd.waiter import Waiter
+from simherd.specs import ImageFormat
+
+_START_TIMEOUT_FACTOR = 5
+_CLOSE_WAIT_S = 8.0
+_FEWEST_LAUNCHES_AT_ONCE = 8
+_LAUNCH_WAVE_S = 1.0
+_DESCRIPTORS_PER_WORKER = 6
+_SPARE_DESCRIPTORS = 32
+
+
+class EnvManager:
+    """Runs one simulator for each source, and replaces those that fail.
+
+    Args:
+        sources: One for each worker. The same source may be given many times.
+        seed: Worker i starts with `seed + i`, and every replacement with a seed not used before.
+        side_channels: Shared by all workers. A source may have channels of its own.
+        timeout: Seconds that a simulator may stay silent; None for no limit.
+        start_timeout: Seconds that a start may take while the player's log keeps growing. By
+            default five times `timeout`.
+        max_lifetime_restarts: For each worker; then it is retired. -1 for no limit.
+        restarts_rate_limit_n: More restarts than this of one worker within
+            `restarts_rate_limit_period_s` are delayed. -1 for no limit.
+        threads_per_worker: For the numeric libraries of each worker and its simulator. One
+            number, or one for each source.
+        images: `"uint8"` gives compressed images as bytes where that loses nothing.
+        log_dir: For logs and events.jsonl. By default a temporary folder, which is removed on
+            closing unless something failed.
+
+    Raises:
+        EnvExitedError: If a source cannot possibly start, such as a path with no player.
+    """
+
+    def __init__(
+        self,
+        sources: Iterable[Source],
+        *,
+        seed: int | None = None,
+        side_channels: Sequence[Mailbox] = (),
+        timeout: float | None = 60.0,
+        start_timeout: float | None = None,
+        max_lifetime_restarts: int = 10,
+        restarts_rate_limit_n: int = 1,
+        restarts_rate_limit_period_s: float = 60.0,
+        threads_per_worker: int | Sequence[int] = 1,
+        images: ImageFormat = "float32",
+        log_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        sources = _checked_sources(sources)
+        threads = _checked_threads(threads_per_worker, len(sources))
+        timeout = math.inf if timeout is None else timeout
+        start_timeout = timeout * _START_TIMEOUT_FACTOR if start_timeout is None else start_timeout
+        if not (timeout > 0 and start_timeout > 0):
+            raise UsageError("timeout and start_timeout must be above 0; None means no limit.")
+        if images not in ("float32", "uint8"):
+            raise UsageError(f'images must be "float32" or "uint8", not {images!r}.')
+        post = PostOffice([[*side_channels, *source.side_channels] for source in sources])
+        try:
+            plans = [source._plan() for source in sources]
+            _reserve_descriptors(len(sources))
+        except Finding as finding:
+            raise EnvExitedError(cause_of(finding, "simulator", "launch")) from None
+
+        self.seed = secrets.randbelow(10_000) if seed is None else int(seed)
+        self.log_dir = Path(log_dir or tempfile.mkdtemp(prefix="simherd-")).absolute()
+        self.log_dir.mkdir(parents=True, exist_ok=True)
+        self._herd = Commons(len(sources), Waiter(), post, Journal(self.log_dir))
+        self._slots = [
+            Slot(
+                source,
+                Launch(
+                    plan, index, self.seed + index, self.log_dir, timeout, start_timeout, images
+                ),
+                threads[index],
+                RestartBudget(
+                    max_lifetime_restarts, restarts_rate_limit_n, restarts_rate_limit_period_s
+                ),
+                self._herd,
+            )
+            for index, (source, plan) in enumerate(zip(sources, plans, strict=True))
+        ]
+        temporary = None if log_dir else self.log_dir
+        self._shut_down = weakref.finalize(
+            self, _shut_down, self._slots, self._herd, temporary, os.getpid()
+        )
+        try:
+            self._start_workers()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def specs(self) -> Mapping[str, BehaviorSpec]:
+        """Every behavior that any simulator has shown so far."""
+        return dict(self._herd.agreement.specs)
+
+    @property
+    def workers(self) -> list[WorkerInfo]:
+        """As of the last `poll`."""
+        return [slot.info for slot in self._slots]
+
+    def poll(self, timeout: float | None = None) -> list[Event]:
+        """Whatever is ready. Blocks until something is, `timeout` seconds pass, or `wake`.
+
+        Raises:
+            EnvExitedError: After an event whose outcome was `FATAL`.
+            UsageError: If it could only wait forever, as every step is still unanswered.
+        """
+        self._require_open()
+        herd = self._herd
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        if herd.fatal and not herd.events:
+            raise EnvExitedError(herd.fatal)
+        herd.waiter.wait(0.0)
+        while not herd.events and not herd.waiter.woken:
+            if timeout is None and all(slot.unanswered or slot.retired for slot in self._slots):
+                raise UsageError(
+                    "poll() would wait forever: every simulator is waiting for actions. Answer "
+                    "each STEP event with act(), even one with no deciding agents."
+                )
+            if (remaining := deadline - time.monotonic()) <= 0:
+                break
+            herd.waiter.wait(remaining)
+        herd.waiter.woken = False
+        herd.post.deliver()
+        events, herd.events = herd.events, []
+        return events
+
+    def act(self, event: Event, actions: Mapping[str, ActionTuple]) -> None:
+        """Answers one STEP event; after that worker's death or reset this does nothing.
+
+        Each behavior takes one row for each deciding agent. One left out acts with zeros.
+        """
+        self._require_open()
+        if event.kind is not EventKind.STEP:
+            raise UsageError(f"Only a STEP event can be answered, not {event.kind.name}.")
+        self._slots[event.worker_id].act(event, actions)
+
+    def reset(self, worker_id: int | None = None) -> None:
+        """Starts new episodes in one simulator or in all. Their next events are `first`."""
+        self._require_open()
+        if worker_id is not None and not 0 <= worker_id < len(self._slots):
+            raise UsageError(f"There is no worker {worker_id}; this herd has {len(self._slots)}.")
+        for slot in self._slots if worker_id is None else [self._slots[worker_id]]:
+            slot.reset()
+
+    def wake(self) -> None:
+        """Makes the running or next `poll` return. Safe in a signal handler or another thread."""
+        self._herd.waiter.wake()
+
+    def close(self) -> None:
+        """Asks the simulators to quit, and kills those that do not. Never raises."""
+        self._shut_down()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def _require_open(self) -> None:
+        if not self._shut_down.alive:
+            raise UsageError("This EnvManager is closed.")
+
+    def _start_workers(self) -> None:
+        herd = self._herd
+        listeners = [slot for slot in self._slots if slot.started_by_user]
+        for slot in listeners:
+            slot.start()
+        _launch_in_waves(deque(slot for slot in self._slots if not slot.started_by_user), herd)
+        # Unity dials once. So the ports must be open before the caller goes on to start it.
+        while not herd.fatal and any(slot.info.port is None for slot in listeners):
+            herd.waiter.wait(math.inf)
+        if listeners and herd.fatal:
+            raise EnvExitedError(herd.fatal)
+
+
+def _launch_in_waves(queued: deque[Slot], herd: Commons) -> None:
+    """Players that all load at once starve each other into their timeouts."""
+    for _ in range(min(len(queued), max(_FEWEST_LAUNCHES_AT_ONCE, usable_cpus()))):
+        queued.popleft().start()
+    if queued:
+        herd.waiter.set_alarm(lambda: _launch_in_waves(queued, herd), _LAUNCH_WAVE_S)
+
+
+def _shut_down(slots: list[Slot], herd: Commons, temporary: Path | None, owner_pid: int) -> None:
+    if os.getpid() != owner_pid:  # A fork that exits must not take its parent's workers along.
+        return
+    herd.waiter.clear_alarms()
+    workers = [slot.worker for slot in slots if slot.worker]
+    try:
+        for worker in workers:
+            worker.ask_to_close()
+        deadline = time.monotonic() + _CLOSE_WAIT_S
+        while any(worker.is_closing for worker in workers) and time.monotonic() < deadline:
+            herd.waiter.wait(deadline - time.monotonic())
+    finally:
+        for worker in workers:
+            worker.close()
+        for slot in slots:
+            slot.worker = slot.unanswered = None
+        herd.waiter.close()
+        if temporary and not herd.journal.has_exits:
+            shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _checked_sources(sources: Iterable[Source]) -> list[Source]:
+    example = 'EnvManager([UnityPlayer("Build/Game")] * 4)'
+    if isinstance(sources, Source | str) or not isinstance(sources, Iterable):
+        raise UsageError(f"EnvManager takes a list with one source for each worker: {example}")
+    checked = list(sources)
+    if not checked:
+        raise UsageError(f"EnvManager needs at least one source: {example}")
+    for source in checked:
+        if not isinstance(source, Source):
+            raise UsageError(f"{source!r} is not a UnityPlayer or a UnityEditor: {example}")
+    return checked
+
+
+def _checked_threads(threads: int | Sequence[int], workers: int) -> list[int]:
+    each = list(threads) if isinstance(threads, Sequence) else [threads] * workers
+    if len(each) != workers or not all(isinstance(count, int) and count > 0 for count in each):
+        raise UsageError(
+            f"threads_per_worker must be a whole number above 0, or {workers} of them, not "
+            f"{threads!r}."
+        )
+    return each
+
+
+def _reserve_descriptors(workers: int) -> None:
+    in_use = psutil.Process().num_fds() if hasattr(psutil.Process, "num_fds") else 0
+    needed = in_use + workers * _DESCRIPTORS_PER_WORKER + _SPARE_DESCRIPTORS
+    if (limit := system.raise_descriptor_limit(needed)) < needed:
+        raise Finding(
+            "fd-limit",
+            f"{workers} workers need {needed} open files, but the limit is {limit}.",
+            f"Raise the hard limit (`ulimit -n {needed}`, or --ulimit nofile={needed} in Docker), "
+            "or use fewer environments.",
+        )

@@ -1,0 +1,94 @@
+"""What a kind of environment must provide to be supervised."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from mlagents_envs.base_env import ActionTuple, BehaviorSpec
+
+from simherd.cause import Phase
+from simherd.diagnosis.evidence import Evidence
+from simherd.specs import ImageFormat, Steps
+
+
+class Mailbox(Protocol):
+    """A side channel, as far as the herd cares."""
+
+    message_queue: list[bytes]
+
+    @property
+    def channel_id(self) -> uuid.UUID: ...
+
+    def replay_key(self, payload: bytes) -> Hashable | None: ...
+
+    def _deliver(self, payload: bytes) -> None: ...
+
+
+class Codec(Protocol):
+    """The owner's half of a host's step format. One for each generation."""
+
+    specs: dict[str, BehaviorSpec]
+    """A new dict whenever a behavior is added."""
+
+    def read_step(self, header: Any, raw: memoryview) -> tuple[Steps, dict[str, list[int]]]:
+        """The steps, and their superseded decision rows."""
+
+    def write_actions(self, actions: Mapping[str, ActionTuple]) -> tuple[Any, list[bytes]]:
+        """Answers the last step read. Raises `ActionError` if the actions do not fit it."""
+
+
+@dataclass(frozen=True)
+class HostPlan:
+    host: str
+    """`module:Class` of the `Host`, which only the worker imports."""
+    settings: Any
+    """Pickled, and handed to the host."""
+    started_by_user: bool = False
+    """Then the worker must be listening before the user acts."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+@runtime_checkable
+class Source(Protocol):
+    @property
+    def side_channels(self) -> Sequence[Mailbox]: ...
+
+    def _plan(self) -> HostPlan:
+        """Raises a `Finding` for what is bound to fail."""
+
+    def _new_codec(self) -> Codec: ...
+
+
+@dataclass(frozen=True)
+class Launch:
+    """All that a host is told."""
+
+    plan: HostPlan
+    worker_id: int
+    seed: int
+    log_dir: Path
+    timeout: float
+    start_timeout: float
+    images: ImageFormat
+
+
+@dataclass(frozen=True)
+class HostStatus:
+    """What the owner must know in case the worker dies."""
+
+    phase: Phase = "launch"
+    port: int | None = None
+    simulator_pid: int | None = None
+    logs: tuple[Path, ...] = ()
+    """The simulator's files that a successor would overwrite."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    evidence: Evidence
+    next: Literal["replace", "wait", "retire"] = "replace"
+    """With `wait`, the worker stays for a simulator that the user starts."""

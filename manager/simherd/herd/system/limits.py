@@ -1,0 +1,80 @@
+"""How much CPU and memory this process may really use, containers and schedulers included."""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_SHM_NEARLY_FULL = 1 << 20
+
+
+def usable_cpus() -> int:
+    cpus = os.cpu_count() or 1
+    if sys.platform == "linux":
+        cpus = len(os.sched_getaffinity(0))
+    for folder in _cgroup_folders("cpu"):
+        quota = _words(folder / "cpu.max") or [
+            *_words(folder / "cpu.cfs_quota_us"),
+            *_words(folder / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2 and quota[0].isdecimal():
+            cpus = min(cpus, math.ceil(int(quota[0]) / int(quota[1])))
+    return max(1, cpus)
+
+
+def memory_limit() -> int:
+    """In bytes."""
+    limits = [int(psutil.virtual_memory().total)]
+    for folder in _cgroup_folders("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            limits += [int(word) for word in _words(folder / name) if word.isdecimal()]
+    return min(limits)
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory in our cgroup, or else anywhere."""
+    names = ("memory.events", "memory.oom_control")
+    files = [folder / name for folder in _cgroup_folders("memory") for name in names]
+    for file in [*files, Path("/proc/vmstat")]:
+        words = _words(file)
+        if "oom_kill" in words:
+            return int(words[words.index("oom_kill") + 1])
+    return 0
+
+
+def full_shared_memory() -> str | None:
+    """The size of /dev/shm, in words, if it is full."""
+    try:
+        usage = shutil.disk_usage("/dev/shm")
+    except OSError:
+        return None
+    return describe_bytes(usage.total) if usage.total and usage.free < _SHM_NEARLY_FULL else None
+
+
+def describe_bytes(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """Our own cgroup and those above it, in either version of the hierarchy."""
+    for line in _words(Path("/proc/self/cgroup")):
+        if line.count(":") < 2:
+            continue
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            relative = Path(path.lstrip("/"))
+            yield from (_CGROUPS / controllers / part for part in (relative, *relative.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

@@ -1,0 +1,120 @@
+"""Linux and macOS: a family is a process group."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import functools
+import os
+import resource
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+
+assert sys.platform != "win32"
+
+if sys.platform == "linux":
+    from simherd.herd.system import linux
+
+_open_lifelines: set[int] = set()
+
+
+class Family:
+    """A child and all that it starts. Its output goes to `popen.stdout`."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str] | None,
+        *,
+        watches_lifeline: bool,
+        inherited: Sequence[int] = (),
+    ) -> None:
+        """A child that `watches_lifeline` gets it as stdin, and leaves when it closes."""
+        _keep_lifelines_from_forks()
+        read_end, self._lifeline = os.pipe()
+        _open_lifelines.add(self._lifeline)
+        before_exec: Callable[[], None] | None = None
+        if sys.platform == "linux" and not watches_lifeline:
+            before_exec = linux.parent_death_hook()
+            inherited = [*inherited, read_end]
+        try:
+            self.popen = subprocess.Popen(
+                command,
+                env=environment,
+                stdin=read_end if watches_lifeline else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                bufsize=0,
+                pass_fds=inherited,
+                preexec_fn=before_exec,
+                start_new_session=True,  # Also keeps the terminal's Ctrl-C away.
+            )
+            if sys.platform == "linux":
+                linux.kill_when_pipe_closes(read_end, -self.popen.pid)
+        except BaseException:
+            self.release()
+            raise
+        finally:
+            os.close(read_end)
+
+    def terminate(self) -> None:
+        _signal_group(self.popen.pid, signal.SIGTERM)
+
+    def kill(self) -> None:
+        kill_family(self.popen.pid)
+
+    def release(self) -> None:
+        if self._lifeline in _open_lifelines:
+            _open_lifelines.remove(self._lifeline)
+            os.close(self._lifeline)
+        self._lifeline = -1
+
+
+def kill_family(leader: int) -> None:
+    _signal_group(leader, signal.SIGKILL)
+
+
+def end_own_family() -> None:
+    """Ends this process's group, if it leads one."""
+    if os.getpgrp() == os.getpid():
+        kill_family(os.getpid())
+
+
+def dump_stack_on_request() -> None:
+    faulthandler.register(signal.SIGURG, all_threads=True)
+
+
+def request_stack_dump(pid: int) -> None:
+    # SIGURG, because it does nothing to a process that has not yet set its handler.
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGURG)
+
+
+def raise_descriptor_limit(needed: int) -> int:
+    """Raises the soft limit to `needed` as far as allowed, and returns the limit now in force."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or soft >= needed:
+        return needed
+    wanted = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _signal_group(leader: int, number: int) -> None:
+    # macOS answers EPERM for a group that has only zombies left.
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)
+
+
+@functools.cache
+def _keep_lifelines_from_forks() -> None:
+    """A fork of the owner (a DataLoader, say) would otherwise keep the children alive."""
+
+    def close_all() -> None:
+        while _open_lifelines:
+            os.close(_open_lifelines.pop())
+
+    os.register_at_fork(after_in_child=close_all)

@@ -1,0 +1,141 @@
+"""Windows: a family is a job object, which the kernel ends when its last handle closes."""
+
+from __future__ import annotations
+
+import ctypes
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from ctypes import wintypes
+
+import psutil
+
+assert sys.platform == "win32"
+
+_CREATE_SUSPENDED = 0x4
+_EXTENDED_LIMIT_INFORMATION = 9
+_KILL_ON_JOB_CLOSE = 0x2000
+_DIE_ON_UNHANDLED_EXCEPTION = 0x400  # No crash dialog, which would look like a hang.
+_SET_QUOTA_AND_TERMINATE = 0x0101
+
+_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+_kernel32.CreateJobObjectW.restype = wintypes.HANDLE
+_kernel32.OpenProcess.restype = wintypes.HANDLE
+
+
+class _JobLimits(ctypes.Structure):
+    """JOBOBJECT_EXTENDED_LIMIT_INFORMATION, flattened."""
+
+    _fields_ = (
+        ("time_limits", ctypes.c_int64 * 2),
+        ("flags", wintypes.DWORD),
+        ("working_set", ctypes.c_size_t * 2),
+        ("active_processes", wintypes.DWORD),
+        ("affinity", ctypes.c_size_t),
+        ("classes", wintypes.DWORD * 2),
+        ("io_counters", ctypes.c_uint64 * 6),
+        ("memory", ctypes.c_size_t * 4),
+    )
+
+
+class Job:
+    def __init__(self) -> None:
+        self._handle = wintypes.HANDLE(_checked(_kernel32.CreateJobObjectW(None, None)))
+        limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE | _DIE_ON_UNHANDLED_EXCEPTION)
+        _checked(
+            _kernel32.SetInformationJobObject(
+                self._handle,
+                _EXTENDED_LIMIT_INFORMATION,
+                ctypes.byref(limits),
+                ctypes.sizeof(limits),
+            )
+        )
+
+    def adopt(self, suspended: subprocess.Popen[bytes]) -> None:
+        """The process starts suspended so that it cannot have children outside the job."""
+        try:
+            opened = _kernel32.OpenProcess(_SET_QUOTA_AND_TERMINATE, False, suspended.pid)
+            process = wintypes.HANDLE(_checked(opened))
+            try:
+                _checked(_kernel32.AssignProcessToJobObject(self._handle, process))
+            finally:
+                _kernel32.CloseHandle(process)
+            psutil.Process(suspended.pid).resume()
+        except BaseException:
+            suspended.kill()
+            raise
+
+    def kill(self) -> None:
+        if self._handle:
+            _kernel32.TerminateJobObject(self._handle, 1)
+
+    def close(self) -> None:
+        handle, self._handle = self._handle, wintypes.HANDLE()
+        if handle:
+            _kernel32.CloseHandle(handle)
+
+
+class Family:
+    """A child and all that it starts. Its output goes to `popen.stdout`."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str] | None,
+        *,
+        watches_lifeline: bool,
+        inherited: Sequence[int] = (),
+    ) -> None:
+        """The job does a lifeline's work here, and sockets cannot be `inherited`."""
+        assert not inherited
+        self._job = Job()
+        try:
+            self.popen = subprocess.Popen(
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                bufsize=0,
+                # A console of its own keeps Ctrl-C and Ctrl-Break away.
+                creationflags=_CREATE_SUSPENDED | subprocess.CREATE_NO_WINDOW,
+            )
+            self._job.adopt(self.popen)
+        except BaseException:
+            self.release()
+            raise
+
+    def terminate(self) -> None:
+        self._job.kill()
+
+    def kill(self) -> None:
+        self._job.kill()
+
+    def release(self) -> None:
+        self._job.close()
+
+
+def kill_family(leader: int) -> None:
+    """Another process's job closes with that process, and takes its members along."""
+
+
+def end_own_family() -> None:
+    """The owner's job does this."""
+
+
+def dump_stack_on_request() -> None:
+    """Windows has no signal to ask with."""
+
+
+def request_stack_dump(pid: int) -> None:
+    """Windows has no signal to ask with."""
+
+
+def raise_descriptor_limit(needed: int) -> int:
+    return needed  # Sockets and pipes are handles, which have no such limit.
+
+
+def _checked(result: int | None) -> int:
+    if not result:
+        raise ctypes.WinError(ctypes.get_last_error())
+    return result

@@ -1,0 +1,168 @@
+"""One simulator at the other end of a link: its next message, or the reason why none came."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import deque
+
+from simherd.cause import Phase
+from simherd.diagnosis.evidence import Symptom
+from simherd.herd.channel import Message
+from simherd.herd.owner import Owner
+from simherd.hosts.unity_player import Player
+from simherd.unity import conversation
+from simherd.unity.connection import Connection
+from simherd.unity.link import Call, Link
+from simherd.unity.messages import communicator_pb2 as pb
+
+_PLAYER_LOOK_S = 0.25
+_CONNECTION_LOOK_S = 0.04
+_EXIT_AFTER_DISCONNECT_S = 1.0
+_LONGEST_COUNTED_GAP_S = 1.0
+_MOST_WARNINGS = 20
+
+
+class Ended(Exception):
+    def __init__(self, symptom: Symptom, **facts: str) -> None:
+        super().__init__(symptom)
+        self.symptom = symptom
+        self.facts = facts
+
+
+class Client:
+    """Every wait here also ends when the simulator dies, hangs up or logs a fatal line."""
+
+    def __init__(self, owner: Owner, link: Link, calls: deque[Call], player: Player | None) -> None:
+        self.phase: Phase = "launch"
+        self.unanswered: Call | None = None
+        self._owner = owner
+        self._link = link
+        self._calls = calls
+        self._player = player
+        self._connection: Connection | None = None
+        self._closed_at: float | None = None
+        # A launched player's exit ends the wait by itself; only a connection must be looked at.
+        self._look_s = _PLAYER_LOOK_S if player else _CONNECTION_LOOK_S
+        self._next_look = 0.0
+        self._warned: set[str] = set()
+
+    def next_message(self, timeout: float, longest: float = 0.0) -> pb.UnityMessage:
+        """While the player's log grows, `timeout` starts anew, until `longest` has passed."""
+        waited, last = 0.0, time.monotonic()
+        while True:
+            while self._calls:
+                if (message := self._admit(self._calls.popleft())) is not None:
+                    return message
+            self._owner.heartbeat()
+            self._wait()
+            now = time.monotonic()
+            # A long gap means that this process was suspended too, as a scheduler does to a job.
+            waited, last = waited + min(now - last, _LONGEST_COUNTED_GAP_S), now
+            if waited >= timeout and not self._calls:
+                loading = longest and self._player and now - self._player.log_grew_at < timeout
+                if not loading:
+                    raise Ended("silence", waited=f"{waited:.0f}")
+                if waited >= longest:
+                    raise Ended("silence", waited=f"{waited:.0f}", still_loading="yes")
+
+    def next_order(self) -> Message:
+        """The owner's answer to the simulator's open call. It may take as long as it likes."""
+        while not self._owner.inbox:
+            self._wait()
+            while self._calls:
+                self._admit(self._calls.popleft())
+        return self._owner.inbox.popleft()
+
+    def answer(self, reply: bytes) -> None:
+        if self.unanswered:
+            self.unanswered.answer(reply)
+            self.unanswered = None
+
+    def _admit(self, call: Call) -> pb.UnityMessage | None:
+        """The message, or None if the call was from someone else and has been turned away."""
+        connection = self._connection
+        if connection is None:
+            return self._admit_first(call)
+        if self.unanswered or call.peer != connection.peer:
+            if not connection.is_closed():
+                self._turn_away(call)
+                return None
+            if self.unanswered or _is_hello(call):
+                self._calls.appendleft(call)  # It belongs to the next generation.
+                raise Ended("disconnect")
+            self._connection, self._closed_at = Connection(call.peer, self._link.port), None
+        self.unanswered = call
+        message = conversation.parse(call.request)
+        if conversation.is_goodbye(message):
+            raise Ended("quit")
+        if conversation.is_hello(message):  # It started over on the same connection.
+            self._calls.appendleft(call)
+            self.unanswered = None
+            raise Ended("quit")
+        return message
+
+    def _admit_first(self, call: Call) -> pb.UnityMessage | None:
+        if not self._player and not _is_hello(call):
+            call.answer(conversation.GOODBYE)  # A straggler from a generation that is over.
+            return None
+        self.unanswered = call
+        self._connection = Connection(call.peer, self._link.port)
+        message = conversation.parse(call.request)
+        if conversation.is_goodbye(message):
+            raise Ended("quit")
+        return message
+
+    def _turn_away(self, call: Call) -> None:
+        call.answer(conversation.GOODBYE)
+        self._warn(
+            f"A second client dialled port {self._link.port}, which is in use, and was turned "
+            "away. Give each player a port of its own."
+        )
+
+    def _wait(self) -> None:
+        self._owner.wait(self._next_look - time.monotonic())
+        if self._player and self._player.child.returncode is not None:
+            self._raise_exit()
+        now = time.monotonic()
+        if now >= self._next_look:
+            self._next_look = now + self._look_s
+            self._look_at_log()
+            self._look_at_connection(now)
+
+    def _raise_exit(self) -> None:
+        if any(_is_goodbye(call) for call in self._calls):
+            raise Ended("quit")
+        raise Ended("exit")
+
+    def _look_at_log(self) -> None:
+        for marker in self._player.look(self.phase) if self._player else ():
+            if marker.fatal:
+                raise Ended("marker")
+            self._warn(marker.message)
+
+    def _look_at_connection(self, now: float) -> None:
+        if not self._connection or not self._connection.is_closed():
+            return
+        if self._calls and not self.unanswered:
+            return  # Its last words are still to be read.
+        self._closed_at = self._closed_at or now
+        # A launched player's exit status says more, and is usually about to arrive.
+        if not self._player or now - self._closed_at >= _EXIT_AFTER_DISCONNECT_S:
+            raise Ended("disconnect")
+
+    def _warn(self, text: str) -> None:
+        headline = text.partition("\n")[0]
+        if headline not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(headline)
+            self._owner.notice(logging.WARNING, text)
+
+
+def _is_hello(call: Call) -> bool:
+    message = conversation.try_parse(call.request)
+    return message is not None and conversation.is_hello(message)
+
+
+def _is_goodbye(call: Call) -> bool:
+    message = conversation.try_parse(call.request)
+    return message is not None and conversation.is_goodbye(message)

@@ -1,0 +1,72 @@
+"""What a behavior looks like and what its agents sent, in types that every layer shares."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from mlagents_envs.base_env import ActionSpec, BehaviorSpec, DecisionSteps, TerminalSteps
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Steps: TypeAlias = dict[str, tuple[DecisionSteps, TerminalSteps]]
+ImageFormat: TypeAlias = Literal["float32", "uint8"]
+
+
+@dataclass(slots=True)
+class Entries:
+    """One behavior's rows in one step: the `deciding` agents first, then the terminal ones."""
+
+    deciding: int
+    agent_id: NDArray[np.int32]
+    reward: NDArray[np.float32]
+    group_id: NDArray[np.int32]
+    group_reward: NDArray[np.float32]
+    observations: list[Array]
+    interrupted: NDArray[np.bool_]
+    """One value for each terminal row."""
+    forbidden: NDArray[np.bool_]
+    """[deciding, sum of branch sizes]."""
+    superseded: list[int]
+    """Deciding rows whose episode ended later in the same message."""
+
+
+def split_behavior_key(key: str) -> tuple[str, int]:
+    """`"Striker?team=1"` is behavior `Striker`, team 1."""
+    name, separator, team = key.rpartition("?team=")
+    if separator and team.removeprefix("-").isdecimal():
+        return name, int(team)
+    return key, 0
+
+
+def describe_actions(spec: ActionSpec) -> str:
+    parts = []
+    if spec.continuous_size:
+        parts.append(f"{spec.continuous_size} continuous")
+    if spec.discrete_branches:
+        parts.append(f"discrete branches {list(spec.discrete_branches)}")
+    return " and ".join(parts) or "no actions"
+
+
+def describe_sensor(index: int, name: str) -> str:
+    return f"sensor {index} ({name})" if name else f"sensor {index}"
+
+
+def observation_difference(before: BehaviorSpec, now: BehaviorSpec) -> str | None:
+    """The first way in which the sensors differ, or None."""
+    old, new = before.observation_specs, now.observation_specs
+    if len(old) != len(new):
+        shapes = [[list(sensor.shape) for sensor in side] for side in (old, new)]
+        return f"{len(new)} sensors {shapes[1]} instead of {len(old)} {shapes[0]}"
+    for index, (was, sensor) in enumerate(zip(old, new, strict=True)):
+        if was.shape != sensor.shape:
+            where = describe_sensor(index, sensor.name)
+            return f"shape {list(sensor.shape)} instead of {list(was.shape)} in {where}"
+    return None
+
+
+def action_difference(before: BehaviorSpec, now: BehaviorSpec) -> str | None:
+    """How the actions differ, or None."""
+    old, new = describe_actions(before.action_spec), describe_actions(now.action_spec)
+    return None if old == new else f"{new} instead of {old}"

@@ -1,0 +1,129 @@
+"""One behavior's entries, read from protobuf into arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from mlagents_envs.base_env import ActionSpec, BehaviorSpec
+from numpy.typing import NDArray
+
+from simherd.diagnosis.evidence import Finding
+from simherd.specs import Array, Entries, ImageFormat
+from simherd.unity.images import ImageLayout
+from simherd.unity.messages import communicator_pb2 as pb
+from simherd.unity.sensors import SensorReader
+
+_MOST_ACTIONS = 1 << 20
+"""Unity takes replies of 4 MiB at most, so a larger spec is damage."""
+
+
+def read_action_spec(brain: pb.BrainParameters) -> ActionSpec:
+    continuous = brain.action_spec.num_continuous_actions
+    branches = tuple(brain.action_spec.discrete_branch_sizes)
+    if not continuous and not brain.action_spec.num_discrete_actions and not branches:
+        sizes = tuple(brain.vector_action_size_deprecated)  # Communicators before 1.3.
+        if brain.vector_action_space_type_deprecated == pb.CONTINUOUS:
+            continuous = sizes[0] if sizes else 0
+        else:
+            branches = sizes
+    if min([continuous, *branches]) < 0 or continuous + sum(branches) > _MOST_ACTIONS:
+        raise Finding(
+            "bad-behavior",
+            f"Behavior {brain.brain_name} declares {continuous} continuous actions and discrete "
+            f"branches {list(branches)}.",
+        )
+    return ActionSpec(continuous, branches)
+
+
+class BehaviorReader:
+    """Unity never declares sensors, so the first entry of a behavior defines them."""
+
+    def __init__(
+        self,
+        name: str,
+        actions: ActionSpec,
+        first: pb.AgentInfo,
+        layout: ImageLayout,
+        image_format: ImageFormat = "float32",
+    ) -> None:
+        self._name = name
+        self._sensors = [
+            SensorReader(name, index, observation, layout, image_format)
+            for index, observation in enumerate(first.observations)
+        ]
+        self._mask_size = sum(actions.discrete_branches)
+        self.spec = BehaviorSpec([sensor.spec for sensor in self._sensors], actions)
+
+    def read_step(self, infos: Sequence[pb.AgentInfo]) -> Entries:
+        """One message's entries, which hold no NaN or infinity."""
+        arrived = list(infos)
+        rows = [info for info in arrived if not info.done]
+        deciding = len(rows)
+        terminal = [info for info in arrived if info.done] if deciding < len(arrived) else []
+        rows += terminal
+        entries = Entries(
+            deciding=deciding,
+            agent_id=np.array([info.id for info in rows], np.int32),
+            reward=np.array([info.reward for info in rows], np.float32),
+            group_id=np.array([info.group_id for info in rows], np.int32),
+            group_reward=np.array([info.group_reward for info in rows], np.float32),
+            observations=self.read_observations(rows),
+            interrupted=np.array([info.max_step_reached for info in terminal], np.bool_),
+            forbidden=self.read_masks(rows[:deciding]),
+            superseded=_superseded_decisions(arrived) if terminal and deciding else [],
+        )
+        self._refuse_non_finite(entries.reward, "the reward", entries)
+        self._refuse_non_finite(entries.group_reward, "the group reward", entries)
+        for sensor, values in zip(self._sensors, entries.observations, strict=True):
+            self._refuse_non_finite(values, sensor, entries)
+        return entries
+
+    def read_observations(self, rows: Sequence[pb.AgentInfo]) -> list[Array]:
+        per_agent = [info.observations for info in rows]
+        if set(map(len, per_agent)) != {len(self._sensors)}:
+            odd = next(info for info in rows if len(info.observations) != len(self._sensors))
+            raise Finding(
+                "obs-size",
+                f"Agent {odd.id} of behavior {self._name} has {len(odd.observations)} sensors, "
+                f"where its first agent had {len(self._sensors)}.",
+            )
+        return [
+            sensor.read([observations[index] for observations in per_agent])
+            for index, sensor in enumerate(self._sensors)
+        ]
+
+    def read_masks(self, rows: Sequence[pb.AgentInfo]) -> NDArray[np.bool_]:
+        """True = forbidden. An agent that has never set a mask sends none."""
+        size = self._mask_size
+        if not size:
+            return np.zeros((len(rows), 0), np.bool_)
+        allow_all = bytes(size)
+        masks = (info.action_mask for info in rows)
+        data = b"".join([mask if len(mask) == size else allow_all for mask in masks])
+        return np.frombuffer(data, np.uint8).reshape(len(rows), size).astype(np.bool_)
+
+    def _refuse_non_finite(self, values: Array, part: str | SensorReader, entries: Entries) -> None:
+        if values.dtype == np.uint8 or np.isfinite(values).all():
+            return
+        row, *index = (int(axis) for axis in np.argwhere(~np.isfinite(values))[0])
+        value = "NaN" if np.isnan(values[(row, *index)]) else str(values[(row, *index)])
+        if isinstance(part, SensorReader):
+            where = f"at index {', '.join(map(str, index))} of {part.label}"
+        else:
+            where = f"as {part} in behavior {self._name}"
+        raise Finding("nan-data", f"Agent {entries.agent_id[row]} sent {value} {where}.")
+
+
+def _superseded_decisions(arrived: Sequence[pb.AgentInfo]) -> list[int]:
+    """An episode that ends while observations are collected sends a decision, then a terminal."""
+    row_of_agent: dict[int, int] = {}
+    superseded = []
+    row = 0
+    for info in arrived:
+        if not info.done:
+            row_of_agent[info.id] = row
+            row += 1
+        elif info.id in row_of_agent:
+            superseded.append(row_of_agent.pop(info.id))
+    return superseded

@@ -1,0 +1,44 @@
+"""Notices that a client is gone. gRPC tells a server nothing about that between calls."""
+
+from __future__ import annotations
+
+import os
+
+import psutil
+
+
+class Connection:
+    """Our end of a client's TCP connection, which gRPC closes as soon as the client's end is."""
+
+    def __init__(self, peer: str, port: int) -> None:
+        """`peer` is gRPC's name for the client, such as `ipv4:127.0.0.1:50312`."""
+        self.peer = peer
+        self._ports = (port, int(peer.rpartition(":")[2]))
+        self._descriptor = self._find_descriptor()
+        self._inode = self._current_inode()
+
+    def is_closed(self) -> bool:
+        """False where the system does not let us see the connection at all."""
+        if self._descriptor is None:
+            return False
+        if self._descriptor < 0:  # Windows lists connections, but not their descriptors.
+            return self._find_descriptor() is None
+        return self._inode is None or self._current_inode() != self._inode
+
+    def _current_inode(self) -> int | None:
+        if self._descriptor is None or self._descriptor < 0:
+            return None
+        try:
+            return os.fstat(self._descriptor).st_ino
+        except OSError:
+            return None
+
+    def _find_descriptor(self) -> int | None:
+        try:
+            connections = psutil.Process().net_connections("tcp")
+        except (psutil.Error, OSError):
+            return None
+        for found in connections:
+            if found.laddr and found.raddr and (found.laddr[1], found.raddr[1]) == self._ports:
+                return found.fd if found.status == psutil.CONN_ESTABLISHED else None
+        return None

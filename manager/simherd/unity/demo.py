@@ -1,0 +1,139 @@
+"""Reads the .demo files that Unity's Demonstration Recorder writes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from google.protobuf.message import DecodeError, Message
+from mlagents_envs.base_env import BehaviorSpec
+from numpy.typing import NDArray
+
+from simherd.diagnosis.evidence import Finding
+from simherd.errors import SimherdError
+from simherd.specs import Array
+from simherd.unity.behaviors import BehaviorReader, read_action_spec
+from simherd.unity.images import ImageLayout
+from simherd.unity.messages import communicator_pb2 as pb
+
+_BRAIN_OFFSET = 33
+_LONGEST_VARINT = 5
+_M = TypeVar("_M", bound=Message)
+
+
+class DemoError(SimherdError):
+    """A .demo file cannot be read."""
+
+
+@dataclass(frozen=True)
+class Demo:
+    """One agent's records in time order. A record's action is the one that *led to* it."""
+
+    behavior: str
+    spec: BehaviorSpec
+    steps_in_header: int
+    observations: list[Array]
+    reward: NDArray[np.float32]
+    done: NDArray[np.bool_]
+    forbidden: NDArray[np.bool_]
+    continuous: NDArray[np.float32]
+    discrete: NDArray[np.int32]
+    has_action: NDArray[np.bool_]
+    """False where an old recorder wrote none; the action rows are zero there."""
+
+
+def read_demo(path: Path, floats_are_channels_first: bool = False) -> Demo:
+    """The file names no package version, so the caller says how float images are ordered."""
+    try:
+        return _read(path.read_bytes(), ImageLayout(False, floats_are_channels_first))
+    except OSError as error:
+        raise DemoError(f"Cannot read {path}: {error.strerror}. Check demo_path.") from error
+    except (Finding, DecodeError, EOFError) as error:
+        raise DemoError(
+            f"{path} is not a usable .demo file: {str(error).rstrip('.')}. Copy it again (a Git "
+            "LFS pointer needs `git lfs pull`), or record it anew."
+        ) from error
+
+
+def _read(data: bytes, layout: ImageLayout) -> Demo:
+    meta, _ = _delimited(pb.DemonstrationMeta, data, 0)
+    if meta.api_version not in (0, 1):
+        raise DecodeError(f"its format version is {meta.api_version}, not 1")
+    brain, offset = _delimited(pb.BrainParameters, data, _BRAIN_OFFSET)
+    records = _records(data, offset, meta.number_steps)
+    infos = [record.agent_info for record in records]
+    reader = BehaviorReader(brain.brain_name, read_action_spec(brain), infos[0], layout)
+    actions = [_action(record.action_info, reader.spec) for record in records]
+    observations = reader.read_observations(infos)
+    reward = np.array([info.reward for info in infos], np.float32)
+    continuous = _rows([floats for floats, _ in actions], np.float32)
+    if not all(np.isfinite(values).all() for values in (*observations, reward, continuous)):
+        raise DecodeError("it holds NaN or infinite values")
+    return Demo(
+        behavior=brain.brain_name,
+        spec=reader.spec,
+        steps_in_header=meta.number_steps,
+        observations=observations,
+        reward=reward,
+        done=np.array([info.done for info in infos]),
+        forbidden=reader.read_masks(infos),
+        continuous=continuous,
+        discrete=_rows([choices for _, choices in actions], np.int32),
+        has_action=np.array([bool(floats or choices) for floats, choices in actions]),
+    )
+
+
+def _records(data: bytes, offset: int, declared: int) -> list[pb.AgentInfoActionPair]:
+    """A recording that was never closed declares 0 steps, and may end inside a record."""
+    records: list[pb.AgentInfoActionPair] = []
+    while len(records) < declared or declared == 0:
+        try:
+            record, offset = _delimited(pb.AgentInfoActionPair, data, offset)
+        except EOFError:
+            if declared:
+                raise EOFError(f"it ends after {len(records)} of {declared} steps") from None
+            break
+        records.append(record)
+    if not records:
+        raise DecodeError("it holds no steps")
+    return records
+
+
+def _delimited(kind: type[_M], data: bytes, offset: int) -> tuple[_M, int]:
+    length = 0
+    for index, byte in enumerate(data[offset : offset + _LONGEST_VARINT]):
+        length |= (byte & 0x7F) << (7 * index)
+        if byte < 0x80:
+            start = offset + index + 1
+            if start + length <= len(data):
+                return kind.FromString(data[start : start + length]), start + length
+            break
+    raise EOFError(f"it is cut short at byte {len(data)}")
+
+
+def _action(action: pb.AgentAction, spec: BehaviorSpec) -> tuple[list[float], list[int]]:
+    old = _floats(action.vector_actions_deprecated)
+    if action.continuous_actions or action.discrete_actions or not old:
+        return _floats(action.continuous_actions), list(action.discrete_actions)
+    if spec.action_spec.continuous_size:
+        return old, []
+    if not all(abs(value) < 2**31 for value in old):
+        raise DecodeError(f"it holds the discrete action {old}")
+    return [], [int(value) for value in old]
+
+
+def _floats(packed: bytes) -> list[float]:
+    if len(packed) % 4:
+        raise DecodeError("an action is not a list of floats")
+    return [float(value) for value in np.frombuffer(packed, "<f4")]
+
+
+def _rows(rows: list[list[float]] | list[list[int]], dtype: type[np.generic]) -> Array:
+    """Sized by the records: the header's spec leaves out actuator components."""
+    sizes = {len(row) for row in rows} - {0}
+    if len(sizes) > 1:
+        raise DecodeError(f"its actions differ in size: {sorted(sizes)}")
+    blank = [0] * max(sizes, default=0)
+    return np.array([row or blank for row in rows], dtype).reshape(len(rows), len(blank))

@@ -1,0 +1,68 @@
+"""Whether a TCP port is free, and who holds it if not."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import socket
+import sys
+from collections.abc import Sequence
+
+import psutil
+
+from simherd.diagnosis.evidence import Finding
+
+_TAKEN = (errno.EADDRINUSE, errno.EACCES)  # Windows answers EACCES for exclusive or reserved ports.
+
+
+def listening_addresses(host: str | None) -> list[str]:
+    """Unity dials `localhost`, which may be either family, so loopback means both."""
+    if host is None or host == "localhost":
+        return ["127.0.0.1", "::1"] if _bind_error("::1", 0) is None else ["127.0.0.1"]
+    host = host.strip("[]")
+    if error := _bind_error(host, 0):
+        raise Finding(
+            "port-in-use",
+            f"Cannot listen on {host}: {error.strerror or error}.",
+            "Give --listen an address of this machine, or 0.0.0.0 for all of them.",
+        )
+    return [host]
+
+
+def is_free(addresses: Sequence[str], port: int) -> bool:
+    # Outside Linux, binding one address succeeds even while another server holds them all.
+    everywhere = [] if sys.platform == "linux" else ["0.0.0.0", "::"]
+    errors = (_bind_error(address, port) for address in [*addresses, *everywhere])
+    return not any(error and error.errno in _TAKEN for error in errors)
+
+
+def any_free_port(address: str) -> int:
+    with socket.socket(_family(address)) as probe:
+        probe.bind((address, 0))
+        return int(probe.getsockname()[1])
+
+
+def describe_holder(port: int) -> str:
+    with contextlib.suppress(psutil.Error, OSError):
+        for connection in psutil.net_connections("tcp"):
+            listening = connection.status == psutil.CONN_LISTEN
+            if listening and connection.laddr and connection.laddr[1] == port and connection.pid:
+                process = psutil.Process(connection.pid)
+                command = " ".join(process.cmdline())[:120] or process.name()
+                return f"process {process.pid} ({command})"
+    return "another process"
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _bind_error(address: str, port: int) -> OSError | None:
+    try:
+        with socket.socket(_family(address)) as probe:
+            if sys.platform != "win32":  # Connections in TIME_WAIT do not hold a port.
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((address, port))
+    except OSError as error:
+        return error
+    return None

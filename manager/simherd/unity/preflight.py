@@ -1,0 +1,129 @@
+"""What can be known to be wrong with a player before it is launched."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import stat
+import sys
+from pathlib import Path
+
+from simherd.diagnosis.evidence import Finding
+
+_SYSTEMS = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}
+_MACH_O_MAGICS = (b"\xcf\xfa\xed\xfe", b"\xce\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
+_ELF_MACHINES = {0x03: "x86", 0x28: "arm", 0x3E: "x86_64", 0xB7: "aarch64", 0xF3: "riscv64"}
+_ELF_MACHINE_OFFSET = 18
+_BINFMT = Path("/proc/sys/fs/binfmt_misc")
+
+
+def check_player(executable: Path) -> None:
+    """Raises a `Finding` if this machine cannot start the player."""
+    _check_target(executable)
+    _check_permission(executable)
+    _check_data_folder(executable)
+
+
+def data_folder(executable: Path) -> Path:
+    return executable.with_name(f"{executable.stem}_Data")
+
+
+def launch_failure(executable: Path, error: OSError) -> Finding:
+    """Explains an error from the system call that starts the player."""
+    reason = error.strerror or str(error)
+    if isinstance(error, PermissionError):
+        return Finding("no-exec-bit", f"{executable} may not be executed: {reason}.")
+    if isinstance(error, FileNotFoundError) and executable.exists():
+        return Finding(
+            "missing-lib",
+            f"{executable} exists, but the loader or interpreter that it names does not.",
+            "For a script, check its #! line, and that its line endings are LF. For a build, "
+            "use a system with glibc (not Alpine).",
+        )
+    if isinstance(error, FileNotFoundError):
+        return Finding("exe-not-found", f"{executable} is gone.")
+    return Finding("wrong-arch", f"This system cannot run {executable}: {reason}.")
+
+
+def _check_target(executable: Path) -> None:
+    try:
+        with executable.open("rb") as file:
+            head = file.read(_ELF_MACHINE_OFFSET + 2)
+    except OSError:
+        return  # A program may be executable without being readable.
+    system, cpu = _target(head)
+    host_system, host_cpu = _SYSTEMS.get(sys.platform), platform.machine()
+    if system is None or host_system is None:
+        return
+    runs_natively = cpu in (None, host_cpu) or (cpu, host_cpu) == ("x86", "x86_64")
+    if (system == host_system and runs_natively) or _has_emulator(head):
+        return
+    target = f"{system} on {cpu}" if cpu else system
+    raise Finding(
+        "wrong-arch",
+        f"{executable} is a build for {target}; this machine is {host_system} on {host_cpu}.",
+        f"Build the player for {host_system} on {host_cpu}.",
+    )
+
+
+def _target(head: bytes) -> tuple[str | None, str | None]:
+    if head.startswith(b"\x7fELF"):
+        machine = int.from_bytes(head[_ELF_MACHINE_OFFSET:], "little")
+        return "Linux", _ELF_MACHINES.get(machine)
+    if head.startswith(b"MZ"):
+        return "Windows", None
+    return ("macOS" if head.startswith(_MACH_O_MAGICS) else None), None
+
+
+def _has_emulator(head: bytes) -> bool:
+    """Linux runs foreign programs through registered handlers: WSL, QEMU, Rosetta in Docker."""
+    for handler in _BINFMT.glob("*"):
+        try:
+            lines = handler.read_text().splitlines()
+            fields = dict(line.split(" ", 1) for line in lines if " " in line)
+            magic = bytes.fromhex(fields["magic"])
+            mask = bytes.fromhex(fields.get("mask", "ff" * len(magic)))
+        except (OSError, KeyError, ValueError):
+            continue
+        same = all(not (a ^ b) & keep for a, b, keep in zip(head, magic, mask, strict=False))
+        if same and lines[0] == "enabled" and fields.get("offset") == "0":
+            return True
+    return False
+
+
+def _check_permission(executable: Path) -> None:
+    if sys.platform != "win32" and not os.access(executable, os.X_OK):
+        if executable.stat().st_mode & stat.S_IXUSR and _is_mounted_noexec(executable):
+            raise Finding(
+                "no-exec-bit",
+                f"{executable} is on a disk that is mounted noexec.",
+                "Copy the build folder to a disk that allows programs.",
+            )
+        raise Finding(
+            "no-exec-bit",
+            f"{executable} is not executable; zip files and uploads lose that permission.",
+            f"Run: chmod +x {shlex.quote(str(executable))}",
+        )
+
+
+def _is_mounted_noexec(path: Path) -> bool:
+    if sys.platform == "linux":
+        return bool(os.statvfs(path).f_flag & os.ST_NOEXEC)
+    return False
+
+
+def _check_data_folder(executable: Path) -> None:
+    """Only a native program beside Unity's engine needs one; a wrapper script does not."""
+    folder = executable.resolve().parent
+    if not any((folder / engine).exists() for engine in ("UnityPlayer.so", "UnityPlayer.dll")):
+        return
+    expected = data_folder(executable.resolve())
+    if executable.suffix not in (".x86_64", ".x86", ".exe"):
+        return
+    if expected.is_dir() or (folder / "Data").is_dir():
+        return
+    fix = None
+    if others := [path.name for path in folder.glob("*_Data")]:
+        fix = f"Rename {others[0]} to {expected.name}, or give the executable its old name back."
+    raise Finding("missing-data", f"The player's data folder, {expected}, is missing.", fix)

@@ -1,0 +1,112 @@
+"""One sensor's observations, read from a batch of entries into one array."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from mlagents_envs.base_env import DimensionProperty, ObservationSpec, ObservationType
+
+from simherd.diagnosis.evidence import Finding
+from simherd.specs import Array, ImageFormat, describe_sensor
+from simherd.unity import images
+from simherd.unity.messages import communicator_pb2 as pb
+
+_FLOAT_SIZE = 4
+MOST_VALUES = 1 << 28
+"""Per observation. More could not arrive uncompressed, so a larger shape is damage."""
+
+
+class SensorReader:
+    """Learns a sensor's shape from its first observation, and holds later ones to it.
+
+    Images come out channels first, whichever package sent them.
+    """
+
+    def __init__(
+        self,
+        behavior: str,
+        index: int,
+        first: pb.Observation,
+        layout: images.ImageLayout,
+        image_format: ImageFormat,
+    ) -> None:
+        self.label = f"behavior {behavior}, {describe_sensor(index, first.name)}"
+        self._declared = shape = tuple(first.shape)
+        properties = tuple(first.dimension_properties)
+        if len(properties) != len(shape):
+            properties = (0,) * len(shape)
+        if not shape or min(shape) < 0 or math.prod(max(side, 1) for side in shape) > MOST_VALUES:
+            raise Finding("bad-message", f"In {self.label}, the shape is {list(shape)}.")
+
+        self._floats_are_hwc = False
+        if len(shape) == 3:
+            channels_first = layout.declares_channels_first(properties)
+            self._floats_are_hwc = not (channels_first and layout.floats_are_channels_first)
+            if not channels_first:
+                shape = (shape[2], shape[0], shape[1])
+                properties = (properties[2], properties[0], properties[1])
+        self._byte_size = math.prod(shape) * _FLOAT_SIZE
+        self._keeps_bytes = (
+            image_format == "uint8"
+            and first.compression_type == pb.PNG
+            and not images.averages_planes(shape[0], first.compressed_channel_mapping)
+        )
+        self.spec = ObservationSpec(
+            shape=shape,
+            dimension_property=tuple(DimensionProperty(value & 0b111) for value in properties),
+            observation_type=ObservationType(int(first.observation_type == pb.GOAL_SIGNAL)),
+            name=first.name,
+        )
+
+    def read(self, observations: Sequence[pb.Observation]) -> Array:
+        floats = [observation.float_data.data for observation in observations]
+        if set(map(len, floats)) == {self._byte_size} and not self._keeps_bytes:
+            return self._from_floats(b"".join(floats), len(floats))
+        dtype = np.uint8 if self._keeps_bytes else np.float32
+        return np.stack([self._read_one(observation) for observation in observations], dtype=dtype)
+
+    def _read_one(self, observation: pb.Observation) -> Array:
+        if tuple(observation.shape) != self._declared:
+            raise Finding(
+                "obs-size",
+                f"In {self.label}, the shape changed from {list(self._declared)} to "
+                f"{list(observation.shape)}.",
+            )
+        if observation.compression_type != pb.NONE:
+            image = self._from_png(observation)
+            if self._keeps_bytes:
+                return image if image.dtype == np.uint8 else np.rint(image).astype(np.uint8)
+            return image.astype(np.float32) / np.float32(255)
+        data = observation.float_data.data
+        if len(data) != self._byte_size:
+            raise Finding(
+                "obs-size",
+                f"In {self.label}, {len(data) / _FLOAT_SIZE:.10g} values arrived where its shape "
+                f"{list(self._declared)} declares {self._byte_size // _FLOAT_SIZE}.",
+            )
+        values: Array = self._from_floats(data, 1)[0]
+        if self._keeps_bytes:  # Another agent of this behavior has compression switched on.
+            return np.rint(np.nan_to_num(values).clip(0, 1) * 255).astype(np.uint8)
+        return values
+
+    def _from_floats(self, data: bytes, count: int) -> Array:
+        values = np.frombuffer(data, "<f4")
+        if self._floats_are_hwc:
+            channels, height, width = self.spec.shape
+            return values.reshape(count, height, width, channels).transpose(0, 3, 1, 2)
+        return values.reshape(count, *self.spec.shape)
+
+    def _from_png(self, observation: pb.Observation) -> Array:
+        try:
+            if observation.compression_type != pb.PNG or len(self.spec.shape) != 3:
+                raise images.ImageError(
+                    f"compression type {observation.compression_type} "
+                    f"for shape {list(self._declared)}"
+                )
+            mapping = tuple(observation.compressed_channel_mapping)
+            return images.decode_png(observation.compressed_data, self.spec.shape, mapping)
+        except images.ImageError as error:
+            code = "obs-size" if isinstance(error, images.ImageSizeError) else "bad-message"
+            raise Finding(code, f"In {self.label}, the simulator sent {error}.") from error

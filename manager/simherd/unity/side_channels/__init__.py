@@ -1,0 +1,1 @@
+"""Side channels. Their public home is `simherd.side_channels`."""
