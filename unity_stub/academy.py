@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
-import numpy as np
+from numpy.random import default_rng
 
 from unity_stub.agent import Agent, Behavior
 from unity_stub.sensors import Reading
@@ -41,7 +41,7 @@ class Academy:
         areas: int = 1,
     ) -> None:
         self.channels = channels
-        self.random = np.random.default_rng(seed & 0xFFFFFFFF)
+        self.random = default_rng(seed & 0xFFFFFFFF)
         self.agents: dict[Behavior, list[Agent]] = {}
         self.step_count = 0  # since the last reset
         self.total_steps = 0

@@ -88,9 +88,7 @@ class Faults:
     def _happen(self, kind: str, argument: str) -> None:
         match kind:
             case "signal":
-                self._log_crash(argument)
-                self._report.write_exit(signal=argument)
-                signals.raise_signal(argument)
+                self._signal(argument)
             case "exit":
                 self._exit(int(argument))
             case "quit":
@@ -117,9 +115,12 @@ class Faults:
             case _:
                 self._bad_data.append(kind)
 
-    def _log_crash(self, name: str) -> None:
+    def _signal(self, name: str) -> None:
         if lines := signals.crash_lines(name):
             self._log.write(*lines)
+        if name not in signals.SURVIVABLE:
+            self._report.write_exit(signal=name)
+        signals.raise_signal(name)
 
     def _exit(self, code: int) -> NoReturn:
         self._report.write_exit(code=code)

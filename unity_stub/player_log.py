@@ -1,5 +1,6 @@
 """Player.log, with the noise that a healthy player writes."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Self, TextIO
 
@@ -32,11 +33,13 @@ class PlayerLog:
 
     def __exit__(self, *_: object) -> None:
         if self._stream is not self._console:
-            self._stream.close()
+            with suppress(OSError):
+                self._stream.close()
 
     def write(self, *lines: str) -> None:
         """Append lines, flushed so that they survive a crash."""
-        print(*lines, sep="\n", file=self._stream, flush=True)
+        with suppress(OSError):  # a full disk or a closed pipe does not stop a player
+            print(*lines, sep="\n", file=self._stream, flush=True)
 
     def write_startup(self, scene: str, *, graphics: bool) -> None:
         """What precedes the connection. Several lines look like failures and are not."""

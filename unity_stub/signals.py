@@ -7,6 +7,16 @@ import sys
 from typing import NoReturn
 
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
+SURVIVABLE = (
+    "SIGSTOP",
+    "SIGTSTP",
+    "SIGTTIN",
+    "SIGTTOU",
+    "SIGCONT",
+    "SIGCHLD",
+    "SIGURG",
+    "SIGWINCH",
+)
 _FRAMES = ("PhysicsScene::Simulate(float)", "PlayerLoop()", "PlayerMain(int, char**)")
 
 
@@ -41,7 +51,7 @@ else:
     NAMES = tuple(signal.Signals.__members__)
 
     def raise_signal(name: str) -> None:
-        """Take the signal's default action, without a core dump. Some signals return."""
+        """Take the signal's default action, without a core dump. `SURVIVABLE` ones return."""
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         number = signal.Signals[name]
         if number not in (signal.SIGKILL, signal.SIGSTOP):

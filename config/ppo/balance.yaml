@@ -3,7 +3,7 @@
 behaviors:
   3DBall:
     trainer_type: ppo
-    max_steps: 180000
+    max_steps: 150000
     time_horizon: 1000
     summary_freq: 12000
     hyperparameters:

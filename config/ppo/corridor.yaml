@@ -2,7 +2,7 @@
 behaviors:
   Corridor:
     trainer_type: ppo
-    max_steps: 50000
+    max_steps: 40000
     time_horizon: 64
     summary_freq: 5000
     hyperparameters:

@@ -2,7 +2,7 @@
 behaviors:
   Tug:
     trainer_type: ppo
-    max_steps: 80000
+    max_steps: 60000
     time_horizon: 64
     summary_freq: 5000
     hyperparameters:
@@ -15,7 +15,7 @@ behaviors:
       extrinsic: {gamma: 0.95}
   Crane:
     trainer_type: ppo
-    max_steps: 60000
+    max_steps: 45000
     time_horizon: 32
     summary_freq: 5000
     hyperparameters:

@@ -13,7 +13,7 @@ from unity_stub.sensors import Reading, Vector
 _FLAGS = 3
 _TUG_SPEED = 0.06
 _BERTH_RADIUS = 0.15
-_CRANES_ARRIVE = 60  # academy steps after the start
+_CRANES_ARRIVE = 61  # at this academy step their key is listed once before it is announced
 _HOOK_SPEEDS = {1: -0.04, 2: 0.04}
 
 _TUG = Behavior(
@@ -48,7 +48,7 @@ class _Lift:
 
 
 class Harbor(Scene):
-    """Every slot has a tug and, from academy step 60, a crane. Actions repeat between decisions.
+    """Every slot has a tug and, from academy step 61, a crane. Actions repeat between decisions.
 
     A tug steers to its berth (2 continuous) under the flag of its cargo (a branch of 3). It earns
     the distance made good and 1 on arrival; a step costs 0.01, and 0.03 under the wrong flag.
