@@ -15,13 +15,14 @@ behaviors:
       extrinsic: {gamma: 0.95}
   Crane:
     trainer_type: ppo
-    max_steps: 45000
+    max_steps: 60000
     time_horizon: 32
     summary_freq: 5000
     hyperparameters:
       buffer_size: 2048
       batch_size: 128
       learning_rate: 1.0e-3
+      learning_rate_schedule: constant
       beta: 1.0e-3
     network_settings: {hidden_units: 32, normalize: true}
     reward_signals:
