@@ -40,12 +40,18 @@ class Cause:
         return cls(**{field.name: data[field.name] for field in fields(cls) if field.name in data})
 
     def __str__(self) -> str:
+        return self.report()
+
+    def report(self, what_next: str | None = None) -> str:
+        """What died and why, the evidence, the fix, what happens next, and where the log is."""
         lines = [f"{self.summary} [{self.code}; {self.process}, during {self.phase}]"]
         for title, text in (("Traceback", self.traceback), ("Last output", self.log_tail)):
             if text:
                 lines.append(f"  {title}:")
                 lines.extend(f"    | {line}" for line in text.splitlines())
         lines.append(f"  Fix: {self.fix}")
+        if what_next:
+            lines.append(f"  Next: {what_next}")
         if self.log_path:
             lines.append(f"  Full log: {self.log_path}")
         return "\n".join(lines)

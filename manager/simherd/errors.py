@@ -22,7 +22,15 @@ class SettingsError(SimherdError):
 
 
 class RunError(SimherdError):
-    """A run cannot start or go on, for a reason other than a simulator's exit."""
+    """A run has failed. What it had learned is saved, as far as `what_next` says."""
+
+    def __init__(self, cause: Cause, what_next: str | None = None) -> None:
+        super().__init__(cause.report(what_next))
+        self.cause = cause
+        self.what_next = what_next
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.cause, self.what_next)
 
 
 class UsageError(SimherdError, ValueError):

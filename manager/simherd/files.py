@@ -12,12 +12,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-PARTIAL_SUFFIX = ".partial"
+EVENTS_FILE = "events.jsonl"
 
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Replace `path` so that a crash at any instant leaves the old content or the new."""
-    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
             file.write(data)

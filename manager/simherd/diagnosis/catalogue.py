@@ -398,6 +398,31 @@ CATALOGUE: tuple[KnownCause, ...] = (
             ),
         ),
     ),
+    # ---- Saving and resuming ----
+    KnownCause(
+        "ckpt-corrupt",
+        "A checkpoint is damaged. The one before it is used; this is reported if none is left.",
+        "Restore the run from a backup, or start anew with --force.",
+        Restart.USELESS,
+    ),
+    KnownCause(
+        "resume-mismatch",
+        "The saved weights no longer fit the build or the network settings.",
+        "Undo that change, or start a new run id with --initialize-from to keep what still fits.",
+        Restart.USELESS,
+    ),
+    KnownCause(
+        "onnx-export",
+        "The .onnx cannot be written. This is tried at the start, and never costs weights.",
+        "Reinstall the exporter: pip install --force-reinstall onnx",
+        Restart.USELESS,
+    ),
+    KnownCause(
+        "run-in-use",
+        "Another live run has the same run id.",
+        "Stop that run first, or choose another --run-id.",
+        Restart.USELESS,
+    ),
     # ---- Silence ----
     KnownCause(
         "slow-start",

@@ -62,7 +62,7 @@ def diagnose(evidence: Evidence) -> Cause:
         signal=status.signal,
         traceback=traceback and logs.printable(traceback.rstrip()),
         log_tail=quote or "\n".join(filter(None, map(logs.last_lines, texts))),
-        log_path=main_log and str(main_log),
+        log_path=str(main_log) if main_log else None,
         transport_error=evidence.transport_error,
     )
 

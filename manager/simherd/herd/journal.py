@@ -6,10 +6,9 @@ import logging
 from pathlib import Path
 
 from simherd.diagnosis.logs import printable
-from simherd.files import append_event
+from simherd.files import EVENTS_FILE, append_event
 from simherd.herd.events import Event
 
-EVENTS_FILE = "events.jsonl"
 _log = logging.getLogger("simherd.herd")
 
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from pathlib import Path
 
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import UsageError
@@ -15,7 +13,6 @@ from simherd.hosts.agent_codec import AgentCodec
 from simherd.unity import players, preflight
 from simherd.unity.images import FloatOrder
 
-STUB_PREFIX = "stub:"
 _HOST = "simherd.hosts.unity_host:UnityHost"
 # The worker forks only to exec the player; gRPC's fork handlers would stall that.
 _ENVIRONMENT = {"GRPC_ENABLE_FORK_SUPPORT": "0"}
@@ -89,19 +86,11 @@ class UnityPlayer(_UnitySource):
             port=self.base_port,
             num_areas=self.num_areas,
             float_image_order=self.float_image_order,
-            command=self._command(),
+            command=preflight.resolve_command(self.path),
             arguments=arguments,
             no_graphics=self.no_graphics,
         )
         return HostPlan(_HOST, settings, environment=_ENVIRONMENT)
-
-    def _command(self) -> tuple[str, ...]:
-        path = os.fspath(self.path)
-        if path.startswith(STUB_PREFIX) and not Path(path).exists():
-            return (sys.executable, "-P", "-m", "unity_stub", "--scene", path[len(STUB_PREFIX) :])
-        executable = players.find_player(path)
-        preflight.check_player(executable)
-        return (str(executable),)
 
 
 @dataclass(frozen=True)

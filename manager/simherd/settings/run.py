@@ -16,6 +16,7 @@ from simherd.settings.section import (
     Conflict,
     Count,
     Int32,
+    NonNegative,
     Port,
     PositiveCount,
     Section,
@@ -101,7 +102,10 @@ class SimherdSettings(Section):
 
     editor_port: Port = 5004
     listen: Text | None = None
+    start_timeout: PositiveInt32 | None = None
     resume_if_exists: bool = False
+    resume_step: Count | None = None
+    checkpoint_minutes: NonNegative = 5.0
     threads_per_worker: PositiveCount = 1
     float_image_order: Literal["auto", "hwc", "chw"] = "auto"
 
@@ -157,6 +161,8 @@ class RunSettings(Section):
                 "checkpoint_settings": self.checkpoint_settings.model_copy(
                     update=dict.fromkeys(one_off, False)
                 ),
-                "simherd": self.simherd.model_copy(update={"resume_if_exists": False}),
+                "simherd": self.simherd.model_copy(
+                    update={"resume_if_exists": False, "resume_step": None}
+                ),
             }
         )

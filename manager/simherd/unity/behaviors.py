@@ -62,16 +62,17 @@ class BehaviorReader:
         deciding = len(rows)
         terminal = [info for info in arrived if info.done] if deciding < len(arrived) else []
         rows += terminal
+        ids = [info.id for info in rows]
         entries = Entries(
             deciding=deciding,
-            agent_id=np.array([info.id for info in rows], np.int32),
+            agent_id=np.array(ids, np.int32),
             reward=np.array([info.reward for info in rows], np.float32),
             group_id=np.array([info.group_id for info in rows], np.int32),
             group_reward=np.array([info.group_reward for info in rows], np.float32),
             observations=self.read_observations(rows),
             interrupted=np.array([info.max_step_reached for info in terminal], np.bool_),
             forbidden=self.read_masks(rows[:deciding]),
-            superseded=_superseded_decisions(arrived) if terminal and deciding else [],
+            superseded=_superseded_decisions(arrived) if len(set(ids)) < len(ids) else [],
         )
         self._refuse_non_finite(entries.reward, "the reward", entries)
         self._refuse_non_finite(entries.group_reward, "the group reward", entries)
@@ -121,9 +122,9 @@ def _superseded_decisions(arrived: Sequence[pb.AgentInfo]) -> list[int]:
     superseded = []
     row = 0
     for info in arrived:
+        if info.id in row_of_agent:
+            superseded.append(row_of_agent.pop(info.id))
         if not info.done:
             row_of_agent[info.id] = row
             row += 1
-        elif info.id in row_of_agent:
-            superseded.append(row_of_agent.pop(info.id))
     return superseded

@@ -10,7 +10,9 @@ import sys
 from pathlib import Path
 
 from simherd.diagnosis.evidence import Finding
+from simherd.unity.players import find_player
 
+_STUB_PREFIX = "stub:"
 _SYSTEMS = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}
 _MACH_O_MAGICS = (b"\xcf\xfa\xed\xfe", b"\xce\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
 _ELF_MACHINES = {0x03: "x86", 0x28: "arm", 0x3E: "x86_64", 0xB7: "aarch64", 0xF3: "riscv64"}
@@ -18,11 +20,16 @@ _ELF_MACHINE_OFFSET = 18
 _BINFMT = Path("/proc/sys/fs/binfmt_misc")
 
 
-def check_player(executable: Path) -> None:
-    """Raises a `Finding` if this machine cannot start the player."""
+def resolve_command(path: str | os.PathLike[str]) -> tuple[str, ...]:
+    """What to run for a build path. Raises a `Finding` if this machine cannot start it."""
+    given = os.fspath(path)
+    if given.startswith(_STUB_PREFIX) and not os.path.exists(given):
+        return sys.executable, "-P", "-m", "unity_stub", "--scene", given.removeprefix(_STUB_PREFIX)
+    executable = find_player(given)
     _check_target(executable)
     _check_permission(executable)
     _check_data_folder(executable)
+    return (str(executable),)
 
 
 def data_folder(executable: Path) -> Path:

@@ -78,7 +78,8 @@ class SensorReader:
             image = self._from_png(observation)
             if self._keeps_bytes:
                 return image if image.dtype == np.uint8 else np.rint(image).astype(np.uint8)
-            return image.astype(np.float32) / np.float32(255)
+            scaled: Array = image / np.float32(255)
+            return scaled
         data = observation.float_data.data
         if len(data) != self._byte_size:
             raise Finding(

@@ -8,8 +8,10 @@ if sys.platform == "win32":
         dump_stack_on_request,
         end_own_family,
         kill_family,
+        leave_with_guardian,
         raise_descriptor_limit,
         request_stack_dump,
+        ward,
     )
 else:
     from simherd.herd.system.posix import (
@@ -17,8 +19,10 @@ else:
         dump_stack_on_request,
         end_own_family,
         kill_family,
+        leave_with_guardian,
         raise_descriptor_limit,
         request_stack_dump,
+        ward,
     )
 
 __all__ = [
@@ -26,6 +30,8 @@ __all__ = [
     "dump_stack_on_request",
     "end_own_family",
     "kill_family",
+    "leave_with_guardian",
     "raise_descriptor_limit",
     "request_stack_dump",
+    "ward",
 ]

@@ -10,13 +10,16 @@ import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from subprocess import Popen
 
 assert sys.platform != "win32"
 
 if sys.platform == "linux":
     from simherd.herd.system import linux
 
+_LIFELINE_VARIABLE = "SIMHERD_LIFELINE"
 _open_lifelines: set[int] = set()
 
 
@@ -70,6 +73,38 @@ class Family:
             _open_lifelines.remove(self._lifeline)
             os.close(self._lifeline)
         self._lifeline = -1
+
+
+@contextlib.contextmanager
+def ward(command: Sequence[str], environment: Mapping[str, str]) -> Iterator[Popen[bytes]]:
+    """A child that shares this process's terminal and group, and cannot outlive it."""
+    read_end, lifeline = os.pipe()
+    try:
+        child = subprocess.Popen(
+            command,
+            env={**environment, _LIFELINE_VARIABLE: str(read_end)},
+            stderr=subprocess.PIPE,
+            bufsize=0,
+            pass_fds=[read_end],
+        )
+        if sys.platform == "linux":
+            linux.kill_when_pipe_closes(read_end, child.pid)
+        yield child
+    finally:
+        os.close(lifeline)
+        os.close(read_end)
+
+
+def leave_with_guardian() -> None:
+    """In a `ward`."""
+    lifeline = int(os.environ.pop(_LIFELINE_VARIABLE))
+    os.set_inheritable(lifeline, False)
+
+    def leave_when_closed() -> None:
+        os.read(lifeline, 1)
+        os._exit(1)
+
+    threading.Thread(target=leave_when_closed, daemon=True).start()
 
 
 def kill_family(leader: int) -> None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from ctypes import wintypes
+from subprocess import Popen
 
 import psutil
 
@@ -113,6 +115,25 @@ class Family:
 
     def release(self) -> None:
         self._job.close()
+
+
+@contextlib.contextmanager
+def ward(command: Sequence[str], environment: Mapping[str, str]) -> Iterator[Popen[bytes]]:
+    """A child that shares this process's console, and cannot outlive it."""
+    with contextlib.closing(Job()) as job:
+        child = subprocess.Popen(
+            command,
+            env=environment,
+            stderr=subprocess.PIPE,
+            bufsize=0,
+            creationflags=_CREATE_SUSPENDED,
+        )
+        job.adopt(child)
+        yield child
+
+
+def leave_with_guardian() -> None:
+    """The guardian's job does this."""
 
 
 def kill_family(leader: int) -> None:

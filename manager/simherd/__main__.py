@@ -1,0 +1,5 @@
+import sys
+
+from simherd.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,126 @@
+"""One call that runs a training."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from simherd.cause import Phase
+from simherd.diagnosis.diagnose import cause_of
+from simherd.diagnosis.evidence import Finding
+from simherd.errors import EnvExitedError, RunError, SettingsError, SideChannelError
+from simherd.training import ending
+from simherd.training.results import RunFolder, open_run_folder
+from simherd.training.status import TrainingStatus
+from simherd.training.stop import StopRequest
+from simherd.training.support import check_supported
+from simherd.unity.preflight import resolve_command
+
+if TYPE_CHECKING:
+    from simherd.settings import RunSettings
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunResult:
+    path: Path
+    steps: dict[str, int]
+    """By behavior."""
+    ended: str
+    """`max_steps`, or the reason given to the `StopRequest`."""
+
+
+def train(
+    settings: RunSettings,
+    *,
+    stop: StopRequest | None = None,
+    on_start: Callable[[RunFolder], None] = lambda folder: None,
+) -> RunResult:
+    """Runs until every behavior is past its max_steps, or `stop` is requested.
+
+    Raises:
+        SettingsError: If the settings cannot be used, alone or with this simulator.
+        RunError: For any other failure, after saving what was learned.
+    """
+    check_supported(settings)
+    seed = settings.env_settings.seed
+    seed = secrets.randbelow(10_000) if seed == -1 else seed
+    try:
+        if settings.env_settings.env_path is not None:
+            _check_build(settings.env_settings.env_path)  # Before --force moves anything.
+        with open_run_folder(settings, seed) as folder:
+            on_start(folder)
+            return _train_and_record(settings, seed, folder, stop or StopRequest())
+    except (Finding, OSError) as error:
+        results = Path(settings.checkpoint_settings.results_dir)
+        raise RunError(ending.explain(error, "launch", results)) from error
+
+
+def _check_build(path: str) -> None:
+    try:
+        resolve_command(path)
+    except Finding as finding:
+        raise RunError(cause_of(finding, "simulator", "launch")) from None
+
+
+def _train_and_record(
+    settings: RunSettings, seed: int, folder: RunFolder, stop: StopRequest
+) -> RunResult:
+    status = None if folder.read_only else TrainingStatus(folder.log_dir)
+    steps: dict[str, int] = {}
+    try:
+        if status:
+            status.write()
+        _train(settings, seed, folder, status, stop, steps)
+    except (SettingsError, SideChannelError) as error:
+        if status:
+            status.record_end(f"refused: {error}")
+        raise
+    except Exception as error:
+        phase: Phase = "step" if steps else "launch"
+        cause = ending.explain(error, phase, folder.path)
+        if not status:
+            raise RunError(cause) from error
+        ending.record_failure(folder.path, cause, in_journal=isinstance(error, EnvExitedError))
+        raise RunError(cause, ending.how_to_continue(folder.path)) from error
+    ended = stop.reason or "max_steps"
+    if status:
+        status.record_end(ended)
+    return RunResult(folder.path, steps, ended)
+
+
+def _train(
+    settings: RunSettings,
+    seed: int,
+    folder: RunFolder,
+    status: TrainingStatus | None,
+    stop: StopRequest,
+    steps: dict[str, int],
+) -> None:
+    """Fills in `steps` however it ends."""
+    from simherd.reporting.timers import Timers
+    from simherd.side_channels import StatsSideChannel
+    from simherd.training.simulators import launch_herd
+
+    timers = Timers()
+    _log.info("%s %s, with seed %d.", "Training in" if status else "Playing", folder.path, seed)
+    stats = [StatsSideChannel() for _ in range(settings.env_settings.num_envs)]
+    with launch_herd(settings, seed, folder.log_dir if status else None, stats) as herd:
+        # Only now, so that the simulators start while torch loads.
+        from simherd.training.behavior import RunContext
+        from simherd.training.compute import Threads, choose_device
+        from simherd.training.local_collector import LocalCollector
+        from simherd.training.run import Run
+
+        device = choose_device(settings.torch_settings.device)
+        context = RunContext(settings, seed, folder, status, device, Threads(), timers, stop)
+        run = Run(context, LocalCollector(herd, stats))
+        try:
+            run.train()
+        finally:
+            steps.update({name: trainer.step for name, trainer in run.trainers.items()})

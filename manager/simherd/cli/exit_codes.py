@@ -1,0 +1,26 @@
+"""The exit codes of the commands."""
+
+from __future__ import annotations
+
+import logging
+import signal
+
+from simherd.errors import SettingsError, SimherdError
+
+DONE = 0
+FAILED = 1
+BAD_SETTINGS = 2
+INTERRUPTED = 128 + signal.SIGINT
+
+_log = logging.getLogger(__name__)
+
+
+def report(error: SimherdError) -> int:
+    """Prints the error, with our own traceback only under --debug, and returns its exit code."""
+    _log.error("%s", error, exc_info=error if _log.isEnabledFor(logging.DEBUG) else None)
+    return BAD_SETTINGS if isinstance(error, SettingsError) else FAILED
+
+
+def after_signal(number: int) -> int:
+    """Ctrl-C is the usual way to end a run, so as in mlagents-learn it counts as success."""
+    return DONE if signal.Signals(number).name in ("SIGINT", "SIGBREAK") else 128 + number

@@ -1,0 +1,75 @@
+"""Train the behaviors of a Unity build, or of the scene that is playing in the Editor."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import signal
+import threading
+
+from simherd.cli import exit_codes, signals
+from simherd.cli.guardian import Guardian
+from simherd.cli.ward import Ward
+from simherd.errors import RunError, SettingsError, SimherdError
+from simherd.reporting.console import log_to_console
+from simherd.settings.flags import add_flags, settings_from_flags
+from simherd.training.stop import StopRequest
+
+_log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser)
+    group = parser.add_argument_group("the guardian, a parent process that outlives the trainer")
+    group.add_argument(
+        "--auto-resume",
+        type=int,
+        default=0,
+        metavar="N",
+        help="resume up to N times after a failure that may not recur (default: 0)",
+    )
+    group.add_argument(
+        "--no-guardian", action="store_true", help="train in this process, as a debugger needs"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.auto_resume < 0:
+        raise SettingsError(f"--auto-resume must be 0 or more, not {args.auto_resume}.")
+    if args.auto_resume and args.no_guardian:
+        raise SettingsError("--auto-resume needs the guardian. Remove --no-guardian.")
+    ward = Ward.from_environment()
+    if not ward.is_guarded and not args.no_guardian:
+        return Guardian(args.argv, args.auto_resume).run()
+
+    stop = StopRequest()
+    signals.handle_stop_signals(lambda number: stop.request(signal.Signals(number).name))
+    threading.excepthook = lambda failed: stop.request("failed", failed.exc_value)
+    cause = None
+    try:
+        code = _train(args, stop, ward)
+    except SimherdError as error:
+        code = exit_codes.report(error)
+        cause = error.cause if isinstance(error, RunError) else None
+    ward.note_end(code, cause)
+    signals.ignore_stop_signals()
+    return code
+
+
+def _train(args: argparse.Namespace, stop: StopRequest, ward: Ward) -> int:
+    from simherd.api import train
+
+    loaded = settings_from_flags(args)
+    log_to_console(loaded.settings.debug, ward.own_line_mark)
+    for warning in loaded.warnings:
+        _log.warning("%s", warning)
+    result = train(
+        loaded.settings,
+        stop=stop,
+        on_start=lambda folder: ward.note_run(None if folder.read_only else folder.path),
+    )
+    if result.ended not in signal.Signals.__members__:
+        _log.info("Training is done. The results are in %s.", result.path)
+        return exit_codes.DONE
+    _log.info("Stopped by %s.", "Ctrl-C" if result.ended == "SIGINT" else result.ended)
+    return exit_codes.after_signal(signal.Signals[result.ended])

@@ -1,0 +1,1 @@
+"""Networks, rollouts, algorithms and export. Knows nothing of processes or gRPC."""

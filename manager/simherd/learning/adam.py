@@ -1,0 +1,68 @@
+"""Adam over one flat vector that holds all the parameters.
+
+`torch.optim.Adam` computes the same. But for networks this small its bookkeeping costs several
+times the arithmetic, and building it imports the compiler, which takes seconds.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
+
+
+class FlatAdam:
+    def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
+        """The parameters and their `.grad` become views of this optimizer's vectors."""
+        self._parameters = dict(parameters)
+        self.weights = torch.cat([tensor.detach().flatten() for tensor in parameters.values()])
+        self.gradient = torch.zeros_like(self.weights)
+        self._mean = torch.zeros_like(self.weights)
+        self._square = torch.zeros_like(self.weights)
+        self._scratch = torch.zeros_like(self.weights)
+        self.steps = 0
+        weights, gradients = self._by_name(self.weights), self._by_name(self.gradient)
+        for name, parameter in parameters.items():
+            parameter.data, parameter.grad = weights[name], gradients[name]
+
+    def backward(self, loss: Tensor) -> None:
+        """Replaces the gradient with that of `loss`."""
+        self.gradient.zero_()
+        loss.backward()
+
+    def step(self, learning_rate: float) -> None:
+        self.steps += 1
+        square_correction = math.sqrt(1 - _BETA2**self.steps)
+        step_size = learning_rate * square_correction / (1 - _BETA1**self.steps)
+        self._mean.lerp_(self.gradient, 1 - _BETA1)
+        self._square.mul_(_BETA2).addcmul_(self.gradient, self.gradient, value=1 - _BETA2)
+        scale = torch.sqrt(self._square, out=self._scratch).add_(_EPSILON * square_correction)
+        self.weights.addcdiv_(self._mean, scale, value=-step_size)
+
+    @property
+    def vectors(self) -> tuple[Tensor, ...]:
+        return self.weights, self._mean, self._square
+
+    def state(self) -> dict[str, Any]:
+        """By parameter name, so that it survives the addition of other parameters."""
+        mean, square = self._by_name(self._mean), self._by_name(self._square)
+        return {"steps": self.steps, "mean": mean, "square": square}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self.steps = int(state["steps"])
+        for key, vector in (("mean", self._mean), ("square", self._square)):
+            for name, view in self._by_name(vector).items():
+                if name in state[key]:
+                    view.copy_(state[key][name])
+
+    def _by_name(self, vector: Tensor) -> dict[str, Tensor]:
+        parts = vector.split([parameter.numel() for parameter in self._parameters.values()])
+        return {
+            name: part.view(parameter.shape)
+            for (name, parameter), part in zip(self._parameters.items(), parts, strict=True)
+        }

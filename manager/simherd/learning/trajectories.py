@@ -1,0 +1,209 @@
+"""Turns the steps of many agents, which come and go as they like, into trajectories.
+
+Every decision takes a row from a pool. The agent's next entry completes that row with its reward.
+A trajectory is known by its first row, and is only put in order when it is handed over. All of it
+works on whole arrays.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from simherd.learning.columns import NO_ROW, RowPool
+from simherd.learning.policy import Choices
+from simherd.learning.rollout import Episodes, Rollout
+from simherd.specs import Array
+
+_WORKER_SHIFT = 32
+# What a row carries from its agent's previous row, and the reward that completes it.
+_OWN, _GROUP, _STEPS = range(3)
+
+
+def agent_keys(worker_id: int, agent_ids: Array) -> Array:
+    return np.add(agent_ids.view(np.uint32), worker_id << _WORKER_SHIFT, dtype=np.int64)
+
+
+@dataclass(slots=True)
+class Arrivals:
+    """Entries of one behavior, from any number of workers and teams."""
+
+    keys: Array
+    observations: list[Array]
+    reward: Array
+    group_reward: Array
+
+    def only(self, rows: Array) -> Arrivals:
+        observations = [values[rows] for values in self.observations]
+        return Arrivals(self.keys[rows], observations, self.reward[rows], self.group_reward[rows])
+
+
+@dataclass(slots=True)
+class _Closed:
+    first_rows: Array
+    lengths: Array
+    terminated: Array
+    final_observations: list[Array]
+    episode_totals: Array | None
+    """[trajectories, 3] if they end their episodes."""
+
+
+class TrajectoryAssembler:
+    def __init__(self, time_horizon: int) -> None:
+        self.ready_steps = 0
+        """In trajectories that `take` would hand over."""
+        self._time_horizon = time_horizon
+        self._pool: RowPool | None = None
+        self._sensors: list[str] = []
+        self._last_row: dict[int, int] = {}
+        self._closed: list[_Closed] = []
+
+    def end_episodes(self, ended: Arrivals, interrupted: Array) -> None:
+        """Terminal entries. Those of agents with no open decision are dropped."""
+        no_row = itertools.repeat(NO_ROW)
+        last = np.fromiter(map(self._last_row.pop, ended.keys.tolist(), no_row), np.intp)
+        known = last != NO_ROW
+        if known.any():
+            last, ended = last[known], ended.only(known)
+            self._close(last, ended.observations, ~interrupted[known], self._complete(last, ended))
+
+    def record(
+        self,
+        deciding: Arrivals,
+        forbidden: Array,
+        choices: Choices,
+        team: Array,
+        group: Array,
+        policy_version: int,
+    ) -> None:
+        """Decision entries with what the policy chose for them."""
+        given = {
+            "forbidden": forbidden,
+            "continuous": choices.continuous,
+            "discrete": choices.discrete,
+            "log_probs": choices.log_probs,
+            "entropy": choices.entropy,
+            "team": team,
+            "group": group,
+        }
+        pool = self._pool or self._create_pool(given, deciding.observations)
+        given.update(zip(self._sensors, deciding.observations, strict=True))
+        keys = deciding.keys.tolist()
+        rows = pool.claim(len(keys))
+        columns = pool.columns
+        for name, values in given.items():
+            if values.size:
+                columns[name][rows] = values
+        columns["policy_version"][rows] = policy_version
+
+        last = np.fromiter(map(self._last_row.get, keys, itertools.repeat(NO_ROW)), np.intp)
+        self._last_row.update(zip(keys, rows.tolist(), strict=True))
+        totals = self._complete(last, deciding)
+        totals[last == NO_ROW] = 0  # A reward before an episode's first action belongs to none.
+        columns["totals"][rows] = totals
+
+        position = columns["position"][last] + 1
+        if (full := position == self._time_horizon).any():
+            final = [values[full] for values in deciding.observations]
+            self._close(last[full], final, np.zeros(len(final[0]), np.bool_))
+            position[full] = 0
+        columns["position"][rows] = position
+        columns["first_row"][rows] = np.where(position, columns["first_row"][last], rows)
+
+    def cut_off(self, worker_id: int) -> None:
+        """Keeps what a worker's open episodes have completed, as if a time limit had struck."""
+        keys = np.fromiter(self._last_row, np.int64)
+        keys = keys[keys >> _WORKER_SHIFT == worker_id]
+        if not self._pool or not len(keys):
+            return
+        columns = self._pool.columns
+        unanswered = np.fromiter(map(self._last_row.pop, keys.tolist()), np.intp)
+        ends = unanswered[columns["position"][unanswered] > 0]
+        if len(ends):
+            final = [columns[sensor][ends] for sensor in self._sensors]
+            self._close(ends, final, np.zeros(len(ends), np.bool_), includes_last=False)
+        self._release(unanswered)
+
+    def take(self) -> Rollout:
+        """All closed trajectories. There must be some."""
+        assert self._pool
+        closed, self._closed, self.ready_steps = self._closed, [], 0
+        columns = self._pool.columns
+        lengths = np.concatenate([part.lengths for part in closed])
+        ends = lengths.cumsum()
+
+        start_by_first_row = np.full(self._pool.capacity, -1)
+        start_by_first_row[np.concatenate([part.first_rows for part in closed])] = ends - lengths
+        starts = start_by_first_row[columns["first_row"]]
+        unordered = np.flatnonzero(starts >= 0)
+        rows = np.empty_like(unordered)
+        rows[starts[unordered] + columns["position"][unordered]] = unordered
+
+        finals = zip(*(part.final_observations for part in closed), strict=True)
+        plain = ("forbidden", "continuous", "discrete", "log_probs", "entropy", "team", "group")
+        rollout = Rollout(
+            observations=[columns[sensor][rows] for sensor in self._sensors],
+            reward=columns["outcome"][rows, _OWN],
+            group_reward=columns["outcome"][rows, _GROUP],
+            policy_version=columns["policy_version"][rows],
+            lengths=lengths,
+            terminated=np.concatenate([part.terminated for part in closed]),
+            final_observations=[np.concatenate(sensor) for sensor in finals],
+            episodes=_episodes(closed, ends),
+            **{name: columns[name][rows] for name in plain},
+        )
+        self._release(rows)
+        return rollout
+
+    def _create_pool(self, given: dict[str, Array], observations: list[Array]) -> RowPool:
+        self._sensors = [f"sensor {index}" for index in range(len(observations))]
+        self._pool = RowPool(
+            given
+            | dict(zip(self._sensors, observations, strict=True))
+            | dict.fromkeys(("position", "first_row", "policy_version"), np.zeros(1, np.intp))
+            | {"outcome": np.zeros((1, 3), np.float32), "totals": np.zeros((1, 3), np.float64)}
+        )
+        self._pool.columns["position"][NO_ROW] = -1
+        return self._pool
+
+    def _complete(self, last: Array, arrivals: Arrivals) -> Array:
+        """Gives the previous rows their rewards, and returns the episodes' totals so far."""
+        assert self._pool
+        outcome = np.ones((len(last), 3), np.float32)
+        outcome[:, _OWN], outcome[:, _GROUP] = arrivals.reward, arrivals.group_reward
+        self._pool.columns["outcome"][last] = outcome
+        totals: Array = self._pool.columns["totals"][last] + outcome
+        return totals
+
+    def _close(
+        self,
+        last: Array,
+        final_observations: list[Array],
+        terminated: Array,
+        episode_totals: Array | None = None,
+        includes_last: bool = True,
+    ) -> None:
+        assert self._pool
+        columns = self._pool.columns
+        lengths = columns["position"][last] + includes_last
+        first_rows = columns["first_row"][last]
+        self._closed.append(
+            _Closed(first_rows, lengths, terminated, final_observations, episode_totals)
+        )
+        self.ready_steps += int(lengths.sum())
+
+    def _release(self, rows: Array) -> None:
+        assert self._pool
+        self._pool.columns["first_row"][rows] = NO_ROW
+        self._pool.release(rows)
+
+
+def _episodes(closed: list[_Closed], ends: Array) -> Episodes:
+    finished = [part.episode_totals for part in closed if part.episode_totals is not None]
+    totals = np.concatenate(finished) if finished else np.zeros((0, 3))
+    ends_episode = np.repeat(
+        [part.episode_totals is not None for part in closed], [len(part.lengths) for part in closed]
+    )
+    return Episodes(ends[ends_episode], totals[:, _OWN], totals[:, _GROUP], totals[:, _STEPS])

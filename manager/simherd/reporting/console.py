@@ -1,0 +1,41 @@
+"""Log records on the console: `[INFO] ...` to stdout, and anything worse to stderr."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+
+from simherd.diagnosis.logs import printable
+
+
+class _ConsoleHandler(logging.Handler):
+    stderr_mark = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        if stream is None:
+            return
+        # Behavior names and log lines come from the simulator, and must stay text.
+        line = printable(f"[{record.levelname}] {self.format(record)}\n")
+        if stream is sys.stderr:
+            line = "".join(self.stderr_mark + part for part in line.splitlines(keepends=True))
+        encoding = stream.encoding or "utf-8"
+        try:
+            stream.write(line.encode(encoding, "backslashreplace").decode(encoding))
+            stream.flush()
+        except OSError:
+            # A closed terminal or pipe must not keep a run from saving, or change its exit code.
+            with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def log_to_console(debug: bool = False, stderr_mark: str = "") -> None:
+    """`stderr_mark` goes before each of our lines there, for a parent that filters them."""
+    logger = logging.getLogger("simherd")
+    logger.setLevel(logging.DEBUG if debug else logging.INFO)
+    logger.propagate = False
+    handler = _ConsoleHandler()
+    handler.stderr_mark = stderr_mark
+    logger.handlers = [handler]

@@ -1,0 +1,52 @@
+"""Reports of failed workers. A cause is explained once, however many workers it strikes."""
+
+from __future__ import annotations
+
+import logging
+import re
+import time
+from dataclasses import dataclass, field
+
+from simherd.cause import Cause
+
+_FOLD_S = 3.0
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Seen:
+    last_printed: float
+    folded: list[int] = field(default_factory=list)
+
+
+class FailureReports:
+    def __init__(self) -> None:
+        self._seen: dict[tuple[str, str], _Seen] = {}
+
+    def report(self, worker_id: int, cause: Cause, what_next: str) -> None:
+        now = time.monotonic()
+        key = (cause.code, re.sub(r"\d+", "", cause.summary))  # Ports and agent ids differ.
+        seen = self._seen.get(key)
+        if seen is None:
+            self._seen[key] = _Seen(now)
+            _log.warning("Worker %d: %s", worker_id, cause.report(what_next))
+        elif now - seen.last_printed < _FOLD_S:
+            seen.folded.append(worker_id)
+        else:
+            seen.last_printed = now
+            where = f" Log: {cause.log_path}" if cause.log_path else ""
+            _log.warning(
+                "Worker %d: %s [%s, as before] %s%s",
+                *(worker_id, cause.summary, cause.code, what_next, where),
+            )
+
+    def flush(self, everything: bool = False) -> None:
+        """Prints one line for the repeats that followed a report closely."""
+        for seen in self._seen.values():
+            if seen.folded and (everything or time.monotonic() - seen.last_printed >= _FOLD_S):
+                workers = ", ".join(map(str, sorted(set(seen.folded))))
+                _log.warning(
+                    "The same happened %d more times, in worker %s. See events.jsonl.",
+                    *(len(seen.folded), workers),
+                )
+                seen.folded.clear()

@@ -1,0 +1,25 @@
+"""The summary line, in the form that scripts written for mlagents-learn parse."""
+
+from __future__ import annotations
+
+import logging
+
+from simherd.reporting.stats import REWARD, Summary
+
+_log = logging.getLogger(__name__)
+
+
+class SummaryLines:
+    def write(self, summary: Summary) -> None:
+        parts = [summary.behavior, f"Step: {summary.step}"]
+        parts.append(f"Time Elapsed: {summary.elapsed_s:.3f} s")
+        if reward := summary.stats.get(REWARD):
+            parts.append(f"Mean Reward: {reward.value:.3f}")
+            parts.append(f"Std of Reward: {reward.values.std():.3f}")
+        else:
+            parts.append("No episode was completed since last summary")
+        parts.append("Training" if summary.is_training else "Not Training")
+        _log.info("%s.", ". ".join(parts))
+
+    def close(self) -> None:
+        """Nothing is held open."""

@@ -1,0 +1,1 @@
+"""A run: collecting, learning, checkpoints and the results folder."""

@@ -1,0 +1,64 @@
+"""What is said and recorded when a run fails. Loads no numeric library: the guardian uses it."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+from simherd.cause import Cause, Phase
+from simherd.diagnosis.diagnose import cause_of, diagnose
+from simherd.diagnosis.evidence import Evidence, Finding
+from simherd.errors import EnvExitedError
+from simherd.files import EVENTS_FILE, append_event
+from simherd.herd.system.limits import describe_bytes, memory_limit
+from simherd.training.results import CONFIGURATION_FILE, LOG_FOLDER, behaviors_with_checkpoints
+from simherd.training.status import TrainingStatus
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+def explain(error: BaseException, phase: Phase, run: Path) -> Cause:
+    if isinstance(error, EnvExitedError):
+        return error.cause
+    if isinstance(error, OSError) and error.errno in _DISK_FULL:
+        folder = next(place for place in (run, *run.absolute().parents) if place.exists())
+        free = describe_bytes(shutil.disk_usage(folder).free)
+        summary = f"Cannot write {error.filename or run}: {error.strerror} ({free} free)."
+        error = Finding("disk-full", summary)
+    if isinstance(error, Finding):
+        return cause_of(error, "trainer", phase)
+    facts = {
+        "error": "".join(traceback.format_exception_only(error)).strip().partition("\n")[0],
+        "memory": f"The limit is {describe_bytes(memory_limit())}.",
+    }
+    stack = "".join(traceback.format_exception(error))
+    return diagnose(
+        Evidence(process="trainer", phase=phase, symptom="exception", traceback=stack, facts=facts)
+    )
+
+
+def record_failure(run: Path, cause: Cause, in_journal: bool = False) -> None:
+    """A worker's exit is `in_journal` already."""
+    log_dir = run / LOG_FOLDER
+    if not in_journal:
+        details = {"worker_id": None, "outcome": "fatal", "cause": cause.to_dict()}
+        append_event(log_dir / EVENTS_FILE, "ENV_EXITED", details)
+    TrainingStatus(log_dir).record_end("failed", cause)
+
+
+def how_to_continue(run: Path) -> str:
+    if not behaviors_with_checkpoints(run):
+        return "The run has ended. It has no checkpoint, so there is nothing to resume."
+    saved = ", ".join(
+        f"{run / Path(record['file_path']).parent.name / 'checkpoint.pt'} (step {record['steps']})"
+        for record in TrainingStatus(run / LOG_FOLDER).latest_checkpoints()
+    )
+    words = ["simherd", "learn", os.fspath(run / CONFIGURATION_FILE), "--resume"]
+    command = subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+    return f"The run has ended. Last good checkpoint: {saved or run}. To resume: {command}"

@@ -1,0 +1,226 @@
+"""The collector for a herd on this machine: one forward pass a policy over all ready workers."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from mlagents_envs.base_env import ActionTuple, BehaviorSpec, DecisionSteps, TerminalSteps
+from torch import Tensor
+
+from simherd.diagnosis.evidence import Finding
+from simherd.herd.events import Event, EventKind
+from simherd.herd.manager import EnvManager
+from simherd.learning.policy import Choices, Policy
+from simherd.learning.trajectories import Arrivals, TrajectoryAssembler, agent_keys
+from simherd.reporting.stats import Aggregation
+from simherd.side_channels import StatsAggregationMethod, StatsSideChannel
+from simherd.specs import Array, action_difference, observation_difference, split_behavior_key
+from simherd.training.collector import Harvest
+
+_LONGEST_COLLECT_S = 1.0
+_AGGREGATIONS: dict[StatsAggregationMethod, Aggregation] = {
+    StatsAggregationMethod.AVERAGE: "mean",
+    StatsAggregationMethod.MOST_RECENT: "latest",
+    StatsAggregationMethod.SUM: "sum",
+    StatsAggregationMethod.HISTOGRAM: "histogram",
+}
+_log = logging.getLogger(__name__)
+
+
+class _Part(NamedTuple):
+    """One team of one behavior in one event."""
+
+    event: Event
+    key: str
+    team: int
+    decisions: DecisionSteps
+    terminals: TerminalSteps
+
+
+class LocalCollector:
+    def __init__(self, herd: EnvManager, stats_channels: Sequence[StatsSideChannel]) -> None:
+        self._herd = herd
+        self._stats_channels = stats_channels
+        self._policies: dict[str, Policy] = {}
+        self._assemblers: dict[str, TrajectoryAssembler] = {}
+        self._specs: dict[str, BehaviorSpec] = {}
+        self._behavior_and_team: dict[str, tuple[str, int]] = {}
+        self._held: list[Event] = []
+        self._woken = False
+
+    def add_policy(self, behavior: str, policy: Policy, time_horizon: int) -> None:
+        self._policies[behavior] = policy
+        self._assemblers[behavior] = TrajectoryAssembler(time_horizon)
+
+    def load_weights(self, behavior: str, weights: Mapping[str, Tensor], version: int) -> None:
+        self._policies[behavior].load(weights, version)
+
+    def wake(self) -> None:
+        self._woken = True
+        self._herd.wake()
+
+    def collect(self, wanted: Mapping[str, int]) -> Harvest:
+        harvest = Harvest()
+        now = time.perf_counter()
+        deadline = now + _LONGEST_COLLECT_S
+        ready: list[str] = []
+        # Only counts decide when a rollout is handed over, never the clock: a seed repeats a run.
+        while now < deadline and not (ready or harvest.exits or self._woken):
+            events, self._held = self._held or self._herd.poll(deadline - now), []
+            polled = time.perf_counter()
+            harvest.waiting_s += polled - now
+            if new_behaviors := self._find_new_behaviors(events):
+                harvest.new_behaviors, self._held = new_behaviors, events
+                break
+            self._serve(events, harvest)
+            ready = [
+                name
+                for name, assembler in self._assemblers.items()
+                if assembler.ready_steps >= (1 if harvest.exits else wanted[name])
+            ]
+            now = time.perf_counter()
+            harvest.acting_s += now - polled
+        self._woken = False
+        harvest.rollouts = {name: self._assemblers[name].take() for name in ready}
+        harvest.simulator_stats = list(self._take_simulator_stats())
+        return harvest
+
+    def _find_new_behaviors(self, events: list[Event]) -> dict[str, BehaviorSpec]:
+        new = {}
+        for event in events:
+            for key in event.steps:
+                if key not in self._behavior_and_team:
+                    name, _ = self._behavior_and_team[key] = split_behavior_key(key)
+                    if name in self._specs:
+                        _check_other_team(key, name, self._specs[name], event.specs[key])
+                    else:
+                        new[name] = self._specs[name] = event.specs[key]
+        return new
+
+    def _serve(self, events: list[Event], harvest: Harvest) -> None:
+        steps = [event for event in events if event.kind is EventKind.STEP]
+        parts: defaultdict[str, list[_Part]] = defaultdict(list)
+        for event in steps:
+            if event.first:
+                self._cut_off(event.worker_id)
+            for key, (decisions, terminals) in event.steps.items():
+                name, team = self._behavior_and_team[key]
+                parts[name].append(_Part(event, key, team, decisions, terminals))
+
+        # The simulators get their actions first, and step while the books are kept.
+        answers: dict[Event, dict[str, ActionTuple]] = {event: {} for event in steps}
+        chosen = {name: self._choose(name, group, answers) for name, group in parts.items()}
+        for event, actions in answers.items():
+            self._herd.act(event, actions)
+        for name, group in parts.items():
+            self._record(name, group, chosen[name])
+
+        for event in events:
+            if event.kind is EventKind.ENV_EXITED:
+                self._cut_off(event.worker_id)
+                harvest.exits.append(event)
+
+    def _choose(
+        self, name: str, parts: list[_Part], answers: dict[Event, dict[str, ActionTuple]]
+    ) -> tuple[list[Array], Array, Choices] | None:
+        parts = [part for part in parts if len(part.decisions)]
+        if not parts:
+            return None
+        observations = _joined_sensors([part.decisions.obs for part in parts])
+        forbidden = np.zeros((len(observations[0]), 0), np.bool_)
+        if masks := [part.decisions.action_mask for part in parts if part.decisions.action_mask]:
+            forbidden = np.concatenate(_joined_sensors(masks), axis=1)
+        choices = self._policies[name].choose(observations, forbidden)
+        continuous, discrete = choices.scaled, choices.discrete.astype(np.int32)
+        start = 0
+        for part in parts:
+            rows = slice(start, start := start + len(part.decisions))
+            answers[part.event][part.key] = ActionTuple(continuous[rows], discrete[rows])
+        return observations, forbidden, choices
+
+    def _record(
+        self, name: str, parts: list[_Part], chosen: tuple[list[Array], Array, Choices] | None
+    ) -> None:
+        assembler = self._assemblers[name]
+        if ended := [part for part in parts if len(part.terminals)]:
+            for part in ended:
+                _pass_on_superseded_rewards(part)
+            halves = [part.terminals for part in ended]
+            assembler.end_episodes(
+                _arrivals(ended, halves, _joined_sensors([half.obs for half in halves])),
+                _joined([half.interrupted for half in halves]),
+            )
+        if chosen is None:
+            return
+        observations, forbidden, choices = chosen
+        parts = [part for part in parts if len(part.decisions)]
+        arrivals = _arrivals(parts, [part.decisions for part in parts], observations)
+        team = np.repeat([part.team for part in parts], [len(part.decisions) for part in parts])
+        group = _joined([part.decisions.group_id for part in parts])
+        if any(part.event.superseded for part in parts):
+            live = _joined([_live_rows(part) for part in parts])
+            arrivals, choices = arrivals.only(live), choices.only(live)
+            forbidden, team, group = forbidden[live], team[live], group[live]
+        assembler.record(arrivals, forbidden, choices, team, group, self._policies[name].version)
+
+    def _cut_off(self, worker_id: int) -> None:
+        for assembler in self._assemblers.values():
+            assembler.cut_off(worker_id)
+
+    def _take_simulator_stats(self) -> Iterator[tuple[str, list[float], Aggregation]]:
+        first_alive = next((info.worker_id for info in self._herd.workers if not info.retired), 0)
+        for worker_id, channel in enumerate(self._stats_channels):
+            for key, samples in channel.get_and_reset_stats().items():
+                aggregation = _AGGREGATIONS[samples[-1][1]]
+                if aggregation != "latest" or worker_id == first_alive:
+                    yield key, [value for value, _ in samples], aggregation
+
+
+def _check_other_team(key: str, name: str, known: BehaviorSpec, spec: BehaviorSpec) -> None:
+    if difference := observation_difference(known, spec) or action_difference(known, spec):
+        raise Finding(
+            "bad-behavior",
+            f"{key} differs from the other team of behavior {name}: {difference}.",
+            "Give agents with different sensors or actions different Behavior Names.",
+        )
+    _log.info("Behavior %s has several teams. Without self_play they all train one policy.", name)
+
+
+def _arrivals(
+    parts: list[_Part], halves: Sequence[DecisionSteps | TerminalSteps], observations: list[Array]
+) -> Arrivals:
+    keys = [agent_keys(p.event.worker_id, h.agent_id) for p, h in zip(parts, halves, strict=True)]
+    return Arrivals(
+        _joined(keys),
+        observations,
+        _joined([half.reward for half in halves]),
+        _joined([half.group_reward for half in halves]),
+    )
+
+
+def _pass_on_superseded_rewards(part: _Part) -> None:
+    """A decision that its own terminal entry follows starts nothing, but has earned a reward."""
+    for row in part.event.superseded.get(part.key, ()):
+        # With two terminal entries, the decision lay between them, and belongs to the second.
+        ending = np.flatnonzero(part.terminals.agent_id == part.decisions.agent_id[row])[-1:]
+        part.terminals.reward[ending] += part.decisions.reward[row]
+        part.terminals.group_reward[ending] += part.decisions.group_reward[row]
+
+
+def _live_rows(part: _Part) -> Array:
+    live = np.ones(len(part.decisions), np.bool_)
+    live[part.event.superseded.get(part.key, [])] = False
+    return live
+
+
+def _joined(arrays: Sequence[Array]) -> Array:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def _joined_sensors(lists: Sequence[list[Array]]) -> list[Array]:
+    return [_joined(arrays) for arrays in zip(*lists, strict=True)]

@@ -1,0 +1,159 @@
+"""A run's folder: whether the run is new or continued, and that nobody else is writing to it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import filelock
+
+from simherd.diagnosis.evidence import Finding
+from simherd.errors import SettingsError
+from simherd.files import set_aside, write_atomically
+
+if TYPE_CHECKING:
+    from simherd.settings import RunSettings
+
+CONFIGURATION_FILE = "configuration.yaml"
+LOG_FOLDER = "run_logs"
+_UNSAFE_IN_NAMES = re.compile(
+    r'[\x00-\x1f/\\:*?"<>|]|[. ]$' if sys.platform == "win32" else r"[\x00-\x1f/]|^\.(?=\.?$)"
+)
+_log = logging.getLogger(__name__)
+
+
+def file_name(behavior: str) -> str:
+    """A behavior's name comes from the simulator, and must not lead out of the run's folder."""
+    if behavior in ("", LOG_FOLDER):
+        return f"{behavior}_"
+    return _UNSAFE_IN_NAMES.sub(lambda match: f"%{ord(match.group()):02X}", behavior)
+
+
+def behaviors_with_checkpoints(run: Path) -> list[str]:
+    """As their folders are named."""
+    return sorted({checkpoint.parent.name for checkpoint in run.glob("*/*.pt")})
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    resumes: bool
+    """Whether behaviors continue from the checkpoints that they have here."""
+    initialize_from: Path | None
+    read_only: bool = False
+
+    @property
+    def log_dir(self) -> Path:
+        return self.path / LOG_FOLDER
+
+
+@contextlib.contextmanager
+def open_run_folder(settings: RunSettings, seed: int) -> Iterator[RunFolder]:
+    """Refuses before it changes anything."""
+    from simherd.settings import dump_yaml  # The guardian uses this module, without pydantic.
+
+    run = settings.checkpoint_settings
+    results = Path(run.results_dir).expanduser()
+    path = results / run.run_id
+    source = _run_to_initialize_from(results, run.initialize_from, settings, path)
+    if run.inference:
+        if source is None:
+            _require_checkpoints(path, "--inference plays a trained run", results)
+        yield RunFolder(path, resumes=source is None, initialize_from=source, read_only=True)
+        return
+
+    must_resume = run.resume or settings.simherd.resume_step is not None
+    if must_resume:
+        _require_checkpoints(path, "--resume continues a run", results)
+    resumes = must_resume or settings.simherd.resume_if_exists
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(_locked(path))
+            if _is_used(path) and not resumes:
+                if not run.force:
+                    raise SettingsError(
+                        f"The run id {run.run_id!r} is in use: {path} holds a run. Continue it "
+                        "with --resume, move it aside with --force, or choose another --run-id."
+                    )
+                if sys.platform == "win32":  # It cannot rename a folder with an open file.
+                    held.close()
+                moved = _move_aside(path)
+                source = moved if source and source.resolve() == path.resolve() else source
+                held.close()
+                held.enter_context(_locked(path))
+            _write_configuration(path, dump_yaml(settings.for_record(seed)).encode())
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise SettingsError(
+                f"Cannot write the run to {path}: {error.strerror} ({error.filename}). Choose "
+                "another --results-dir or --run-id."
+            ) from error
+        yield RunFolder(path, resumes, source)
+
+
+def _run_to_initialize_from(
+    results: Path, run_id: str | None, settings: RunSettings, own_path: Path
+) -> Path | None:
+    if run_id is None:
+        return None
+    source = results / run_id
+    if settings.simherd.resume_if_exists and behaviors_with_checkpoints(own_path):
+        return source if behaviors_with_checkpoints(source) else None  # It has served already.
+    _require_checkpoints(source, "--initialize-from takes weights from a run", results)
+    return source
+
+
+def _require_checkpoints(path: Path, purpose: str, results: Path) -> None:
+    if not behaviors_with_checkpoints(path):
+        runs = sorted({checkpoint.parts[-3] for checkpoint in results.glob("*/*/checkpoint.pt")})
+        others = f"Runs in {results}: {', '.join(runs[:20])}." if runs else ""
+        raise SettingsError(
+            f"{purpose}, but there is no checkpoint in {path}. Check the run id and "
+            f"--results-dir. {others}".strip()
+        )
+
+
+def _is_used(path: Path) -> bool:
+    """A start that failed has left only its logs and settings, and does not count."""
+    leftovers = (LOG_FOLDER, CONFIGURATION_FILE)
+    return any(e.name not in leftovers and not e.name.startswith(".") for e in path.iterdir())
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The system drops the lock when its holder dies, so none is ever stale."""
+    (path / LOG_FOLDER).mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path / LOG_FOLDER / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise Finding("run-in-use", f"Another simherd is writing to {path} right now.") from None
+    except NotImplementedError:
+        _log.warning("%s cannot be locked, so make sure that only one run uses it.", path)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _move_aside(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.old-{number}") for number in itertools.count(1))
+    target = next(name for name in names if not name.exists())
+    path.rename(target)
+    _log.info("The earlier run is kept as %s.", target)
+    return target
+
+
+def _write_configuration(path: Path, text: bytes) -> None:
+    target = path / CONFIGURATION_FILE
+    if target.exists() and (earlier := target.read_bytes()) != text:
+        kept = path / LOG_FOLDER / CONFIGURATION_FILE
+        write_atomically(kept, earlier)
+        set_aside(kept)
+    write_atomically(target, text)

@@ -1,0 +1,80 @@
+"""Settings that this release cannot honour are refused or warned about by name."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+
+from simherd.errors import SettingsError
+from simherd.settings import BehaviorSettings, PPOHyperparameters, RunSettings
+
+_log = logging.getLogger(__name__)
+
+
+def check_supported(settings: RunSettings) -> None:
+    sections = {f"behaviors.{name}": behavior for name, behavior in settings.behaviors.items()}
+    # Beside listed behaviors, the defaults are checked only if a behavior turns out to need them.
+    if settings.default_settings and not sections:
+        sections["default_settings"] = settings.default_settings
+    refused = [
+        f"{section}.{key}" for section, behavior in sections.items() for key in _refused(behavior)
+    ]
+    refused += [
+        f"environment_parameters.{name}.curriculum"
+        for name, parameter in (settings.environment_parameters or {}).items()
+        if len(parameter.curriculum) > 1
+    ]
+    _refuse(refused)
+    for note in _without_effect(settings):
+        _log.warning("%s", note)
+
+
+def check_defaults_supported(defaults: BehaviorSettings) -> None:
+    _refuse([f"default_settings.{key}" for key in _refused(defaults)])
+
+
+def _refuse(keys: list[str]) -> None:
+    if keys:
+        listed = "".join(f"\n  {key}" for key in keys)
+        raise SettingsError(
+            f"These settings are not yet supported:{listed}\nThis release trains PPO with the "
+            "extrinsic reward. Remove them, or use mlagents-learn for this config."
+        )
+
+
+def _refused(behavior: BehaviorSettings) -> Iterator[str]:
+    if not isinstance(behavior.hyperparameters, PPOHyperparameters):
+        yield f"trainer_type: {behavior.trainer_type}"
+    elif behavior.hyperparameters.shared_critic:
+        yield "hyperparameters.shared_critic"
+    if behavior.network_settings.memory:
+        yield "network_settings.memory"
+    yield from (f"reward_signals.{name}" for name in behavior.reward_signals if name != "extrinsic")
+    if behavior.self_play:
+        yield "self_play"
+    if behavior.behavioral_cloning:
+        yield "behavioral_cloning"
+
+
+def _without_effect(settings: RunSettings) -> Iterator[str]:
+    env, engine, own = settings.env_settings, settings.engine_settings, settings.simherd
+    run = settings.checkpoint_settings
+    is_editor = env.env_path is None and env.num_envs == 1
+    if env.env_path is None:
+        unused = {
+            "--env-args": env.env_args,
+            "--no-graphics": engine.no_graphics,
+            "--no-graphics-monitor": engine.no_graphics_monitor,
+        }
+        for flag in (flag for flag, value in unused.items() if value):
+            yield f"{flag} has no effect without --env, as simherd launches nothing."
+    if is_editor and env.base_port != type(env)().base_port:
+        yield "--base-port has no effect on the Editor. Use --editor-port."
+    if not is_editor and own.editor_port != type(own)().editor_port:
+        yield "--editor-port has no effect with --env or --num-envs. Use --base-port."
+    if env.env_path is not None and own.listen:
+        yield "--listen has no effect with --env: players that simherd launches use loopback."
+    if run.inference and run.force:
+        yield "--force has no effect with --inference, which writes nothing."
+    if own.resume_step is not None and run.force:
+        yield "--force has no effect with --resume-step."

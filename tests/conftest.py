@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import free_ports
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=100,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def _folder_from(variable, holds):
+    if not os.environ.get(variable):
+        pytest.skip(f"set {variable} to the folder that holds {holds}")
+    return Path(os.environ[variable])
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    return _folder_from("SIMHERD_CORPUS", "real configs, demos, models and player logs")
+
+
+@pytest.fixture(scope="session")
+def peers():
+    return _folder_from("SIMHERD_PEERS", "the official ML-Agents and an old gRPC client")
+
+
+@pytest.fixture
+def free_port():
+    return free_ports(1)
