@@ -13,6 +13,7 @@ from simherd.diagnosis.evidence import Finding
 from simherd.specs import Array, Entries, ImageFormat
 from simherd.unity import side_frames
 from simherd.unity.behaviors import BehaviorReader, read_action_spec
+from simherd.unity.blank_cameras import BlankCameraWatch
 from simherd.unity.images import FloatOrder, ImageLayout
 from simherd.unity.messages import communicator_pb2 as pb
 from simherd.unity.versions import COMMUNICATOR_VERSION, Versions
@@ -73,6 +74,8 @@ class Conversation:
         hello: pb.UnityMessage,
         image_format: ImageFormat = "float32",
         float_order: FloatOrder = "auto",
+        *,
+        no_graphics: bool = False,
     ) -> None:
         said = hello.unity_output.rl_initialization_output
         self.versions = Versions(said.communication_version, said.package_version)
@@ -81,6 +84,8 @@ class Conversation:
         self._image_format = image_format
         self._action_specs: dict[str, ActionSpec] = {}
         self._readers: dict[str, BehaviorReader] = {}
+        self._no_graphics = no_graphics
+        self._camera_watches: dict[str, BlankCameraWatch] = {}
         self._note_behaviors(hello)
 
     def welcome(self, seed: int, num_areas: int) -> bytes:
@@ -106,8 +111,11 @@ class Conversation:
                 continue
             if name not in self._readers:
                 self._readers[name] = self._new_reader(name, infos[0])
-                step.new_specs[name] = self._readers[name].spec
-            step.entries[name] = self._readers[name].read_step(infos)
+                spec = step.new_specs[name] = self._readers[name].spec
+                self._camera_watches[name] = BlankCameraWatch(name, spec, self._no_graphics)
+            entries = step.entries[name] = self._readers[name].read_step(infos)
+            if (watch := self._camera_watches[name]).flat_steps:
+                watch.look(entries.observations)
         return step
 
     def reset(self, mail: Iterable[side_frames.Frame]) -> bytes:
