@@ -1,0 +1,1 @@
+"""Measurements against mlagents-learn. Run each from the repository: `python -m benchmarks.X`."""
