@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -34,10 +35,8 @@ class Entries:
 
 def split_behavior_key(key: str) -> tuple[str, int]:
     """`"Striker?team=1"` is behavior `Striker`, team 1."""
-    name, separator, team = key.rpartition("?team=")
-    if separator and team.removeprefix("-").isdecimal():
-        return name, int(team)
-    return key, 0
+    match = re.fullmatch(r"(.*)\?team=(-?[0-9]{1,10})", key, re.DOTALL)
+    return (match[1], int(match[2])) if match else (key, 0)
 
 
 def describe_actions(spec: ActionSpec) -> str:

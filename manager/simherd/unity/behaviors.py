@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from simherd.diagnosis.evidence import Finding
 from simherd.specs import Array, Entries, ImageFormat
+from simherd.unity.finite import refuse_non_finite
 from simherd.unity.images import ImageLayout
 from simherd.unity.messages import communicator_pb2 as pb
 from simherd.unity.sensors import SensorReader
@@ -52,6 +53,8 @@ class BehaviorReader:
             SensorReader(name, index, observation, layout, image_format)
             for index, observation in enumerate(first.observations)
         ]
+        self._reward_label = f"the reward in behavior {name}"
+        self._group_reward_label = f"the group reward in behavior {name}"
         self._mask_size = sum(actions.discrete_branches)
         self.spec = BehaviorSpec([sensor.spec for sensor in self._sensors], actions)
 
@@ -69,18 +72,16 @@ class BehaviorReader:
             reward=np.array([info.reward for info in rows], np.float32),
             group_id=np.array([info.group_id for info in rows], np.int32),
             group_reward=np.array([info.group_reward for info in rows], np.float32),
-            observations=self.read_observations(rows),
+            observations=self.read_observations(rows, ids),
             interrupted=np.array([info.max_step_reached for info in terminal], np.bool_),
             forbidden=self.read_masks(rows[:deciding]),
             superseded=_superseded_decisions(arrived) if len(set(ids)) < len(ids) else [],
         )
-        self._refuse_non_finite(entries.reward, "the reward", entries)
-        self._refuse_non_finite(entries.group_reward, "the group reward", entries)
-        for sensor, values in zip(self._sensors, entries.observations, strict=True):
-            self._refuse_non_finite(values, sensor, entries)
+        refuse_non_finite(entries.reward, ids, self._reward_label)
+        refuse_non_finite(entries.group_reward, ids, self._group_reward_label)
         return entries
 
-    def read_observations(self, rows: Sequence[pb.AgentInfo]) -> list[Array]:
+    def read_observations(self, rows: Sequence[pb.AgentInfo], ids: Sequence[int]) -> list[Array]:
         per_agent = [info.observations for info in rows]
         if set(map(len, per_agent)) != {len(self._sensors)}:
             odd = next(info for info in rows if len(info.observations) != len(self._sensors))
@@ -90,30 +91,19 @@ class BehaviorReader:
                 f"where its first agent had {len(self._sensors)}.",
             )
         return [
-            sensor.read([observations[index] for observations in per_agent])
+            sensor.read([observations[index] for observations in per_agent], ids)
             for index, sensor in enumerate(self._sensors)
         ]
 
     def read_masks(self, rows: Sequence[pb.AgentInfo]) -> NDArray[np.bool_]:
         """True = forbidden. An agent that has never set a mask sends none."""
         size = self._mask_size
-        if not size:
-            return np.zeros((len(rows), 0), np.bool_)
+        masks = [info.action_mask for info in rows] if size else []
+        if size not in map(len, masks):
+            return np.zeros((len(rows), size), np.bool_)
         allow_all = bytes(size)
-        masks = (info.action_mask for info in rows)
         data = b"".join([mask if len(mask) == size else allow_all for mask in masks])
         return np.frombuffer(data, np.uint8).reshape(len(rows), size).astype(np.bool_)
-
-    def _refuse_non_finite(self, values: Array, part: str | SensorReader, entries: Entries) -> None:
-        if values.dtype == np.uint8 or np.isfinite(values).all():
-            return
-        row, *index = (int(axis) for axis in np.argwhere(~np.isfinite(values))[0])
-        value = "NaN" if np.isnan(values[(row, *index)]) else str(values[(row, *index)])
-        if isinstance(part, SensorReader):
-            where = f"at index {', '.join(map(str, index))} of {part.label}"
-        else:
-            where = f"as {part} in behavior {self._name}"
-        raise Finding("nan-data", f"Agent {entries.agent_id[row]} sent {value} {where}.")
 
 
 def _superseded_decisions(arrived: Sequence[pb.AgentInfo]) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -91,7 +92,7 @@ class Conversation:
     def welcome(self, seed: int, num_areas: int) -> bytes:
         reply = pb.UnityMessage(header=pb.Header(status=_OK))
         welcome = reply.unity_input.rl_initialization_input
-        welcome.seed = seed
+        welcome.seed = ctypes.c_int32(seed).value  # Wraps: a seed may be any integer.
         welcome.num_areas = num_areas
         welcome.communication_version = COMMUNICATOR_VERSION
         welcome.package_version = __version__

@@ -15,6 +15,7 @@ from simherd.diagnosis.evidence import Finding
 from simherd.errors import SimherdError
 from simherd.specs import Array
 from simherd.unity.behaviors import BehaviorReader, read_action_spec
+from simherd.unity.finite import refuse_non_finite
 from simherd.unity.images import ImageLayout
 from simherd.unity.messages import communicator_pb2 as pb
 
@@ -66,11 +67,12 @@ def _read(data: bytes, layout: ImageLayout) -> Demo:
     infos = [record.agent_info for record in records]
     reader = BehaviorReader(brain.brain_name, read_action_spec(brain), infos[0], layout)
     actions = [_action(record.action_info, reader.spec) for record in records]
-    observations = reader.read_observations(infos)
+    ids = [info.id for info in infos]
+    observations = reader.read_observations(infos, ids)
     reward = np.array([info.reward for info in infos], np.float32)
     continuous = _rows([floats for floats, _ in actions], np.float32)
-    if not all(np.isfinite(values).all() for values in (*observations, reward, continuous)):
-        raise DecodeError("it holds NaN or infinite values")
+    refuse_non_finite(reward, ids, "a reward")
+    refuse_non_finite(continuous, ids, "a continuous action")
     return Demo(
         behavior=brain.brain_name,
         spec=reader.spec,
@@ -95,6 +97,10 @@ def _records(data: bytes, offset: int, declared: int) -> list[pb.AgentInfoAction
             if declared:
                 raise EOFError(f"it ends after {len(records)} of {declared} steps") from None
             break
+        if not record.HasField("agent_info"):
+            if declared:
+                raise DecodeError(f"step {len(records)} of {declared} is empty")
+            break  # A crash can leave zeros where the last steps should have been.
         records.append(record)
     if not records:
         raise DecodeError("it holds no steps")
@@ -119,7 +125,7 @@ def _action(action: pb.AgentAction, spec: BehaviorSpec) -> tuple[list[float], li
         return _floats(action.continuous_actions), list(action.discrete_actions)
     if spec.action_spec.continuous_size:
         return old, []
-    if not all(abs(value) < 2**31 for value in old):
+    if not all(abs(value) < 2**31 and value.is_integer() for value in old):
         raise DecodeError(f"it holds the discrete action {old}")
     return [], [int(value) for value in old]
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import io
-import struct
+import reprlib
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -17,9 +18,10 @@ from simherd.unity.versions import parse_release
 FloatOrder = Literal["auto", "hwc", "chw"]
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_CHUNK_HEADER = struct.Struct(">I4s")
-_CHUNK_CRC_SIZE = 4
+_INTEGER_SIZE = _KIND_SIZE = 4
 _PLANES_PER_PNG = 3
+_MOST_DECODED_VALUES = 1 << 26
+"""Per observation: 4096 by 4096 with 4 planes. A few bytes of PNG can claim far more."""
 
 
 class ImageError(ValueError):
@@ -66,11 +68,16 @@ def decode_png(data: bytes, shape: tuple[int, ...], mapping: Sequence[int]) -> A
     channels, height, width = shape
     if channels == 1 and not mapping:
         mapping = (0, 0, 0)  # Grayscale travels as RGB.
-    most_planes = max(len(mapping), channels + _PLANES_PER_PNG - 1)
+    needed_planes = max(len(mapping), channels)
+    if needed_planes * height * width > _MOST_DECODED_VALUES:
+        raise ImageError(
+            f"{needed_planes} PNG planes of {width} by {height}, above the limit of "
+            f"{_MOST_DECODED_VALUES} values"
+        )
     frames = []
     for png in _split_pngs(data):
         frames.append(_read_planes(png, height, width))
-        if mapping and len(frames) * _PLANES_PER_PNG > most_planes:
+        if mapping and (len(frames) - 1) * _PLANES_PER_PNG >= len(mapping):
             raise ImageSizeError(f"more PNG planes than the {len(mapping)} that are mapped")
         if not mapping and len(frames) * _PLANES_PER_PNG >= channels:
             break
@@ -82,15 +89,23 @@ def decode_png(data: bytes, shape: tuple[int, ...], mapping: Sequence[int]) -> A
     if len(planes) < len(mapping):
         # A frame that a stack has not seen yet is one black PNG, however many channels it has.
         # Those frames come first, so the planes that are missing belong at the front.
+        if frames[0].any():
+            raise ImageSizeError(f"{len(planes)} PNG planes where {len(mapping)} are mapped")
         missing = np.zeros((len(mapping) - len(planes), height, width), np.uint8)
         planes = np.concatenate([missing, planes])
     return _apply_mapping(planes, channels, mapping)
 
 
 def _apply_mapping(planes: NDArray[np.uint8], channels: int, mapping: Sequence[int]) -> Array:
-    sources = [[i for i, to in enumerate(mapping) if to == channel] for channel in range(channels)]
-    if not all(sources) or max(mapping) >= channels:
-        raise ImageSizeError(f"channel mapping {list(mapping)} for {channels} declared channels")
+    by_channel: dict[int, list[int]] = {}
+    for plane, channel in enumerate(mapping):
+        if channel >= 0:
+            by_channel.setdefault(channel, []).append(plane)
+    if not by_channel or not len(by_channel) == max(by_channel) + 1 == channels:
+        raise ImageSizeError(
+            f"channel mapping {reprlib.repr(list(mapping))} for {channels} declared channels"
+        )
+    sources = [by_channel[channel] for channel in range(channels)]
     if all(len(source) == 1 for source in sources):
         return planes[[source[0] for source in sources]]
     return np.stack([planes[source].mean(axis=0, dtype=np.float32) for source in sources])
@@ -104,12 +119,21 @@ def _split_pngs(data: bytes) -> Iterator[bytes]:
             raise ImageError(f"no PNG signature at byte {start} of {len(data)}")
         end, kind = start + len(_PNG_SIGNATURE), b""
         while kind != b"IEND":
-            if end + _CHUNK_HEADER.size > len(data):
-                raise ImageError(f"a PNG that is cut short at byte {len(data)}")
-            length, kind = _CHUNK_HEADER.unpack_from(data, end)
-            end += _CHUNK_HEADER.size + length + _CHUNK_CRC_SIZE
+            kind, end = _pass_chunk(data, end)
         yield data[start:end]
         start = end
+
+
+def _pass_chunk(data: bytes, start: int) -> tuple[bytes, int]:
+    """A chunk's kind and its end. Pillow does not look at the checksums of pixel data."""
+    checked = start + _INTEGER_SIZE
+    checksum = checked + _KIND_SIZE + int.from_bytes(data[start:checked], "big")
+    end = checksum + _INTEGER_SIZE
+    if end > len(data):
+        raise ImageError(f"a PNG that is cut short at byte {len(data)}")
+    if zlib.crc32(memoryview(data)[checked:checksum]) != int.from_bytes(data[checksum:end], "big"):
+        raise ImageError(f"a damaged PNG (wrong checksum in the chunk at byte {start})")
+    return data[checked : checked + _KIND_SIZE], end
 
 
 def _read_planes(png: bytes, height: int, width: int) -> NDArray[np.uint8]:
@@ -119,9 +143,13 @@ def _read_planes(png: bytes, height: int, width: int) -> NDArray[np.uint8]:
     try:
         image = PngImageFile(io.BytesIO(png))
         if image.size == (width, height):  # Checked before any pixel is inflated.
+            if image.mode.startswith("I"):  # 16-bit gray, which `convert` would clip to white.
+                return np.stack([(np.asarray(image) >> 8).astype(np.uint8)] * _PLANES_PER_PNG)
             pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
             return pixels.transpose(2, 0, 1)
-    except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # On damage, Pillow's chunk readers fail in any way at all.
         raise ImageError(f"a damaged PNG ({error})") from error
     hint = " (a Grid Sensor must be square)" if image.size == (height, width) else ""
     raise ImageSizeError(

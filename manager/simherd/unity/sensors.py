@@ -11,10 +11,12 @@ from mlagents_envs.base_env import DimensionProperty, ObservationSpec, Observati
 from simherd.diagnosis.evidence import Finding
 from simherd.specs import Array, ImageFormat, describe_sensor
 from simherd.unity import images
+from simherd.unity.finite import refuse_non_finite
 from simherd.unity.messages import communicator_pb2 as pb
 
 _FLOAT_SIZE = 4
-MOST_VALUES = 1 << 28
+_MOST_AXES = 8
+_MOST_VALUES = 1 << 28
 """Per observation. More could not arrive uncompressed, so a larger shape is damage."""
 
 
@@ -37,11 +39,14 @@ class SensorReader:
         properties = tuple(first.dimension_properties)
         if len(properties) != len(shape):
             properties = (0,) * len(shape)
-        if not shape or min(shape) < 0 or math.prod(max(side, 1) for side in shape) > MOST_VALUES:
+        if not 0 < len(shape) <= _MOST_AXES:
+            raise Finding("bad-message", f"In {self.label}, the shape has {len(shape)} axes.")
+        if min(shape) < 0 or math.prod(max(side, 1) for side in shape) > _MOST_VALUES:
             raise Finding("bad-message", f"In {self.label}, the shape is {list(shape)}.")
 
+        self._is_image = len(shape) == 3
         self._floats_are_hwc = False
-        if len(shape) == 3:
+        if self._is_image:
             channels_first = layout.declares_channels_first(properties)
             self._floats_are_hwc = not (channels_first and layout.floats_are_channels_first)
             if not channels_first:
@@ -60,37 +65,46 @@ class SensorReader:
             name=first.name,
         )
 
-    def read(self, observations: Sequence[pb.Observation]) -> Array:
+    def read(self, observations: Sequence[pb.Observation], agents: Sequence[int]) -> Array:
+        """One row for each agent, with no NaN or infinity."""
         floats = [observation.float_data.data for observation in observations]
-        if set(map(len, floats)) == {self._byte_size} and not self._keeps_bytes:
-            return self._from_floats(b"".join(floats), len(floats))
-        dtype = np.uint8 if self._keeps_bytes else np.float32
-        return np.stack([self._read_one(observation) for observation in observations], dtype=dtype)
+        if self._keeps_bytes or set(map(len, floats)) != {self._byte_size}:
+            each = [self._read_one(*pair) for pair in zip(observations, agents, strict=True)]
+            return np.stack(each)
+        if self._is_image:  # With its sides swapped, an image has as many values as before.
+            for observation, agent in zip(observations, agents, strict=True):
+                self._check_shape(observation, agent)
+        values = self._from_floats(b"".join(floats), len(floats))
+        refuse_non_finite(values, agents, self.label)
+        return values
 
-    def _read_one(self, observation: pb.Observation) -> Array:
-        if tuple(observation.shape) != self._declared:
-            raise Finding(
-                "obs-size",
-                f"In {self.label}, the shape changed from {list(self._declared)} to "
-                f"{list(observation.shape)}.",
-            )
+    def _read_one(self, observation: pb.Observation, agent: int) -> Array:
+        self._check_shape(observation, agent)
         if observation.compression_type != pb.NONE:
-            image = self._from_png(observation)
+            image = self._from_png(observation, agent)
             if self._keeps_bytes:
                 return image if image.dtype == np.uint8 else np.rint(image).astype(np.uint8)
             scaled: Array = image / np.float32(255)
             return scaled
         data = observation.float_data.data
         if len(data) != self._byte_size:
-            raise Finding(
+            raise self._finding(
                 "obs-size",
-                f"In {self.label}, {len(data) / _FLOAT_SIZE:.10g} values arrived where its shape "
-                f"{list(self._declared)} declares {self._byte_size // _FLOAT_SIZE}.",
+                agent,
+                f"{len(data) / _FLOAT_SIZE:.10g} values where its shape {list(self._declared)} "
+                f"declares {self._byte_size // _FLOAT_SIZE}",
             )
-        values: Array = self._from_floats(data, 1)[0]
+        rows = self._from_floats(data, 1)
+        refuse_non_finite(rows, [agent], self.label)
+        values: Array = rows[0]
         if self._keeps_bytes:  # Another agent of this behavior has compression switched on.
-            return np.rint(np.nan_to_num(values).clip(0, 1) * 255).astype(np.uint8)
+            values = np.rint(values.clip(0, 1) * 255).astype(np.uint8)
         return values
+
+    def _check_shape(self, observation: pb.Observation, agent: int) -> None:
+        if tuple(observation.shape) != self._declared:
+            shape = observation.shape[:_MOST_AXES]
+            raise self._finding("obs-size", agent, f"shape {shape}, not {list(self._declared)}")
 
     def _from_floats(self, data: bytes, count: int) -> Array:
         values = np.frombuffer(data, "<f4")
@@ -99,9 +113,9 @@ class SensorReader:
             return values.reshape(count, height, width, channels).transpose(0, 3, 1, 2)
         return values.reshape(count, *self.spec.shape)
 
-    def _from_png(self, observation: pb.Observation) -> Array:
+    def _from_png(self, observation: pb.Observation, agent: int) -> Array:
         try:
-            if observation.compression_type != pb.PNG or len(self.spec.shape) != 3:
+            if observation.compression_type != pb.PNG or not self._is_image:
                 raise images.ImageError(
                     f"compression type {observation.compression_type} "
                     f"for shape {list(self._declared)}"
@@ -110,4 +124,7 @@ class SensorReader:
             return images.decode_png(observation.compressed_data, self.spec.shape, mapping)
         except images.ImageError as error:
             code = "obs-size" if isinstance(error, images.ImageSizeError) else "bad-message"
-            raise Finding(code, f"In {self.label}, the simulator sent {error}.") from error
+            raise self._finding(code, agent, str(error)) from error
+
+    def _finding(self, code: str, agent: int, sent: str) -> Finding:
+        return Finding(code, f"In {self.label}, agent {agent} sent {sent}.")

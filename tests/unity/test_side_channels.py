@@ -1,0 +1,67 @@
+import json
+import struct
+import subprocess
+
+import pytest
+
+from simherd import side_channels
+from simherd.errors import SideChannelError
+from simherd.side_channels import IncomingMessage, OutgoingMessage
+from simherd.unity import side_frames
+from tests.unity import channel_script, wire
+from tests.unity.channel_script import KEY, RAW
+from tests.unity.session import finding
+
+
+def test_every_built_in_channel_equals_the_official_one(peers):
+    def pack(channel):
+        return side_frames.pack((channel.channel_id.int, one) for one in channel.message_queue)
+
+    command = [peers / "mlagents" / "bin" / "python", channel_script.__file__]
+    official = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert official.returncode == 0, official.stderr
+    assert channel_script.transcript(vars(side_channels), pack) == json.loads(official.stdout)
+
+
+def test_frames_are_split_with_ids_in_dotnet_order():
+    data = bytes.fromhex("33221100 5544 7766 8899aabbccddeeff 00000000") + wire.frame(RAW, b"abc")
+    assert side_frames.unpack(data) == [(RAW.int, b""), (RAW.int, b"abc")]
+
+
+@pytest.mark.parametrize(
+    ("tail", "words"),
+    [(b"", "inside a frame header"), (b"\xff" * 4, "claims -1 bytes"), (b"\2\0\0\0a", "1 follow")],
+)
+def test_a_broken_frame_is_refused(tail, words):
+    with finding("bad-message", words):
+        side_frames.unpack(RAW.bytes_le + tail)
+
+
+@pytest.mark.parametrize(
+    ("words", "call"),
+    [
+        ("ASCII", lambda: OutgoingMessage().write_string("größe")),
+        ("2147483648 cannot be sent", lambda: OutgoingMessage().write_int32(2**31)),
+        ("cannot be sent", lambda: OutgoingMessage().write_float32(1e300)),
+        ("2 bytes does not hold", lambda: IncomingMessage(b"ab").read_int32()),
+        ("does not hold", lambda: IncomingMessage(b"\xff\xff\xff\x7f").read_float32_list()),
+        ("does not hold", lambda: IncomingMessage(b"\xff\xff\xff\xffab").read_string()),
+        (
+            "width and height together",
+            lambda: side_channels.EngineConfigurationChannel().set_configuration_parameters(80),
+        ),
+        (
+            "only goes to Unity",
+            lambda: side_channels.EngineConfigurationChannel().on_message_received(None),
+        ),
+        (
+            "'Key' has aggregation method 9",
+            lambda: side_channels.StatsSideChannel().on_message_received(
+                IncomingMessage(KEY + struct.pack("<fi", 1, 9))
+            ),
+        ),
+    ],
+)
+def test_misuse_is_explained(words, call):
+    with pytest.raises(SideChannelError, match=words):
+        call()
