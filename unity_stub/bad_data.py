@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from simherd.unity.messages import communicator_pb2 as pb
 
-KINDS = ("nan-obs", "inf-obs", "nan-reward", "obs-size", "garbage")
+KINDS = ("nan-obs", "inf-obs", "nan-reward", "obs-size", "huge-obs", "garbage")
 
+_ADDED_FLOATS = {"obs-size": 1, "huge-obs": 100_000}
 _GARBAGE = b"\xff" * 16 + b"no protobuf"
 
 
@@ -26,15 +27,15 @@ def spoil(request: bytes, kinds: Sequence[str]) -> tuple[bytes, list[str]]:
     for kind in kinds:
         if kind == "nan-reward":
             victim.reward = math.nan
-        elif kind == "obs-size":
+        elif kind in _ADDED_FLOATS:
             for entry in entries:
-                _first_vector(entry).shape[0] += 1
-                _first_vector(entry).float_data.data += bytes(4)
+                _first_vector(entry).shape[0] += _ADDED_FLOATS[kind]
+                _first_vector(entry).float_data.data += bytes(4 * _ADDED_FLOATS[kind])
         else:
             floats = _first_vector(victim).float_data
             value = math.nan if kind == "nan-obs" else math.inf
             floats.data = struct.pack("<f", value) + floats.data[4:]
-    return message.SerializeToString(), [kind for kind in kinds if kind == "obs-size"]
+    return message.SerializeToString(), [kind for kind in kinds if kind in _ADDED_FLOATS]
 
 
 def _first_vector(entry: pb.AgentInfo) -> pb.Observation:

@@ -15,6 +15,7 @@ Encoder = Callable[[Reading], bytes]
 
 _PLAIN, _TRANSLATIONAL, _VARIABLE = 1, 2, 4  # dimension properties
 _FLOAT32 = np.dtype("<f4")
+_UNRENDERED_GREY = 205
 
 
 def make_encoder(
@@ -26,6 +27,13 @@ def make_encoder(
     if isinstance(sensor, Entities):
         return _entities(sensor, release, trainer)
     return _image(sensor, release, trainer, log)
+
+
+def blanked(sensor: Sensor, encode: Encoder) -> Encoder:
+    """The same encoder in a player with no graphics device, where cameras see flat grey."""
+    if isinstance(sensor, Image) and sensor.rendered:
+        return lambda reading: encode(np.full_like(reading, _UNRENDERED_GREY))
+    return encode
 
 
 def _description(sensor: Sensor, release: Release, properties: Sequence[int]) -> bytes:

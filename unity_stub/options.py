@@ -18,6 +18,7 @@ class Options:
     port: int | None
     log_file: str | None
     no_graphics: bool
+    blank_cameras: bool
     scene: str
     agents: int
     behavior_names: dict[str, str]
@@ -53,6 +54,7 @@ def parse_options(arguments: Sequence[str]) -> Options:
         port=_port_or_none(_value_after("--mlagents-port", rest, rest)),
         log_file=_value_after("-logfile", lowered, rest),
         no_graphics="-nographics" in lowered,
+        blank_cameras=own.blank_cameras,
         scene=own.scene,
         agents=own.agents or scene.agents_per_area,
         behavior_names=dict(zip(names, new_names, strict=True)),
@@ -87,6 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--communication-version", metavar="V", help="default: the package's own")
     add("--step-delay", type=_seconds, default=0.0, metavar="SECONDS", help="idle per exchange")
     add("--start-delay", type=_seconds, default=0.0, metavar="SECONDS", help="idle before dialling")
+    add("--blank-cameras", action="store_true", help="cameras see flat grey under -nographics")
     add("--fault", type=_fault, action="append", default=[], metavar="KIND@STEP")
     add("--fault-once", type=Path, metavar="FILE", help="only the creator of FILE has its faults")
     add("--report", type=Path, metavar="DIR", help="write events to DIR/<pid>.jsonl")

@@ -73,6 +73,7 @@ class Play:
             options.release,
             settings.capabilities,
             options.behavior_names,
+            blank_cameras=options.blank_cameras and options.no_graphics,
         )
         self._academy = Academy(
             SCENES[options.scene],

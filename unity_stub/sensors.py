@@ -40,6 +40,7 @@ class Image:
     png: bool = True
     stack: int = 1
     goal: bool = False
+    rendered: bool = True
 
 
 Sensor = Vector | Entities | Image

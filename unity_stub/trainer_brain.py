@@ -7,7 +7,7 @@ from simherd.unity.messages import communicator_pb2 as pb
 from unity_stub import wire
 from unity_stub.actions import ActionReader, brain_parameters
 from unity_stub.agent import Agent, Behavior
-from unity_stub.observations import Encoder, make_encoder
+from unity_stub.observations import Encoder, blanked, make_encoder
 from unity_stub.player_log import PlayerLog, UnityException
 from unity_stub.sensors import Reading
 from unity_stub.side_channels import SideChannels
@@ -41,6 +41,7 @@ class TrainerBrain:
         release: Release,
         trainer: pb.Capabilities,
         names: Mapping[str, str],
+        blank_cameras: bool,
     ) -> None:
         self._exchange = exchange
         self._channels = channels
@@ -48,6 +49,7 @@ class TrainerBrain:
         self._release = release
         self._trainer = trainer
         self._names = names
+        self._blank_cameras = blank_cameras
         self._with_groups = release.has_groups
         self._warn_of_groups = not trainer.multi_agent_groups
         self._batches: dict[Behavior, _Batch] = {}
@@ -55,12 +57,15 @@ class TrainerBrain:
         self._decisions = 0
 
     def register(self, behavior: Behavior) -> None:
+        encoders = [
+            make_encoder(sensor, self._release, self._trainer, self._log)
+            for sensor in behavior.sensors
+        ]
+        if self._blank_cameras:
+            encoders = list(map(blanked, behavior.sensors, encoders))
         self._batches[behavior] = _Batch(
             key=f"{self._names[behavior.name]}?team={behavior.team}",
-            encoders=[
-                make_encoder(sensor, self._release, self._trainer, self._log)
-                for sensor in behavior.sensors
-            ],
+            encoders=encoders,
             actions=ActionReader(behavior, self._release),
             entries=[],
             waiting=[],

@@ -25,7 +25,7 @@ _TEAM_0 = Behavior(
         Image("FloatImage", 3, HEIGHT, WIDTH, png=False),
         Vector("Goal", 2, goal=True),
         Image("Gray", 1, HEIGHT, WIDTH),
-        Image("Grid", 4, HEIGHT, WIDTH),
+        Image("Grid", 4, HEIGHT, WIDTH, rendered=False),
         Image("StackingSensor_size2_Camera", 3, HEIGHT, WIDTH, stack=2),
         Image("StackingSensor_size2_Gray", 1, HEIGHT, WIDTH, stack=2),
         Vector("VectorSensor_size8", 8),
