@@ -58,6 +58,7 @@ _CRASHES = (
     *("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGTRAP", "SIGSYS"),
     *("STATUS_ACCESS_VIOLATION", "STATUS_STACK_OVERFLOW", "STATUS_HEAP_CORRUPTION"),
     *("STATUS_STACK_BUFFER_OVERRUN", "STATUS_INTEGER_DIVIDE_BY_ZERO", "STATUS_BREAKPOINT"),
+    *("STATUS_IN_PAGE_ERROR", "STATUS_FLOAT_DIVIDE_BY_ZERO"),
 )
 _KILLS = (
     *("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"),
@@ -484,7 +485,6 @@ CATALOGUE: tuple[KnownCause, ...] = (
                 "A script threw {exception}. Unity goes on, but that agent may not be working.",
                 marker=_CSHARP_EXCEPTION,
                 symptoms=("marker",),
-                phases=("step",),
                 live="warn",
             ),
         ),

@@ -27,6 +27,10 @@ class _Match:
     marker: re.Match[str] | None
 
 
+# For evidence that fits no row, such as a fatal line that has since left the log.
+_UNEXPLAINED = _Match(BY_CODE["sim-exit"], Sign("The {process} failed, and {ended}."), None)
+
+
 def diagnose(evidence: Evidence) -> Cause:
     """The best explanation. Evidence that fits no special row still gets a general one."""
     status = read_exit_status(evidence.returncode)
@@ -41,7 +45,8 @@ def diagnose(evidence: Evidence) -> Cause:
         known = BY_CODE[evidence.finding.code]
         summary, fix = evidence.finding.summary, evidence.finding.fix or known.fix
     else:
-        match = next(_matches(evidence, status, [evidence.traceback or "", *recent]))
+        matches = _matches(evidence, status, [evidence.traceback or "", *recent])
+        match = next((match for match in matches if match.sign.live != "warn"), _UNEXPLAINED)
         known, summary, fix = match.known, _summary(match, evidence, status), match.known.fix
         if match.marker and match.marker.string != evidence.traceback:
             quote = logs.lines_from(match.marker.string, match.marker.start())
@@ -98,8 +103,6 @@ def _matches(evidence: Evidence, status: ExitStatus, texts: list[str]) -> Iterat
                 yield _Match(known, sign, None)
             elif marker := next(filter(None, (re.search(sign.marker, t) for t in texts)), None):
                 yield _Match(known, sign, marker)
-    if evidence.symptom == "marker":  # The line is gone from the log by now.
-        yield _Match(BY_CODE["sim-exit"], Sign("The simulator logged a fatal error."), None)
 
 
 def _conditions_hold(sign: Sign, evidence: Evidence, status: ExitStatus) -> bool:

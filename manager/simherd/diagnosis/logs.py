@@ -37,20 +37,24 @@ def printable(text: str) -> str:
 
 def read_log(path: Path, offset: int = 0) -> str:
     """The log from `offset`; of a long one, the start and the end. Empty if it cannot be read."""
+    return _read_bytes(path, offset)[0].decode("utf-8", errors="replace")
+
+
+def _read_bytes(path: Path, offset: int) -> tuple[bytes, int]:
+    """Also returns the position at which the reading ended."""
     try:
         if not path.is_file():  # A user's -logFile may be a pipe or a device.
-            return ""
+            return b"", offset
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
-            file.seek(offset if offset <= size else 0)
+            file.seek(offset if offset <= size else 0)  # If shorter, it was rewritten.
             data = file.read(HEAD_BYTES)
             if size - file.tell() > TAIL_BYTES:
                 file.seek(size - TAIL_BYTES)
                 data += b"\n"
-            data += file.read(TAIL_BYTES)
+            return data + file.read(TAIL_BYTES), file.tell()
     except OSError:
-        return ""
-    return data.decode("utf-8", errors="replace")
+        return b"", offset
 
 
 def last_lines(text: str) -> str:
@@ -95,9 +99,7 @@ class LogFollower:
             return ""
         if size == self.offset:
             return ""
-        start = self.offset if self.offset < size else 0  # It was rewritten.
-        text = read_log(self.path, start)
-        whole, newline, unfinished = text.rpartition("\n")
-        held_back = len(unfinished.encode()) if len(unfinished) <= _LONGEST_LINE else 0
-        self.offset = max(start, size - held_back)
-        return whole + newline
+        data, end = _read_bytes(self.path, self.offset)
+        whole, newline, unfinished = data.rpartition(b"\n")
+        self.offset = end - len(unfinished) if len(unfinished) <= _LONGEST_LINE else end
+        return (whole + newline).decode("utf-8", errors="replace")

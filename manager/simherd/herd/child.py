@@ -12,7 +12,7 @@ from simherd.herd.capture import Capture
 from simherd.herd.system import Family
 
 _KILL_WAIT_S = 2.0
-_OUTPUT_WAIT_S = 0.05
+_OUTPUT_WAIT_S = 0.5  # Spent in full only if a process that left the family holds the pipe.
 
 _living: set[Family] = set()
 

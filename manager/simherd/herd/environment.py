@@ -14,6 +14,7 @@ THREAD_VARIABLES = (
     "VECLIB_MAXIMUM_THREADS",
 )
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_GRPC_PROXIES = ("grpc_proxy", "https_proxy", "http_proxy")
 _USERS_PYTHONPATH = "SIMHERD_USERS_PYTHONPATH"
 
 
@@ -21,20 +22,25 @@ def worker_environment(threads: int) -> dict[str, str]:
     """Set before the interpreter starts, because libraries read these only as they load."""
     environment = dict(os.environ)
     environment.update(dict.fromkeys(THREAD_VARIABLES, str(threads)), KMP_BLOCKTIME="0")
-
-    names = ["no_proxy", "NO_PROXY"]
-    if "no_grpc_proxy" in environment:  # If set, gRPC reads this one alone.
-        names.append("no_grpc_proxy")
-    exempt = [host.strip() for name in names for host in environment.get(name, "").split(",")]
-    hosts = ",".join(dict.fromkeys(filter(None, [*exempt, *_LOOPBACK])))
-    for name in names:
-        if environment.get(name) != "*":
-            environment[name] = hosts
+    _exempt_loopback(environment)
 
     # The worker must find the modules that this process found.
     environment[_USERS_PYTHONPATH] = environment.get("PYTHONPATH", "")
     environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     return environment
+
+
+def _exempt_loopback(environment: dict[str, str]) -> None:
+    names = ["no_proxy", "NO_PROXY"]
+    if "no_grpc_proxy" in environment:  # If set, gRPC reads this one alone.
+        names.append("no_grpc_proxy")
+    exempt = [host.strip() for name in names for host in environment.get(name, "").split(",")]
+    if "*" in exempt:  # It means no proxy at all, but gRPC takes it for a host name.
+        for name in [name for name in environment if name.lower() in _GRPC_PROXIES]:
+            del environment[name]
+    else:
+        hosts = ",".join(dict.fromkeys(filter(None, [*exempt, *_LOOPBACK])))
+        environment.update(dict.fromkeys(names, hosts))
 
 
 def restore_python_path() -> None:

@@ -15,13 +15,12 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-import psutil
 from mlagents_envs.base_env import ActionTuple, BehaviorSpec
 
 from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import EnvExitedError, UsageError
-from simherd.herd import system
+from simherd.herd.descriptors import reserve_descriptors
 from simherd.herd.events import Event, EventKind
 from simherd.herd.journal import Journal
 from simherd.herd.mail import PostOffice
@@ -36,8 +35,6 @@ _START_TIMEOUT_FACTOR = 5
 _CLOSE_WAIT_S = 8.0
 _FEWEST_LAUNCHES_AT_ONCE = 8
 _LAUNCH_WAVE_S = 1.0
-_DESCRIPTORS_PER_WORKER = 6
-_SPARE_DESCRIPTORS = 32
 
 
 class EnvManager:
@@ -48,8 +45,8 @@ class EnvManager:
         seed: Worker i starts with `seed + i`, and every replacement with a seed not used before.
         side_channels: Shared by all workers. A source may have channels of its own.
         timeout: Seconds that a simulator may stay silent; None for no limit.
-        start_timeout: Seconds that a start may take while the player's log keeps growing. By
-            default five times `timeout`.
+        start_timeout: Seconds that a start may take. By default `timeout`, and up to five times
+            that while the player's log keeps growing.
         max_lifetime_restarts: For each worker; then it is retired. -1 for no limit.
         restarts_rate_limit_n: More restarts than this of one worker within
             `restarts_rate_limit_period_s` are delayed. -1 for no limit.
@@ -81,6 +78,7 @@ class EnvManager:
         sources = _checked_sources(sources)
         threads = _checked_threads(threads_per_worker, len(sources))
         timeout = math.inf if timeout is None else timeout
+        quiet_start_timeout = timeout if start_timeout is None else start_timeout
         start_timeout = timeout * _START_TIMEOUT_FACTOR if start_timeout is None else start_timeout
         if not (timeout > 0 and start_timeout > 0):
             raise UsageError("timeout and start_timeout must be above 0; None means no limit.")
@@ -89,7 +87,7 @@ class EnvManager:
         post = PostOffice([[*side_channels, *source.side_channels] for source in sources])
         try:
             plans = [source._plan() for source in sources]
-            _reserve_descriptors(len(sources))
+            reserve_descriptors(len(sources))
         except Finding as finding:
             raise EnvExitedError(cause_of(finding, "simulator", "launch")) from None
 
@@ -101,7 +99,14 @@ class EnvManager:
             Slot(
                 source,
                 Launch(
-                    plan, index, self.seed + index, self.log_dir, timeout, start_timeout, images
+                    plan=plan,
+                    worker_id=index,
+                    seed=self.seed + index,
+                    log_dir=self.log_dir,
+                    timeout=timeout,
+                    start_timeout=start_timeout,
+                    quiet_start_timeout=quiet_start_timeout,
+                    images=images,
                 ),
                 threads[index],
                 RestartBudget(
@@ -206,7 +211,7 @@ class EnvManager:
             slot.start()
         _launch_in_waves(deque(slot for slot in self._slots if not slot.started_by_user), herd)
         # Unity dials once. So the ports must be open before the caller goes on to start it.
-        while not herd.fatal and any(slot.info.port is None for slot in listeners):
+        while not herd.fatal and any(slot.worker and not slot.info.port for slot in listeners):
             herd.waiter.wait(math.inf)
         if listeners and herd.fatal:
             raise EnvExitedError(herd.fatal)
@@ -262,15 +267,3 @@ def _checked_threads(threads: int | Sequence[int], workers: int) -> list[int]:
             f"{threads!r}."
         )
     return each
-
-
-def _reserve_descriptors(workers: int) -> None:
-    in_use = psutil.Process().num_fds() if hasattr(psutil.Process, "num_fds") else 0
-    needed = in_use + workers * _DESCRIPTORS_PER_WORKER + _SPARE_DESCRIPTORS
-    if (limit := system.raise_descriptor_limit(needed)) < needed:
-        raise Finding(
-            "fd-limit",
-            f"{workers} workers need {needed} open files, but the limit is {limit}.",
-            f"Raise the hard limit (`ulimit -n {needed}`, or --ulimit nofile={needed} in Docker), "
-            "or use fewer environments.",
-        )

@@ -73,6 +73,8 @@ class Launch:
     log_dir: Path
     timeout: float
     start_timeout: float
+    quiet_start_timeout: float
+    """How much of `start_timeout` is granted to a simulator that shows no sign of loading."""
     images: ImageFormat
 
 

@@ -60,7 +60,10 @@ class ActivityProbe:
         if statuses & {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP}:
             return "stopped (by SIGSTOP or a debugger)"
         share = (self._cpu_seconds() - self._cpu_before) / (time.monotonic() - self._started)
-        return "spinning (using the CPU)" if share > _BUSY_SHARE else "idle (using no CPU)"
+        # On a crowded machine a loop gets little CPU. Only Linux tells runnable from asleep.
+        runnable = psutil.LINUX and psutil.STATUS_RUNNING in statuses
+        busy = share > _BUSY_SHARE or runnable
+        return "spinning (using the CPU)" if busy else "idle (using no CPU)"
 
     def _cpu_seconds(self) -> float:
         total = 0.0

@@ -12,6 +12,8 @@ from collections.abc import Callable
 
 # On Windows, Ctrl-C is only seen between waits.
 _LONGEST_WAIT_S = 0.2 if sys.platform == "win32" else 3600.0
+MOST_SOCKETS = 511 if sys.platform == "win32" else sys.maxsize
+"""Python's `select` takes 512 on Windows, and one is the waiter's own."""
 
 
 class Waiter:

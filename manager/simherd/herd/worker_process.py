@@ -17,6 +17,7 @@ from simherd.herd.waiter import Waiter
 
 _EXIT_AFTER_DISCONNECT_S = 1.0
 _HEARTBEAT_SLACK_S = 2.0
+_MEMORY_SAMPLE_S = 5.0
 _AWAITING_OWNER = (Kind.READY, Kind.STEP, Kind.FAILED)
 
 
@@ -42,6 +43,7 @@ class WorkerProcess:
         self._probe: ActivityProbe | None = None
         self._patience = launch.start_timeout
         self._listening = True
+        self._owes_message = True
         self._ended_simulator: int | None = None
 
         self._rendezvous = rendezvous = new_rendezvous()
@@ -62,6 +64,7 @@ class WorkerProcess:
         self._memory = MemoryWatch(self.pid)
         waiter.watch(self._child.exited, self._on_exit)
         waiter.set_alarm(self._on_silence, self._patience)
+        waiter.set_alarm(self._sample_memory, _MEMORY_SAMPLE_S)
         if rendezvous.arrived is None:
             self._on_arrival()
         else:
@@ -71,6 +74,7 @@ class WorkerProcess:
         """Never raises for a dead worker: the next wait finds out why it died."""
         if self._channel is None or self._transport_error or not self._listening:
             return
+        self._owes_message = True
         self._expect_message()
         try:
             self._channel.send(kind, body, raw)
@@ -133,6 +137,7 @@ class WorkerProcess:
                 return
             self._patience = self._launch.timeout + _HEARTBEAT_SLACK_S
             if message.kind in _AWAITING_OWNER:
+                self._owes_message = False
                 self._waiter.clear_alarm(self._on_silence)
             else:
                 self._expect_message()
@@ -141,8 +146,14 @@ class WorkerProcess:
             self._on_message(message)
 
     def _expect_message(self) -> None:
-        self._probe = None
-        self._waiter.set_alarm(self._on_silence, self._patience)
+        """A worker that waits for its owner may pass on a notice, yet has no deadline."""
+        if self._owes_message:
+            self._probe = None
+            self._waiter.set_alarm(self._on_silence, self._patience)
+
+    def _sample_memory(self) -> None:
+        self._memory.sample()
+        self._waiter.set_alarm(self._sample_memory, _MEMORY_SAMPLE_S)
 
     def _note_transport_error(self, error: Exception) -> None:
         """A broken socket is a symptom. The exit status that follows it is the cause."""
@@ -189,6 +200,7 @@ class WorkerProcess:
         self._listening = False
         self._waiter.clear_alarm(self._on_silence)
         self._waiter.clear_alarm(self._on_disconnect)
+        self._waiter.clear_alarm(self._sample_memory)
         self._waiter.forget(self._child.exited)
         self._waiter.forget(self._channel.socket if self._channel else self._rendezvous.arrived)
 

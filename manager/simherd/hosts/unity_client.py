@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections import deque
 
@@ -10,6 +11,7 @@ from simherd.cause import Phase
 from simherd.diagnosis.evidence import Symptom
 from simherd.herd.channel import Message
 from simherd.herd.owner import Owner
+from simherd.herd.source import Launch
 from simherd.hosts.unity_player import Player
 from simherd.unity import conversation
 from simherd.unity.connection import Connection
@@ -47,8 +49,8 @@ class Client:
         self._next_look = 0.0
         self._warned: set[str] = set()
 
-    def next_message(self, timeout: float, longest: float = 0.0) -> pb.UnityMessage:
-        """While the player's log grows, `timeout` starts anew, until `longest` has passed."""
+    def next_message(self, timeout: float, starting: Launch | None = None) -> pb.UnityMessage:
+        """A player that is `starting` may overrun `timeout` for as long as its log grows."""
         waited, last = 0.0, time.monotonic()
         while True:
             while self._calls:
@@ -60,10 +62,10 @@ class Client:
             # A long gap means that this process was suspended too, as a scheduler does to a job.
             waited, last = waited + min(now - last, _LONGEST_COUNTED_GAP_S), now
             if waited >= timeout and not self._calls:
-                loading = longest and self._player and now - self._player.log_grew_at < timeout
-                if not loading:
+                quiet_for = now - self._player.log_grew_at if self._player else math.inf
+                if not starting or quiet_for >= min(timeout, starting.timeout):
                     raise Ended("silence", waited=f"{waited:.0f}")
-                if waited >= longest:
+                if waited >= starting.start_timeout:
                     raise Ended("silence", waited=f"{waited:.0f}", still_loading="yes")
 
     def next_order(self) -> Message:

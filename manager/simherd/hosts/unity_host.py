@@ -21,6 +21,7 @@ from simherd.hosts.unity_sources import UnitySettings
 from simherd.unity.conversation import GOODBYE, Conversation, is_hello
 from simherd.unity.link import Call, Link
 from simherd.unity.messages import communicator_pb2 as pb
+from simherd.unity.players import has_flag
 
 _QUIT_WAIT_S = 4.0
 _LAST_CALL_WAIT_S = 1.0
@@ -120,21 +121,22 @@ class UnityHost:
 
     def _shake_hands(self, client: Client, launch: Launch, settings: UnitySettings) -> Conversation:
         if settings.command:
-            hello = client.next_message(
-                min(launch.timeout, launch.start_timeout), launch.start_timeout
-            )
+            hello = client.next_message(launch.quiet_start_timeout, launch)
         else:
             hello = client.next_message(settings.connect_timeout or math.inf)
         self._enter(client, "handshake")
         if not is_hello(hello):
             raise Finding("bad-message", "The simulator's first message is no handshake.")
-        talk = Conversation(hello, launch.images, settings.float_image_order)
+        no_graphics = settings.no_graphics or has_flag(settings.arguments, "-nographics")
+        talk = Conversation(
+            hello, launch.images, settings.float_image_order, no_graphics=no_graphics
+        )
         warnings = talk.versions.check()
         self._owner.notice(logging.INFO, f"Connected: {talk.versions.describe()}.")
         for warning in warnings:
             self._owner.notice(logging.WARNING, warning)
         client.answer(talk.welcome(launch.seed, settings.num_areas))
-        client.next_message(launch.timeout)
+        client.next_message(launch.quiet_start_timeout)
         identity = {"package": talk.versions.package, "communicator": talk.versions.communicator}
         self._owner.send(Kind.READY, identity)
         return talk
@@ -143,7 +145,7 @@ class UnityHost:
         self, client: Client, launch: Launch, settings: UnitySettings
     ) -> pb.UnityMessage:
         if not settings.is_editor:
-            return client.next_message(launch.timeout, launch.start_timeout)
+            return client.next_message(launch.quiet_start_timeout, launch)
         # The Editor may have been paused before Play, so silence earns a hint, not an end.
         try:
             return client.next_message(min(_HINT_AFTER_S, launch.timeout))

@@ -38,6 +38,9 @@ class Family:
         _keep_lifelines_from_forks()
         read_end, self._lifeline = os.pipe()
         _open_lifelines.add(self._lifeline)
+        # The kernel kills the group only while the pipe has a reader. The child may be the only
+        # other one, and the first to die.
+        self._reader = os.fdopen(read_end, "rb", buffering=0)
         before_exec: Callable[[], None] | None = None
         if sys.platform == "linux" and not watches_lifeline:
             before_exec = linux.parent_death_hook()
@@ -59,8 +62,6 @@ class Family:
         except BaseException:
             self.release()
             raise
-        finally:
-            os.close(read_end)
 
     def terminate(self) -> None:
         _signal_group(self.popen.pid, signal.SIGTERM)
@@ -73,6 +74,7 @@ class Family:
             _open_lifelines.remove(self._lifeline)
             os.close(self._lifeline)
         self._lifeline = -1
+        self._reader.close()
 
 
 @contextlib.contextmanager
