@@ -15,6 +15,7 @@ from simherd.learning.adam import FlatAdam
 from simherd.learning.advantages import estimate_advantages
 from simherd.learning.batch import Batch
 from simherd.learning.networks import Actor, Critic
+from simherd.learning.ppo_gradients import DenseGradients
 from simherd.learning.rollout import Rollout
 from simherd.learning.schedules import scheduled
 from simherd.settings import BehaviorSettings, PPOHyperparameters
@@ -42,6 +43,7 @@ class PPO:
         self.critic = Critic(spec, settings.network_settings, ["extrinsic"], generator)
         self.networks = nn.ModuleDict({"actor": self.actor, "critic": self.critic}).to(device)
         self.optimizer = FlatAdam(dict(self.networks.named_parameters()))
+        self._dense_gradients = DenseGradients(self.actor, self.critic, VALUE_WEIGHT)
         self._buffer: list[Batch] = []
         self._buffered = 0
 
@@ -76,6 +78,7 @@ class PPO:
         self._buffered += len(rollout)
         return {"Policy/Extrinsic Value Estimate": values}
 
+    @torch.inference_mode()
     def update(self, progress: float, should_stop: Callable[[], bool]) -> dict[str, float]:
         """Learns from the whole buffer, and empties it. Returns statistics."""
         hyper = self._hyper
@@ -98,11 +101,10 @@ class PPO:
         )
         policy_losses, value_losses = [], []
         for minibatch in minibatches:
-            losses = self.losses(minibatch, epsilon, beta)
-            self.optimizer.backward(losses.total)
+            policy_loss, value_loss = self.compute_gradients(minibatch, epsilon, beta)
             self.optimizer.step(learning_rate)
-            policy_losses.append(losses.policy.detach())
-            value_losses.append(losses.value.detach())
+            policy_losses.append(policy_loss)
+            value_losses.append(value_loss)
             if should_stop():
                 break
         return {
@@ -113,8 +115,12 @@ class PPO:
             "Policy/Beta": beta,
         }
 
+    def compute_gradients(self, batch: Batch, epsilon: float, beta: float) -> tuple[Tensor, Tensor]:
+        """Leaves those of `losses` in `.grad`, and returns the policy and the value loss."""
+        return self._dense_gradients.compute(batch, epsilon, beta)
+
     def losses(self, batch: Batch, epsilon: float, beta: float) -> Losses:
-        """The batch's observations are normalized already."""
+        """What an update minimizes. The batch's observations are normalized already."""
         hidden = self.actor.body(batch.observations)
         judged = self.actor.head.judge(hidden, batch.forbidden, batch.continuous, batch.discrete)
         ratio = (judged.log_probs - batch.log_probs).exp()
@@ -130,10 +136,12 @@ class PPO:
         state = [*self.networks.buffers(), *self.optimizer.vectors]
         sensors = self.actor.spec.observation_specs
         inputs = [torch.ones(1, *sensor.shape, device=self._device) for sensor in sensors]
-        branches = sum(self.actor.spec.action_spec.discrete_branches)
-        forbidden = torch.zeros(1, branches, dtype=torch.bool, device=self._device)
-        continuous, _, judged = self.actor.head.choose(self.actor.body(inputs), forbidden, None)
-        outputs = [continuous, *judged, self.critic(inputs)]
+        hidden, head = self.actor.body(inputs), self.actor.head
+        outputs = [self.critic(inputs)]
+        if head.continuous:
+            outputs += [head.continuous.mean(hidden), head.continuous.log_std.abs().exp()]
+        if head.discrete:
+            outputs.append(head.discrete.logits(hidden))
         return all(bool(tensor.isfinite().all()) for tensor in (*state, *outputs))
 
     def load(self, weights: Mapping[str, Tensor], optimizer: Mapping[str, Any]) -> None:

@@ -1,0 +1,173 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from mlagents_envs.base_env import ActionSpec
+
+from simherd.learning.adam import FlatAdam
+from simherd.learning.advantages import estimate_advantages
+from simherd.learning.batch import Batch
+from simherd.learning.normalizer import RunningMoments
+from simherd.learning.policy import Policy
+from simherd.learning.rollout import Episodes, Rollout
+from simherd.learning.schedules import scheduled
+from tests.learning.builders import ACTIONS, new_ppo, random_inputs, spec_of, trained_looking_ppo
+
+
+def batch_for(ppo, rows=40):
+    observations, forbidden = random_inputs(ppo.actor.spec, rows)
+    forbidden[0] = True  # Only debug builds of Unity refuse a branch with nothing allowed.
+    choices = Policy("B", ppo.actor, 3, deterministic=False).choose(observations, forbidden)
+    random = np.random.default_rng(4)
+    columns = (
+        forbidden,
+        choices.continuous,
+        choices.discrete,
+        choices.log_probs + random.normal(0, 0.3, choices.log_probs.shape).astype(np.float32),
+        *random.normal(size=(2, rows, 1)).astype(np.float32),
+    )
+    inputs = ppo.actor.normalizer([torch.from_numpy(values) for values in observations])
+    return Batch(inputs, *map(torch.from_numpy, columns))
+
+
+def rollout_for(ppo, rewards, lengths, terminated):
+    spec, rows = ppo.actor.spec, len(rewards)
+    observations, forbidden = random_inputs(spec, rows)
+    choices = Policy("B", ppo.actor, 0, deterministic=False).choose(observations, forbidden)
+    zeros = np.zeros(rows, np.float32)
+    return Rollout(
+        observations,
+        forbidden,
+        *(choices.continuous, choices.discrete, choices.log_probs, choices.entropy),
+        np.array(rewards, np.float32),
+        *(zeros + 0.5, zeros, zeros, zeros),
+        np.array(lengths),
+        np.array(terminated),
+        random_inputs(spec, len(lengths), seed=9)[0],
+        Episodes(*np.zeros((4, 0))),
+    )
+
+
+@pytest.mark.parametrize("actions", ACTIONS)
+def test_written_out_gradients_equal_autograds(actions):
+    ppo = trained_looking_ppo(spec_of(ACTIONS[actions]))
+    batch = batch_for(ppo)
+    losses = ppo.losses(batch, epsilon=0.2, beta=0.05)
+    ppo.optimizer.backward(losses.total)
+    expected = ppo.optimizer.gradient.clone()
+    assert losses.policy != ppo.losses(batch, epsilon=100.0, beta=0.05).policy, "nothing clipped"
+
+    ppo.optimizer.gradient.fill_(math.nan)
+    policy_loss, value_loss = ppo.compute_gradients(batch, epsilon=0.2, beta=0.05)
+    torch.testing.assert_close(ppo.optimizer.gradient, expected, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(policy_loss, losses.policy.detach())
+    torch.testing.assert_close(value_loss, losses.value.detach())
+
+
+def test_loss_on_a_case_worked_out_by_hand():
+    ppo = new_ppo(spec_of(ActionSpec(1, (2,)), sizes=(1,)))
+    ppo.optimizer.weights.zero_()  # A standard normal, a fair coin, and a value of 0.
+    now = torch.tensor([[-0.5 - 0.5 * math.log(2 * math.pi), math.log(0.5)]])
+    batch = Batch(
+        [torch.ones(1, 1)],
+        torch.tensor([[False, False]]),
+        torch.tensor([[1.0]]),
+        torch.tensor([[1]]),
+        now - torch.tensor([[2.0, 0.5]]).log(),
+        advantages=torch.tensor([[3.0]]),
+        returns=torch.tensor([[2.0]]),
+    )
+    losses = ppo.losses(batch, epsilon=0.2, beta=0.1)
+    # Each ratio is clipped on its own: 2 becomes 1.2, while 0.5 stays. Their product is 1.
+    policy = -(1.2 * 3 + 0.5 * 3) / 2
+    entropy = 0.5 * math.log(2 * math.pi * math.e) + math.log(2)
+    assert losses.policy.item() == pytest.approx(policy)
+    assert losses.total.item() == pytest.approx(policy + 0.5 * 4 - 0.1 * entropy, abs=1e-6)
+
+
+def test_advantages_on_a_case_worked_out_by_hand():
+    advantages = estimate_advantages(
+        rewards=np.array([1.0, 2.0, 1.0, 2.0, 5.0]),
+        values=np.array([4.0, 2.0, 4.0, 2.0, 1.0]),
+        final_values=np.array([0.0, 8.0, 0.0]),
+        lengths=np.array([2, 2, 1]),
+        gamma=0.5,
+        lambd=0.5,
+    )
+    assert advantages.tolist() == [-2 + 0.25 * 0, 0, -2 + 0.25 * 4, 4, 4]
+
+
+def test_advantages_of_long_trajectories_equal_the_plain_recursion():
+    random = np.random.default_rng(0)
+    lengths = np.array([1000, 1, 257, 64])
+    rewards, values = random.normal(size=(2, lengths.sum()))
+    finals = random.normal(size=4)
+    expected = np.zeros(lengths.sum())
+    for end, length, following in zip(lengths.cumsum(), lengths, finals, strict=True):
+        advantage = 0.0
+        for row in reversed(range(end - length, end)):
+            advantage = rewards[row] + 0.999 * following - values[row] + 0.999 * advantage
+            expected[row], following = advantage, values[row]
+    actual = estimate_advantages(rewards, values, finals, lengths, 0.999, 1.0)
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+def test_only_a_real_ending_has_no_future_value():
+    signal = {"extrinsic": {"gamma": 0.5, "strength": 2.0}}
+    ppo = new_ppo(spec_of(ACTIONS["continuous"]), reward_signals=signal)
+    ppo.optimizer.weights.zero_()
+    ppo.critic.heads["extrinsic"].bias.data.fill_(10.0)
+    ppo.add(rollout_for(ppo, rewards=[1, 1], lengths=[1, 1], terminated=[True, False]))
+    reward = 2.0 * (1 + 0.5)  # Own and group reward, times strength.
+    assert ppo._take_buffer().returns.flatten().tolist() == [reward, reward + 0.5 * 10]
+
+
+def test_an_update_needs_more_than_buffer_size_and_runs_every_full_minibatch():
+    hyper = {"buffer_size": 100, "batch_size": 16, "num_epoch": 3}
+    ppo = new_ppo(spec_of(ACTIONS["hybrid"]), hyperparameters=hyper)
+    ppo.add(rollout_for(ppo, [1] * 100, [100], [True]))
+    assert ppo.steps_until_update == 1
+    ppo.add(rollout_for(ppo, [1] * 20, [20], [True]))
+    stats = ppo.update(progress=0.5, should_stop=lambda: False)
+    assert ppo.optimizer.steps == 3 * (120 // 16)
+    assert ppo.steps_until_update == 101
+    assert stats["Policy/Learning Rate"] == pytest.approx(1.5e-4)
+    assert stats["Policy/Epsilon"] == pytest.approx(0.15)
+
+
+def test_schedules_end_at_their_floor_even_from_below():
+    assert scheduled("linear", 0.05, 0.1, 0.5) == pytest.approx(0.075)
+    assert scheduled("linear", 0.3, 0.1, 1.7) == pytest.approx(0.1)
+    assert scheduled("constant", 0.3, 0.1, 0.9) == 0.3
+
+
+def test_flat_adam_equals_torchs():
+    generator = torch.Generator().manual_seed(0)
+    start = torch.randn(3, 4, generator=generator)
+    ours, theirs = torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.clone())
+    flat, reference = FlatAdam({"weight": ours}), torch.optim.Adam([theirs], lr=0.01)
+    for _ in range(20):
+        theirs.grad = torch.randn(3, 4, generator=generator) * torch.tensor([1, 1e-3, 1e-8, 0])
+        ours.grad.copy_(theirs.grad)
+        flat.step(0.01)
+        reference.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_normalizer_starts_from_one_imagined_zero_and_does_not_depend_on_batching():
+    whole, pieces = RunningMoments(1), RunningMoments(1)
+    values = torch.tensor([[2.0], [4.0], [6.0]])
+    whole.update(values)
+    for piece in values.split(2):
+        pieces.update(piece)
+    for moments in (whole, pieces):
+        assert moments.mean.item() == pytest.approx(3)
+        assert moments.deviation.item() == pytest.approx(math.sqrt((1 + 9 + 1 + 1 + 9) / 4))
+    assert whole(torch.tensor([[1e6], [-1e6]])).flatten().tolist() == [5, -5]
+
+
+def test_building_networks_leaves_the_global_generator_alone():
+    before = torch.random.get_rng_state()
+    new_ppo(spec_of(ACTIONS["hybrid"]))
+    assert torch.equal(before, torch.random.get_rng_state())
