@@ -77,6 +77,8 @@ def _train_and_record(
         if status:
             status.write()
         _train(settings, seed, folder, status, stop, steps)
+        if stop.error:  # From a thread, during the last save.
+            raise stop.error
     except (SettingsError, SideChannelError) as error:
         if status:
             status.record_end(f"refused: {error}")

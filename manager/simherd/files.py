@@ -33,6 +33,13 @@ def write_atomically(path: Path, data: bytes) -> None:
     _sync_folder(path.parent)
 
 
+def remove_partial_files(folder: Path) -> None:
+    """Those that a kill in the middle of `write_atomically` left behind."""
+    for partial in folder.glob(".*.partial"):
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
 def set_aside(path: Path) -> Path:
     """Rename `name.ext` to the first free `name.N.ext`, and return where the content now is."""
     for number in itertools.count(1):

@@ -7,13 +7,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-from simherd.cli import check, learn
+from simherd.cli import check, doctor, learn
 from simherd.cli.exit_codes import FAILED, INTERRUPTED, report
 from simherd.errors import SimherdError
 from simherd.reporting.console import log_to_console
 from simherd.version import __version__
 
-_COMMANDS = {"learn": learn, "check": check}
+_COMMANDS = {"learn": learn, "check": check, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -62,7 +62,8 @@ class StatsBook:
             stat.total += float(array.sum())
             stat.count += array.size
             stat.latest = float(array[-1])
-            if stat.aggregation == "histogram":
+            if aggregation == "histogram":
+                stat.aggregation = aggregation
                 stat.kept.append(array)
 
     def take(self) -> dict[str, Stat]:

@@ -13,7 +13,7 @@ class SummaryLines:
     def write(self, summary: Summary) -> None:
         parts = [summary.behavior, f"Step: {summary.step}"]
         parts.append(f"Time Elapsed: {summary.elapsed_s:.3f} s")
-        if reward := summary.stats.get(REWARD):
+        if (reward := summary.stats.get(REWARD)) and reward.kept:
             parts.append(f"Mean Reward: {reward.value:.3f}")
             parts.append(f"Std of Reward: {reward.values.std():.3f}")
         else:

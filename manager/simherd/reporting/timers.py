@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -42,6 +43,8 @@ class Timers:
         for tag, stat in summary.stats.items():
             name = f"{summary.behavior}.{tag.replace('/', '.').replace(' ', '')}.mean"
             value = stat.total / stat.count
+            if not math.isfinite(value):  # JSON has no way to write it.
+                continue
             gauge = self._gauges.setdefault(name, {"min": value, "max": value, "count": 0})
             gauge.update(value=value, min=min(gauge["min"], value), max=max(gauge["max"], value))
             gauge["count"] += 1

@@ -112,6 +112,7 @@ FLAG_FOR_PATH = {flag.path: flag for group in FLAGS.values() for flag in group}
 _REMOVED = ("torch", "tensorflow")
 # Prefixes that are unambiguous to mlagents-learn, and that our own flags also start with.
 _PREFIXES = {"--resum": "resume", "--f": "force", "--l": "load_model"}
+_VALUE_PREFIXES = {"--s": "seed", "--c": "capture_frame_rate"}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -134,6 +135,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             )
     for option, dest in (_PREFIXES | {f"--{name}": name for name in _REMOVED}).items():
         parser.add_argument(option, dest=dest, help=argparse.SUPPRESS, **switch)
+    for option, dest in _VALUE_PREFIXES.items():
+        parser.add_argument(option, dest=dest, help=argparse.SUPPRESS, type=int)
 
 
 def settings_from_flags(args: argparse.Namespace) -> LoadedSettings:

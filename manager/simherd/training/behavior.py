@@ -178,8 +178,7 @@ class BehaviorTrainer:
         self._require_sound()
         self.updates += 1
         self._last_sound = self._checkpoint()
-        # Keeps the mean of this update's episodes for a checkpoint that follows it at once.
-        self._latest_rewards = self._latest_rewards[-100:]
+        self._latest_rewards = []
         for tag, value in stats.items():
             self.summaries.book.add(tag, value)
 

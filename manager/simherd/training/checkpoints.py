@@ -13,7 +13,7 @@ from typing import Any
 
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import SettingsError
-from simherd.files import write_atomically
+from simherd.files import remove_partial_files, write_atomically
 from simherd.training.checkpoint_format import Checkpoint, DamagedCheckpoint, read_checkpoint
 from simherd.training.results import file_name
 from simherd.training.status import TrainingStatus
@@ -88,6 +88,7 @@ class CheckpointWriter:
         """Later checkpoints belong to a future that will not happen. They move aside."""
         folder = self._folder
         self._latest_is_whole = True
+        remove_partial_files(folder.path)
         if path.name == LATEST:
             return
         later = [p for p in folder.path.iterdir() if (folder.step_of(p) or 0) > checkpoint.step]

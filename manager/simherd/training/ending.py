@@ -54,7 +54,7 @@ def record_failure(run: Path, cause: Cause, in_journal: bool = False) -> None:
 
 def how_to_continue(run: Path) -> str:
     if not behaviors_with_checkpoints(run):
-        return "The run has ended. It has no checkpoint, so there is nothing to resume."
+        return "The run has ended. It had not yet saved a checkpoint."
     saved = ", ".join(
         f"{run / Path(record['file_path']).parent.name / 'checkpoint.pt'} (step {record['steps']})"
         for record in TrainingStatus(run / LOG_FOLDER).latest_checkpoints()

@@ -70,7 +70,9 @@ def open_run_folder(settings: RunSettings, seed: int) -> Iterator[RunFolder]:
         return
 
     must_resume = run.resume or settings.simherd.resume_step is not None
-    if must_resume:
+    if must_resume and _ended_before_first_checkpoint(path):
+        _log.warning("%s ended before its first checkpoint, so it starts again at step 0.", path)
+    elif must_resume:
         _require_checkpoints(path, "--resume continues a run", results)
     resumes = must_resume or settings.simherd.resume_if_exists
     with contextlib.ExitStack() as held:
@@ -117,6 +119,11 @@ def _require_checkpoints(path: Path, purpose: str, results: Path) -> None:
             f"{purpose}, but there is no checkpoint in {path}. Check the run id and "
             f"--results-dir. {others}".strip()
         )
+
+
+def _ended_before_first_checkpoint(path: Path) -> bool:
+    has_saved = behaviors_with_checkpoints(path) or any(path.rglob("*.onnx"))
+    return (path / CONFIGURATION_FILE).is_file() and not has_saved
 
 
 def _is_used(path: Path) -> bool:

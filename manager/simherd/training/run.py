@@ -67,8 +67,9 @@ class Run:
             trainer = self.trainers[name]
             trainer.absorb(rollout)
             self._collector.load_weights(name, trainer.learner.actor.state_dict(), trainer.updates)
-        for event in harvest.exits:
-            self._on_exit(event)
+        if not self._context.stop.is_requested():  # Else the same signal ended the simulators.
+            for event in harvest.exits:
+                self._on_exit(event)
         self._failures.flush()
         period = self._settings.simherd.checkpoint_minutes * 60
         if period and time.monotonic() - self._clock_save >= period:
@@ -145,6 +146,8 @@ class Run:
         cause, env = event.cause, self._settings.env_settings
         assert cause
         if event.outcome is Outcome.FATAL:
+            if cause.restartable and (event.specs or event.generation):
+                _log.warning("No worker is left to restart (see --max-lifetime-restarts).")
             raise EnvExitedError(cause)
         if event.outcome is Outcome.WAITING:
             is_editor = env.num_envs == 1

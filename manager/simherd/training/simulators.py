@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 def launch_herd(
     settings: RunSettings, seed: int, log_dir: Path | None, stats: Sequence[StatsSideChannel]
 ) -> EnvManager:
-    """`stats` has a channel for each worker."""
+    """One worker for each channel in `stats`."""
     env, own = settings.env_settings, settings.simherd
     engine = EngineConfigurationChannel()
     engine.set_configuration_parameters(

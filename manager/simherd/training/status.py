@@ -26,7 +26,7 @@ class TrainingStatus:
         self._data["metadata"] = {
             "stats_format_version": "0.3.0",
             "simherd_version": __version__,
-            "torch_version": importlib.metadata.version("torch"),
+            "torch_version": _torch_version(),
             "ended": None,
         }
 
@@ -63,3 +63,11 @@ class TrainingStatus:
             *(self._path, set_aside(self._path).name),
         )
         return {}
+
+
+def _torch_version() -> str | None:
+    """Without importing it: the guardian records the end of a run that torch has killed."""
+    try:
+        return importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        return None
