@@ -70,6 +70,8 @@ class Run:
         self.lines: list[Line] = []
         self._reports = RecordFollower(folder / "reports", "*.jsonl", "event")
         self._events = RecordFollower(self.results / "run_logs", "events.jsonl", "kind")
+        # A shell's background job ignores Ctrl-C, and would hand that down to the trainer.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         self.started = time.time()
         self.process = psutil.Popen(
             command,

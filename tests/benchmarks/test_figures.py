@@ -1,0 +1,54 @@
+"""The arithmetic that turns the stub's records into figures."""
+
+from pathlib import Path
+
+from benchmarks.records import Record, RecordFollower
+from benchmarks.solving import steps_when_solved
+from benchmarks.steps_to_solve import compare
+from benchmarks.throughput import stepping_rate
+
+
+def episodes(rewards: list[float]) -> list[Record]:
+    """From two simulators in turn, ten steps each."""
+    return [
+        {
+            "behavior": "Ball",
+            "reward": reward,
+            "source": str(n % 2),
+            "agent_steps": 10 * (n // 2 + 1),
+        }
+        for n, reward in enumerate(rewards)
+    ]
+
+
+def test_only_a_full_window_solves() -> None:
+    assert steps_when_solved(episodes([1] * 99), {"Ball": 0.9}) is None
+    assert steps_when_solved(episodes([0] * 60 + [1] * 200), {"Ball": 0.9}) == 1500
+
+
+def test_every_behavior_must_be_solved() -> None:
+    assert steps_when_solved(episodes([1] * 200), {"Ball": 0.9, "Other": 0.9}) is None
+
+
+def test_unsolved_seeds_count_against_their_trainer() -> None:
+    assert compare([120, None, 90], [100, 100, 100]).met
+    assert not compare([None, None, 90], [100, 100, 100]).met
+    assert not compare([90, 90, 90], [None, None, 100]).met
+
+
+def test_the_rate_counts_pauses_but_not_the_wait_for_the_exit() -> None:
+    progress = [
+        {"source": source, "time": time, "agent_steps": steps}
+        for time, steps in [(100, 12), (101, 512), (104, 1012), (160, 1020)]
+        for source in "ab"
+    ]
+    assert stepping_rate(progress) == 2 * 1000 / 4
+
+
+def test_a_half_written_line_is_read_once_it_is_whole(tmp_path: Path) -> None:
+    follower = RecordFollower(tmp_path, "*.jsonl", "event")
+    with (tmp_path / "7.jsonl").open("wb", buffering=0) as file:
+        file.write(b'{"event": "a", "time": 1}\n{"event": "a",')
+        assert len(follower.read("a")) == 1
+        file.write(b' "time": 2}\n')
+    assert [(r["source"], r["time"]) for r in follower.read("a")] == [("7", 1), ("7", 2)]
