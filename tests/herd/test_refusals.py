@@ -160,6 +160,20 @@ def test_markers_at_launch(tmp_path, code, said, ending, in_summary):
     assert said in cause.log_tail
 
 
+@pytest.mark.parametrize(
+    ("body", "code"),
+    [
+        ("exit 1", "sim-exit"),
+        ('(echo Player data not found; seq 100) > "$6"; sleep 600', "missing-data"),
+    ],
+)
+def test_only_this_launchs_part_of_a_users_log_file_counts(tmp_path, body, code):
+    log = tmp_path / "mine.log"
+    log.write_text("Couldn't connect to trainer on port 5004\n")
+    source = player(shell_script(tmp_path / "Game", body), "-logFile", log)
+    assert refusal(source, tmp_path, timeout=None).code == code
+
+
 def test_own_port_argument_would_never_connect():
     cause = refused_before_launch(stub("--mlagents-port", 5005))
     assert cause.code == "never-connects"

@@ -12,10 +12,13 @@ import pytest
 
 from simherd import ActionTuple, EnvManager, Event, EventKind, UnityPlayer
 from simherd.errors import ActionError, UsageError
+from simherd.herd import manager
 from simherd.side_channels import RawBytesChannel
 from tests.herd.driving import Driver, faults, kill_and_wait, posix_only, stub, suspend
+from unity_stub.scenes.probe import ECHO_CHANNEL
 
 TEAM = "Probe?team=0"
+ECHO = RawBytesChannel(ECHO_CHANNEL)
 
 
 def vectors(event):
@@ -29,7 +32,8 @@ def action(continuous=0.0, discrete=0, rows=2):
 
 @pytest.fixture(scope="class")
 def probes(tmp_path_factory):
-    with Driver([stub(scene="probe")] * 2, tmp_path_factory.mktemp("probes")) as run:
+    sources = [stub(scene="probe", side_channels=[ECHO]), stub(scene="probe")]
+    with Driver(sources, tmp_path_factory.mktemp("probes")) as run:
         yield run
 
 
@@ -85,6 +89,13 @@ class TestContracts:
         run.herd.reset(0)
         assert run.held_step().first
         assert vectors(run.held_step())[0, 1] == 0
+
+    def test_a_sources_side_channel_serves_only_its_own_worker(self, run):
+        ECHO.send_raw_data(b"ping")
+        run.step(1, count=2)
+        assert ECHO.get_and_clear_received_messages() == []
+        run.step(0, count=2)
+        assert ECHO.get_and_clear_received_messages() == [b"ping"]
 
     def test_reset_of_an_unknown_worker(self, run):
         with pytest.raises(UsageError, match="no worker 2"):
@@ -171,6 +182,14 @@ def test_the_callers_time_does_not_count_against_a_simulator(tmp_path):
         exception, padding = sorted(run.warnings())
     assert "A script threw NullReferenceException" in exception
     assert "Space Size is 4" in padding
+
+
+def test_large_herds_launch_in_waves(tmp_path, monkeypatch):
+    monkeypatch.setattr(manager, "_FEWEST_LAUNCHES_AT_ONCE", 1)
+    monkeypatch.setattr(manager, "usable_cpus", lambda: 1)
+    with Driver([stub()] * 2, tmp_path) as run:
+        assert [worker.phase for worker in run.herd.workers] == ["launch", None]
+        assert run.held_step(1).first
 
 
 def test_older_package_runs_with_its_images_turned(tmp_path):

@@ -86,20 +86,28 @@ def _quote(lines: list[str]) -> str:
 
 
 class LogFollower:
-    """Reads the whole lines that a live process adds to its log."""
+    """Reads the whole lines that a process writes to its log. Make it before that starts."""
 
-    def __init__(self, path: Path, offset: int = 0) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.offset = offset
+        self.offset = 0
+        self._before = self._version()
+
+    def is_stale(self) -> bool:
+        """Whether the file is still as the process found it, or missing."""
+        return self._version() == self._before
 
     def read_new(self) -> str:
-        try:
-            size = self.path.stat().st_size
-        except OSError:
-            return ""
-        if size == self.offset:
+        if self.is_stale():
             return ""
         data, end = _read_bytes(self.path, self.offset)
         whole, newline, unfinished = data.rpartition(b"\n")
         self.offset = end - len(unfinished) if len(unfinished) <= _LONGEST_LINE else end
         return (whole + newline).decode("utf-8", errors="replace")
+
+    def _version(self) -> tuple[int, int] | None:
+        try:
+            status = self.path.stat()
+        except OSError:
+            return None
+        return status.st_size, status.st_mtime_ns

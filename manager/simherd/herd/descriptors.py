@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 import psutil
 
 from simherd.diagnosis.evidence import Finding
@@ -21,7 +23,9 @@ def reserve_descriptors(workers: int) -> None:
             f"not {workers}.",
             "Use fewer environments, with more training areas in each.",
         )
-    in_use = psutil.Process().num_fds() if hasattr(psutil.Process, "num_fds") else 0
+    in_use = 0
+    if sys.platform != "win32":
+        in_use = psutil.Process().num_fds()
     needed = in_use + workers * _DESCRIPTORS_PER_WORKER + _SPARE_DESCRIPTORS
     if (limit := system.raise_descriptor_limit(needed)) < needed:
         raise Finding(

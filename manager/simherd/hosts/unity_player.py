@@ -30,9 +30,8 @@ class Player:
             set_aside(own_log)
         log = players.users_log_file(settings.arguments) or own_log
         self.own_logs = (own_log, output)
-        self.logs = [log, output]
-        self._followers = [LogFollower(log, _size(log)), LogFollower(output)]
-        self.healthy_offset = self._followers[0].offset
+        self._followers = [LogFollower(log), LogFollower(output)]
+        self.healthy_offset = 0
         """How much of the log was written before the latest step."""
         self.log_grew_at = time.monotonic()
 
@@ -51,6 +50,11 @@ class Player:
         self.facts = {"port": str(port), "data_folder": str(preflight.data_folder(executable))}
         if not players.has_flag(arguments, "-nographics"):
             self.facts["graphics"] = "on"
+
+    @property
+    def logs(self) -> list[Path]:
+        """A user's own -logFile may still hold what an earlier player wrote."""
+        return [follower.path for follower in self._followers if not follower.is_stale()]
 
     def note_step(self) -> None:
         self.healthy_offset = self._followers[0].offset
@@ -82,10 +86,3 @@ class Player:
             self.child.terminate()
             self.child.wait(_TERMINATE_WAIT_S)
         self.child.close()
-
-
-def _size(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError:
-        return 0

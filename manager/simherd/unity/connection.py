@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 import psutil
+
+_LOOKS = 3  # Linux may skip a connection while its table changes.
 
 
 class Connection:
@@ -14,13 +17,19 @@ class Connection:
         """`peer` is gRPC's name for the client, such as `ipv4:127.0.0.1:50312`."""
         self.peer = peer
         self._ports = (port, int(peer.rpartition(":")[2]))
-        self._descriptor = self._find_descriptor()
+        looks = (self._find_descriptor() for _ in range(_LOOKS))
+        self._descriptor = next((found for found in looks if found is not None), None)
         self._inode = self._current_inode()
+        # The client may have died while its first call was waiting to be read.
+        self._closed_already = self._descriptor is None and any(
+            found.status == psutil.CONN_LISTEN and found.laddr[1] == port and found.fd >= 0
+            for found in _own_connections()
+        )
 
     def is_closed(self) -> bool:
         """False where the system does not let us see the connection at all."""
         if self._descriptor is None:
-            return False
+            return self._closed_already
         if self._descriptor < 0:  # Windows lists connections, but not their descriptors.
             return self._find_descriptor() is None
         return self._inode is None or self._current_inode() != self._inode
@@ -34,11 +43,14 @@ class Connection:
             return None
 
     def _find_descriptor(self) -> int | None:
-        try:
-            connections = psutil.Process().net_connections("tcp")
-        except (psutil.Error, OSError):
-            return None
-        for found in connections:
+        for found in _own_connections():
             if found.laddr and found.raddr and (found.laddr[1], found.raddr[1]) == self._ports:
                 return found.fd if found.status == psutil.CONN_ESTABLISHED else None
         return None
+
+
+def _own_connections() -> list[Any]:
+    try:
+        return psutil.Process().net_connections("tcp")
+    except (psutil.Error, OSError):
+        return []
