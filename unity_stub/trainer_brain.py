@@ -41,7 +41,7 @@ class TrainerBrain:
         release: Release,
         trainer: pb.Capabilities,
         names: Mapping[str, str],
-        blank_cameras: bool,
+        blank_cameras: bool = False,
     ) -> None:
         self._exchange = exchange
         self._channels = channels
