@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from simherd.cause import Phase
 from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import Finding
-from simherd.errors import EnvExitedError, RunError, SettingsError, SideChannelError
+from simherd.errors import RunError, SettingsError, SideChannelError
 from simherd.training import ending
 from simherd.training.results import RunFolder, open_run_folder
 from simherd.training.status import TrainingStatus
@@ -40,6 +40,7 @@ def train(
     *,
     stop: StopRequest | None = None,
     on_start: Callable[[RunFolder], None] = lambda folder: None,
+    on_first_step: Callable[[], None] = lambda: None,
 ) -> RunResult:
     """Runs until every behavior is past its max_steps, or `stop` is requested.
 
@@ -50,79 +51,90 @@ def train(
     check_supported(settings)
     seed = settings.env_settings.seed
     seed = secrets.randbelow(10_000) if seed == -1 else seed
+    _check_build(settings.env_settings.env_path)  # Before --force moves anything.
     try:
-        if settings.env_settings.env_path is not None:
-            _check_build(settings.env_settings.env_path)  # Before --force moves anything.
         with open_run_folder(settings, seed) as folder:
             on_start(folder)
-            return _train_and_record(settings, seed, folder, stop or StopRequest())
+            return _Training(settings, seed, folder, stop or StopRequest(), on_first_step).run()
     except (Finding, OSError) as error:
         results = Path(settings.checkpoint_settings.results_dir)
         raise RunError(ending.explain(error, "launch", results)) from error
 
 
-def _check_build(path: str) -> None:
+def _check_build(path: str | None) -> None:
     try:
-        resolve_command(path)
+        if path is not None:
+            resolve_command(path)
     except Finding as finding:
         raise RunError(cause_of(finding, "simulator", "launch")) from None
 
 
-def _train_and_record(
-    settings: RunSettings, seed: int, folder: RunFolder, stop: StopRequest
-) -> RunResult:
-    status = None if folder.read_only else TrainingStatus(folder.log_dir)
-    steps: dict[str, int] = {}
-    try:
-        if status:
-            status.write()
-        _train(settings, seed, folder, status, stop, steps)
-        if stop.error:  # From a thread, during the last save.
-            raise stop.error
-    except (SettingsError, SideChannelError) as error:
-        if status:
-            status.record_end(f"refused: {error}")
-        raise
-    except Exception as error:
-        phase: Phase = "step" if steps else "launch"
-        cause = ending.explain(error, phase, folder.path)
-        if not status:
-            raise RunError(cause) from error
-        ending.record_failure(folder.path, cause, in_journal=isinstance(error, EnvExitedError))
-        raise RunError(cause, ending.how_to_continue(folder.path)) from error
-    ended = stop.reason or "max_steps"
-    if status:
-        status.record_end(ended)
-    return RunResult(folder.path, steps, ended)
+class _Training:
+    """A run in its folder, and the record of how it ended."""
 
+    def __init__(
+        self,
+        settings: RunSettings,
+        seed: int,
+        folder: RunFolder,
+        stop: StopRequest,
+        on_first_step: Callable[[], None],
+    ) -> None:
+        self._settings = settings
+        self._seed = seed
+        self._folder = folder
+        self._stop = stop
+        self._on_first_step = on_first_step
+        self._status = None if folder.read_only else TrainingStatus(folder.log_dir)
+        self._phase: Phase = "launch"
 
-def _train(
-    settings: RunSettings,
-    seed: int,
-    folder: RunFolder,
-    status: TrainingStatus | None,
-    stop: StopRequest,
-    steps: dict[str, int],
-) -> None:
-    """Fills in `steps` however it ends."""
-    from simherd.reporting.timers import Timers
-    from simherd.side_channels import StatsSideChannel
-    from simherd.training.simulators import launch_herd
-
-    timers = Timers()
-    _log.info("%s %s, with seed %d.", "Training in" if status else "Playing", folder.path, seed)
-    stats = [StatsSideChannel() for _ in range(settings.env_settings.num_envs)]
-    with launch_herd(settings, seed, folder.log_dir if status else None, stats) as herd:
-        # Only now, so that the simulators start while torch loads.
-        from simherd.training.behavior import RunContext
-        from simherd.training.compute import Threads, choose_device
-        from simherd.training.local_collector import LocalCollector
-        from simherd.training.run import Run
-
-        device = choose_device(settings.torch_settings.device)
-        context = RunContext(settings, seed, folder, status, device, Threads(), timers, stop)
-        run = Run(context, LocalCollector(herd, stats))
+    def run(self) -> RunResult:
+        status, path = self._status, self._folder.path
         try:
+            if status:
+                status.write()
+            steps = self._train()
+            if self._stop.error:  # From a thread, during the last save.
+                raise self._stop.error
+        except (SettingsError, SideChannelError) as error:
+            if status:
+                status.record_end(f"refused: {error}")
+            raise
+        except Exception as error:
+            cause = ending.explain(error, self._phase, path)
+            if not status:
+                raise RunError(cause) from error
+            ending.record_failure(path, cause)
+            raise RunError(cause, ending.how_to_continue(path)) from error
+        ended = self._stop.reason or "max_steps"
+        if status:
+            status.record_end(ended)
+        return RunResult(path, steps, ended)
+
+    def _train(self) -> dict[str, int]:
+        from simherd.reporting.timers import Timers
+        from simherd.side_channels import StatsSideChannel
+        from simherd.training.simulators import launch_herd
+
+        settings, seed, folder, status = self._settings, self._seed, self._folder, self._status
+        timers = Timers()
+        _log.info("%s %s, with seed %d.", "Training in" if status else "Playing", folder.path, seed)
+        stats = [StatsSideChannel() for _ in range(settings.env_settings.num_envs)]
+        with launch_herd(settings, seed, folder.log_dir if status else None, stats) as herd:
+            # Only now, so that the simulators start while torch loads.
+            from simherd.training.behavior import RunContext
+            from simherd.training.compute import Threads, choose_device
+            from simherd.training.local_collector import LocalCollector
+            from simherd.training.run import Run
+
+            device = choose_device(settings.torch_settings.device)
+            context = RunContext(
+                settings, seed, folder, status, device, Threads(), timers, self._stop
+            )
+            run = Run(context, LocalCollector(herd, stats), self._note_first_step)
             run.train()
-        finally:
-            steps.update({name: trainer.step for name, trainer in run.trainers.items()})
+        return {name: trainer.step for name, trainer in run.trainers.items()}
+
+    def _note_first_step(self) -> None:
+        self._phase = "step"
+        self._on_first_step()

@@ -112,6 +112,14 @@ def test_an_illegal_instruction_while_torch_loads_is_named(project):
         assert "torch.py" in learn.stderr
 
 
+@pytest.mark.parametrize("module", ["pydantic", "torch"])
+def test_a_broken_install_is_named(project, module):
+    (project.folder / f"{module}.py").write_text("import a_missing_part")
+    with project.command(environment={"PYTHONPATH": str(project.folder)}) as learn:
+        assert learn.finish() == 1
+        assert "No module named 'a_missing_part' [dep-pins; trainer" in learn.stderr
+
+
 def test_what_a_worker_once_printed_is_no_evidence_about_the_trainer(project):
     fault = ["--fault", "log:System out of memory@40", "--fault", "exit:1@40"]
     with project.command(stub=[*fault, "--fault-once", project.folder / "once"]) as learn:

@@ -86,7 +86,7 @@ class Guardian:
                 _log.warning("Stopped before it could save. %s", ending.how_to_continue(notes.run))
             return notes, exit_codes.after_signal(self._signal)
         output = relay.foreign_text() + read_log(folder / ward.STACK_FILE)
-        notes.cause = self._report_death(trainer.returncode, output, memory, notes.run)
+        notes.cause = self._report_death(trainer.returncode, output, memory, notes)
         # As a shell would have shown it without the guardian.
         code = trainer.returncode
         return notes, 128 - code if code < 0 else code or exit_codes.FAILED
@@ -95,12 +95,12 @@ class Guardian:
         return self._forced or -returncode in signals.STOP_SIGNALS or sys.platform == "win32"
 
     def _report_death(
-        self, returncode: int, output: str, memory: MemoryWatch, run: Path | None
+        self, returncode: int, output: str, memory: MemoryWatch, notes: ward.Notes
     ) -> Cause:
-        has_stepped = run is not None and any(run.glob("*/events.out.*"))
+        run = notes.run
         evidence = Evidence(
             process="trainer",
-            phase="step" if has_stepped else "launch",
+            phase="step" if notes.has_stepped else "launch",
             symptom="exit",
             returncode=returncode,
             facts=memory.facts(),

@@ -6,6 +6,7 @@ import argparse
 import logging
 import signal
 import threading
+from pathlib import Path
 
 from simherd.cli import exit_codes, signals
 from simherd.cli.guardian import Guardian
@@ -13,6 +14,7 @@ from simherd.cli.ward import Ward
 from simherd.errors import RunError, SettingsError, SimherdError
 from simherd.reporting.console import log_to_console
 from simherd.settings.flags import add_flags, settings_from_flags
+from simherd.training.ending import explain
 from simherd.training.stop import StopRequest
 
 _log = logging.getLogger(__name__)
@@ -46,11 +48,15 @@ def run(args: argparse.Namespace) -> int:
     signals.handle_stop_signals(lambda number: stop.request(signal.Signals(number).name))
     threading.excepthook = lambda failed: stop.request("failed", failed.exc_value)
     cause = None
+    log_to_console(bool(args.debug), ward.own_line_mark)
     try:
         code = _train(args, stop, ward)
     except SimherdError as error:
         code = exit_codes.report(error)
         cause = error.cause if isinstance(error, RunError) else None
+    except Exception as error:  # From before the run had a folder, such as a broken install.
+        cause = explain(error, "launch", Path())
+        code = exit_codes.report(RunError(cause))
     ward.note_end(code, cause)
     signals.ignore_stop_signals()
     return code
@@ -67,6 +73,7 @@ def _train(args: argparse.Namespace, stop: StopRequest, ward: Ward) -> int:
         loaded.settings,
         stop=stop,
         on_start=lambda folder: ward.note_run(None if folder.read_only else folder.path),
+        on_first_step=ward.note_first_step,
     )
     if result.ended not in signal.Signals.__members__:
         _log.info("Training is done. The results are in %s.", result.path)

@@ -23,6 +23,7 @@ _NOTES_FILE = "notes.jsonl"
 @dataclass
 class Notes:
     run: Path | None = None
+    has_stepped: bool = False
     exit_code: int | None = None
     """None if the trainer never came to an orderly end."""
     cause: Cause | None = None
@@ -34,6 +35,8 @@ def read_notes(folder: Path) -> Notes:
         for line in map(json.loads, (folder / _NOTES_FILE).read_text().splitlines()):
             if line["kind"] == "run":
                 notes.run = line["path"] and Path(line["path"])
+            elif line["kind"] == "step":
+                notes.has_stepped = True
             else:
                 notes.exit_code = line["exit_code"]
                 notes.cause = line["cause"] and Cause.from_dict(line["cause"])
@@ -60,6 +63,9 @@ class Ward:
 
     def note_run(self, path: Path | None) -> None:
         self._note("run", path=path and str(path))
+
+    def note_first_step(self) -> None:
+        self._note("step")
 
     def note_end(self, exit_code: int, cause: Cause | None) -> None:
         self._note("end", exit_code=exit_code, cause=cause and cause.to_dict())

@@ -37,6 +37,7 @@ class Sign:
     phases: tuple[Phase, ...] = ()
     fact: str | None = None
     """A fact that the evidence must have."""
+    ran_before: bool | None = None
     live: Literal["fail", "warn"] | None = None
     """What to do on seeing the marker while the player still runs."""
 
@@ -327,6 +328,26 @@ CATALOGUE: tuple[KnownCause, ...] = (
             ),
         ),
     ),
+    KnownCause(
+        "dep-pins",
+        "A package that the trainer needs is missing, or does not fit the others.",
+        "Install simherd into a new virtual environment, apart from mlagents, which pins old "
+        "releases. `simherd doctor` lists the versions.",
+        Restart.USELESS,
+        (
+            Sign(
+                "The trainer cannot load a library: {problem}",
+                marker=r"(?m)^(ModuleNotFoundError|ImportError): (?P<problem>.{1,200})",
+                symptoms=("exception",),
+                processes=("trainer",),
+            ),
+            Sign(
+                "The {process} loaded generated code that is too old for its protobuf.",
+                marker=r"Descriptors cannot (not )?be created directly",
+                symptoms=("exception", "exit"),
+            ),
+        ),
+    ),
     # ---- Bad data ----
     KnownCause(
         "nan-data",
@@ -494,13 +515,14 @@ CATALOGUE: tuple[KnownCause, ...] = (
         "The player connected, but no agent asks for a decision.",
         "Set Behavior Type to Default in the agent's Behavior Parameters, and add a Decision "
         "Requester or call RequestDecision.",
-        Restart.IF_IT_RAN_BEFORE,
+        Restart.USELESS,
         (
             Sign(
                 "The simulator connected, but no agent asked for a decision in {waited} s.",
                 symptoms=("silence",),
                 processes=_SIMULATOR,
-                fact="never_stepped",
+                phases=("reset",),
+                ran_before=False,
             ),
         ),
     ),

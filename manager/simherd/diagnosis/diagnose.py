@@ -113,6 +113,7 @@ def _conditions_hold(sign: Sign, evidence: Evidence, status: ExitStatus) -> bool
         and (not sign.symptoms or evidence.symptom in sign.symptoms)
         and (not sign.processes or evidence.process in sign.processes)
         and (not sign.phases or evidence.phase in sign.phases)
+        and sign.ran_before in (None, evidence.ran_before)
         and (sign.fact is None or sign.fact in evidence.facts)
     )
 

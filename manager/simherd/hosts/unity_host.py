@@ -174,8 +174,6 @@ class UnityHost:
             evidence.symptom, evidence.facts = ending.symptom, dict(ending.facts)
         if evidence.symptom == "disconnect":
             evidence.transport_error = "the gRPC connection was closed"
-        if not self._has_stepped and evidence.phase == "reset":
-            evidence.facts["never_stepped"] = "yes"
         if self._player:
             self._end_player(self._player, evidence)
             return Failure(evidence)

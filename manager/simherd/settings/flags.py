@@ -48,8 +48,8 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("--timeout-wait", "env_settings.timeout_wait", int,
              "how long a simulator may take to start or to answer (default: 60)", "SECONDS"),
         Flag("--start-timeout", "simherd.start_timeout", int,
-             "how long a start may take while the player's log grows (default: 5 times "
-             "--timeout-wait)", "SECONDS"),
+             "how long a start may take (default: --timeout-wait, or 5 times that while the "
+             "player's log grows)", "SECONDS"),
         Flag("--max-lifetime-restarts", "env_settings.max_lifetime_restarts", int,
              "restarts of one simulator in all; -1 for no limit (default: 10)"),
         Flag("--restarts-rate-limit-n", "env_settings.restarts_rate_limit_n", int,

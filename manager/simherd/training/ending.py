@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import json
 import os
 import shlex
 import shutil
@@ -14,6 +15,7 @@ from pathlib import Path
 from simherd.cause import Cause, Phase
 from simherd.diagnosis.diagnose import cause_of, diagnose
 from simherd.diagnosis.evidence import Evidence, Finding
+from simherd.diagnosis.logs import read_log
 from simherd.errors import EnvExitedError
 from simherd.files import EVENTS_FILE, append_event
 from simherd.herd.system.limits import describe_bytes, memory_limit
@@ -43,10 +45,13 @@ def explain(error: BaseException, phase: Phase, run: Path) -> Cause:
     )
 
 
-def record_failure(run: Path, cause: Cause, in_journal: bool = False) -> None:
-    """A worker's exit is `in_journal` already."""
+def record_failure(run: Path, cause: Cause) -> None:
     log_dir = run / LOG_FOLDER
-    if not in_journal:
+    # The herd has recorded its workers' exits, but not what it refused before launching any.
+    if (
+        json.dumps(cause.to_dict()) not in read_log(log_dir / EVENTS_FILE)
+        or cause.process == "trainer"
+    ):
         details = {"worker_id": None, "outcome": "fatal", "cause": cause.to_dict()}
         append_event(log_dir / EVENTS_FILE, "ENV_EXITED", details)
     TrainingStatus(log_dir).record_end("failed", cause)

@@ -6,6 +6,7 @@ import contextlib
 import json
 import logging
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from mlagents_envs.base_env import BehaviorSpec
@@ -27,11 +28,14 @@ _log = logging.getLogger(__name__)
 
 
 class Run:
-    def __init__(self, context: RunContext, collector: Collector) -> None:
+    def __init__(
+        self, context: RunContext, collector: Collector, on_first_step: Callable[[], None]
+    ) -> None:
         self.trainers: dict[str, BehaviorTrainer] = {}
         self._context = context
         self._settings = context.settings
         self._collector = collector
+        self._on_first_step = on_first_step
         self._failures = FailureReports()
         self._saved = self._read_checkpoints()
         """Of behaviors that have not appeared yet, by folder name."""
@@ -103,6 +107,7 @@ class Run:
     def _add_behavior(self, name: str, spec: BehaviorSpec) -> None:
         if not self.trainers:
             self._first_contact = time.monotonic()
+            self._on_first_step()
         saved = self._saved.pop(file_name(name), None)
         settings = self._settings_for(name, saved and saved[0])
         check_behavior(name, spec, settings)
