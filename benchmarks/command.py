@@ -18,19 +18,22 @@ class Bar(NamedTuple):
     met: bool
 
 
-def new_parser(module: str, description: str | None) -> argparse.ArgumentParser:
+def new_parser(
+    module: str, description: str | None, has_peer: bool = True
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"python -m benchmarks.{module}",
         description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument(
-        "--peer",
-        type=Path,
-        default=os.environ.get("SIMHERD_PEERS") or None,
-        metavar="DIR",
-        help="made by `install-peers DIR --trainer` (default: $SIMHERD_PEERS)",
-    )
+    if has_peer:
+        parser.add_argument(
+            "--peer",
+            type=Path,
+            default=os.environ.get("SIMHERD_PEERS") or None,
+            metavar="DIR",
+            help="made by `install-peers DIR --trainer` (default: $SIMHERD_PEERS)",
+        )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     return parser
 

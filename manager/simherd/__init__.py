@@ -13,6 +13,7 @@ from simherd.version import __version__
 if TYPE_CHECKING:
     from mlagents_envs.base_env import ActionTuple
 
+    from simherd.adapters.unity_env import UnityEnv
     from simherd.cause import Cause
     from simherd.errors import EnvExitedError, SimherdError
     from simherd.herd.events import Event, EventKind, Outcome
@@ -29,6 +30,7 @@ __all__ = [
     "Outcome",
     "SimherdError",
     "UnityEditor",
+    "UnityEnv",
     "UnityListener",
     "UnityPlayer",
     "__version__",
@@ -44,6 +46,7 @@ _HOMES = {
     "Outcome": "simherd.herd.events",
     "SimherdError": "simherd.errors",
     "UnityEditor": "simherd.hosts.unity_sources",
+    "UnityEnv": "simherd.adapters.unity_env",
     "UnityListener": "simherd.hosts.unity_sources",
     "UnityPlayer": "simherd.hosts.unity_sources",
 }

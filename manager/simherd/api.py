@@ -14,6 +14,7 @@ from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import RunError, SettingsError, SideChannelError
 from simherd.training import ending
+from simherd.training.python_envs import factory_for
 from simherd.training.results import RunFolder, open_run_folder
 from simherd.training.status import TrainingStatus
 from simherd.training.stop import StopRequest
@@ -63,7 +64,7 @@ def train(
 
 def _check_build(path: str | None) -> None:
     try:
-        if path is not None:
+        if path is not None and factory_for(path) is None:
             resolve_command(path)
     except Finding as finding:
         raise RunError(cause_of(finding, "simulator", "launch")) from None

@@ -38,10 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.auto_resume < 0:
         raise SettingsError(f"--auto-resume must be 0 or more, not {args.auto_resume}.")
-    if args.auto_resume and args.no_guardian:
-        raise SettingsError("--auto-resume needs the guardian. Remove --no-guardian.")
+    is_unguarded = args.no_guardian or args.in_process
+    if args.auto_resume and is_unguarded:
+        raise SettingsError(
+            "--auto-resume needs the guardian. Remove --no-guardian or --in-process."
+        )
     ward = Ward.from_environment()
-    if not ward.is_guarded and not args.no_guardian:
+    if not ward.is_guarded and not is_unguarded:
         return Guardian(args.argv, args.auto_resume).run()
 
     stop = StopRequest()

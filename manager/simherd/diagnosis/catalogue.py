@@ -420,6 +420,34 @@ CATALOGUE: tuple[KnownCause, ...] = (
             ),
         ),
     ),
+    # ---- Python environments ----
+    KnownCause(
+        "factory-not-callable",
+        "What was passed is not a function that builds an environment.",
+        'Pass a function for each: [lambda: gymnasium.make("CartPole-v1")] * 4, not '
+        '[gymnasium.make("CartPole-v1")] * 4. Each worker then builds its own.',
+        Restart.USELESS,
+    ),
+    KnownCause(
+        "factory-unpicklable",
+        "The function has captured something that cannot leave its process, such as a lock.",
+        "Create that object inside the function, so that each worker makes its own.",
+        Restart.USELESS,
+    ),
+    KnownCause(
+        "old-gym-api",
+        "The environment follows the API of OpenAI Gym, not Gymnasium's.",
+        "Port it to Gymnasium, or wrap it: shimmy.GymV21CompatibilityV0(env=env), or "
+        "GymV26CompatibilityV0 for Gym 0.26 (pip install shimmy).",
+        Restart.USELESS,
+    ),
+    KnownCause(
+        "env-raises",
+        "An environment's constructor, `reset` or `step` raised an exception.",
+        "See the traceback. To stop there in a debugger, use in_process=True or --in-process.",
+        Restart.IF_IT_RAN_BEFORE,
+        (Sign("The environment raised {env_error}", fact="env_error"),),
+    ),
     # ---- Saving and resuming ----
     KnownCause(
         "ckpt-corrupt",
@@ -529,13 +557,14 @@ CATALOGUE: tuple[KnownCause, ...] = (
     KnownCause(
         "step-hang",
         "A simulator or worker is alive but silent: an endless loop, a deadlock or a pause.",
-        "If it was spinning, look for an endless loop; if idle, for a deadlock, agents that "
+        "A Python stack, if shown, is where it is stuck. If it was spinning, look for an endless "
+        "loop; if idle, for a deadlock, agents that "
         "stopped requesting decisions, or Run In Background being off. If steps are just slow, "
         "raise --timeout-wait.",
         Restart.HELPS,
         (
             Sign(
-                "The {process} sent nothing for {waited} s; it was {activity}.",
+                "The {process} sent nothing for {waited} s{doing}; it was {activity}.",
                 symptoms=("silence",),
             ),
         ),
@@ -613,7 +642,7 @@ CATALOGUE: tuple[KnownCause, ...] = (
         "After a crash, the stack shows which library was running.",
         Restart.HELPS,
         (
-            Sign("The worker {ended}.", symptoms=("exit",), processes=("worker",)),
+            Sign("The worker {ended}{doing}.", symptoms=("exit",), processes=("worker",)),
             Sign("The worker's connection broke while it was alive.", processes=("worker",)),
         ),
     ),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import platform
 import re
 from collections import defaultdict
@@ -18,6 +19,8 @@ _PYTHON_STACK = re.compile(
     r"(?m)^(Fatal Python error|Windows fatal exception|(Current thread|Thread|Stack) .*first\)).*"
 )
 _STACK_LINES = 24
+_FRAME = re.compile(r'  File "(?P<file>.+)", line (?P<line>\d{1,9}) in ')
+_HOST_CODE = re.compile(r"simherd.hosts.python.")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,9 @@ def diagnose(evidence: Evidence) -> Cause:
     status = read_exit_status(evidence.returncode)
     written = {path: logs.read_log(path) for path in evidence.logs}
     texts = [*written.values(), evidence.output]
+    traceback = evidence.traceback
+    if evidence.process != "simulator" and traceback is None:
+        texts, traceback = _split_off_python_stack(texts)
     recent = list(texts)
     if evidence.logs and evidence.log_offset:
         recent[0] = logs.read_log(evidence.logs[0], evidence.log_offset)
@@ -51,9 +57,6 @@ def diagnose(evidence: Evidence) -> Cause:
         if match.marker and match.marker.string != evidence.traceback:
             quote = logs.lines_from(match.marker.string, match.marker.start())
 
-    traceback = evidence.traceback
-    if evidence.process != "simulator" and traceback is None:
-        texts, traceback = _split_off_python_stack(texts)
     main_log = next((path for path, text in written.items() if text), None)
     return Cause(
         code=known.code,
@@ -119,7 +122,7 @@ def _conditions_hold(sign: Sign, evidence: Evidence, status: ExitStatus) -> bool
 
 
 def _summary(match: _Match, evidence: Evidence, status: ExitStatus) -> str:
-    values: defaultdict[str, str] = defaultdict(lambda: "unknown", memory="")
+    values: defaultdict[str, str] = defaultdict(lambda: "unknown", memory="", doing="")
     values.update(evidence.facts, process=evidence.process, ended=status.words)
     if match.marker:
         values.update(match.marker.groupdict(default=""))
@@ -135,6 +138,20 @@ def _split_off_python_stack(texts: list[str]) -> tuple[list[str], str | None]:
             dump = text[found.start() :].split("\nExtension modules:")[0]
             threads = dump.strip().split("\n\n")
             current = [part for part in threads if part.startswith("Current thread")]
-            stack = (current or threads)[-1].splitlines()[:_STACK_LINES]
+            stack = _with_source((current or threads)[-1].splitlines()[:_STACK_LINES])
             return [*texts[:index], text[: found.start()], *texts[index + 1 :]], "\n".join(stack)
     return texts, None
+
+
+def _with_source(stack: list[str]) -> list[str]:
+    """Adds the text of the innermost line, and leaves out the frames that run a worker."""
+    lines: list[str] = []
+    for line in stack:
+        frame = _FRAME.match(line)
+        if frame and len(lines) > 1 and _HOST_CODE.search(frame["file"]):
+            break
+        lines.append(line)
+        if frame and len(lines) == 2:
+            source = linecache.getline(frame["file"], int(frame["line"])).strip()
+            lines += [f"    {source[:200]}"] if source else []
+    return lines

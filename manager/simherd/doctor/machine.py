@@ -13,6 +13,7 @@ from simherd.doctor.check import Check
 from simherd.herd.descriptors import reserve_descriptors
 from simherd.herd.system.limits import describe_bytes, memory_limit, usable_cpus
 from simherd.settings import RunSettings
+from simherd.training.python_envs import is_python_env
 from simherd.unity import ports
 
 _PROXY_VARIABLES = ("grpc_proxy", "http_proxy", "https_proxy")
@@ -107,7 +108,8 @@ def _check_display(settings: RunSettings) -> Check:
     data = {"display": display}
     if display or not sys.platform.startswith("linux"):
         return Check("display", "ok", display or "this system always has one", data=data)
-    if settings.env_settings.env_path is None or settings.engine_settings.no_graphics:
+    path = settings.env_settings.env_path
+    if path is None or is_python_env(path) or settings.engine_settings.no_graphics:
         return Check("display", "ok", "none, and none is needed without graphics", data=data)
     fix = "Use --no-graphics. If agents have cameras, run under Xvfb: xvfb-run simherd learn ..."
     return Check("display", "warning", "none, but the player is to run with graphics", fix, data)

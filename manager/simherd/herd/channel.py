@@ -37,6 +37,12 @@ class Kind(IntEnum):
     """The worker is well, and still waiting for its simulator."""
     FAILED = 10
     """`Failure`."""
+    PART_FAILED = 11
+    """(index, `Evidence`): one of several environments has failed, and the worker replaces it."""
+    # For hosts that the herd has no codec for. Both carry only raw bytes.
+    REQUEST = 12
+    REPLY = 13
+    """To a REQUEST, or to the first RESET."""
 
 
 class Message(NamedTuple):

@@ -50,3 +50,7 @@ class Event:
     outcome: Outcome | None = None
     restart_in: float = 0.0
     """Seconds by which the rate limit delays the restart."""
+    env_index: int | None = None
+    """Set if only this one of a worker's environments exited, and the worker goes on."""
+    reply: memoryview | None = field(default=None, repr=False)
+    """In place of `steps`, for the vector adapters."""

@@ -29,6 +29,7 @@ class Journal:
             event.kind.value,
             event.worker_id,
             event.generation,
+            env_index=event.env_index,
             outcome=event.outcome.value,
             cause=event.cause.to_dict(),
         )

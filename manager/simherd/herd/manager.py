@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 import os
+import pkgutil
 import secrets
 import shutil
 import tempfile
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from mlagents_envs.base_env import ActionTuple, BehaviorSpec
 
@@ -31,6 +32,7 @@ from simherd.herd.system.limits import usable_cpus
 from simherd.herd.waiter import Waiter
 from simherd.specs import ImageFormat
 
+_AS_SOURCES = "simherd.hosts.python.sources:as_sources"
 _START_TIMEOUT_FACTOR = 5
 _CLOSE_WAIT_S = 8.0
 _FEWEST_LAUNCHES_AT_ONCE = 8
@@ -41,7 +43,8 @@ class EnvManager:
     """Runs one simulator for each source, and replaces those that fail.
 
     Args:
-        sources: One for each worker. The same source may be given many times.
+        sources: Each a Unity source, or a function of no arguments that returns a `gymnasium.Env`
+            or a `BaseEnv`. The same source may be given many times.
         seed: Worker i starts with `seed + i`, and every replacement with a seed not used before.
         side_channels: Shared by all workers. A source may have channels of its own.
         timeout: Seconds that a simulator may stay silent; None for no limit.
@@ -52,6 +55,10 @@ class EnvManager:
             `restarts_rate_limit_period_s` are delayed. -1 for no limit.
         threads_per_worker: For the numeric libraries of each worker and its simulator. One
             number, or one for each source.
+        envs_per_worker: How many Gymnasium environments share a worker. They are the agents of
+            one behavior there, and an exception in one replaces only that one.
+        in_process: Runs Python environments in this process, inside `poll`, for a debugger.
+            Nothing is pickled then, and no timeout applies.
         images: `"uint8"` gives compressed images as bytes where that loses nothing.
         log_dir: For logs and events.jsonl. By default a temporary folder, which is removed on
             closing unless something failed.
@@ -60,9 +67,11 @@ class EnvManager:
         EnvExitedError: If a source cannot possibly start, such as a path with no player.
     """
 
+    _serves_requests = False
+
     def __init__(
         self,
-        sources: Iterable[Source],
+        sources: Iterable[Source | Callable[[], Any]],
         *,
         seed: int | None = None,
         side_channels: Sequence[Mailbox] = (),
@@ -72,12 +81,17 @@ class EnvManager:
         restarts_rate_limit_n: int = 1,
         restarts_rate_limit_period_s: float = 60.0,
         threads_per_worker: int | Sequence[int] = 1,
+        envs_per_worker: int = 1,
+        in_process: bool = False,
         images: ImageFormat = "float32",
         log_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        sources = _checked_sources(sources)
+        try:
+            sources = _as_sources(sources, envs_per_worker, in_process, self._serves_requests)
+        except Finding as finding:
+            raise EnvExitedError(cause_of(finding, "worker", "launch")) from None
         threads = _checked_threads(threads_per_worker, len(sources))
-        timeout = math.inf if timeout is None else timeout
+        self.timeout = timeout = math.inf if timeout is None else timeout
         quiet_start_timeout = timeout if start_timeout is None else start_timeout
         start_timeout = timeout * _START_TIMEOUT_FACTOR if start_timeout is None else start_timeout
         if not (timeout > 0 and start_timeout > 0):
@@ -246,17 +260,15 @@ def _shut_down(slots: list[Slot], herd: Commons, temporary: Path | None, owner_p
             shutil.rmtree(temporary, ignore_errors=True)
 
 
-def _checked_sources(sources: Iterable[Source]) -> list[Source]:
-    example = 'EnvManager([UnityPlayer("Build/Game")] * 4)'
-    if isinstance(sources, Source | str) or not isinstance(sources, Iterable):
+def _as_sources(given: Iterable[object], *options: object) -> list[Source]:
+    example = 'EnvManager([UnityPlayer("Build/Game")] * 4), or EnvManager([make_env] * 4)'
+    if isinstance(given, Source | str) or not isinstance(given, Iterable):
         raise UsageError(f"EnvManager takes a list with one source for each worker: {example}")
-    checked = list(sources)
-    if not checked:
+    if not (listed := list(given)):
         raise UsageError(f"EnvManager needs at least one source: {example}")
-    for source in checked:
-        if not isinstance(source, Source):
-            raise UsageError(f"{source!r} is not a UnityPlayer or a UnityEditor: {example}")
-    return checked
+    # By name, as hosts are: which kinds of source exist is not this layer's business.
+    sources: list[Source] = pkgutil.resolve_name(_AS_SOURCES)(listed, *options)
+    return sources
 
 
 def _checked_threads(threads: int | Sequence[int], workers: int) -> list[int]:

@@ -33,6 +33,7 @@ class Owner:
         self.status = HostStatus()
         self._channel = Channel(sock)
         self._last_sent = time.monotonic()
+        self._blocks = False
         self.waiter.watch(sock, self._on_ready)
 
     def send(self, kind: Kind, body: object = None, raw: Sequence[bytes] = ()) -> None:
@@ -69,6 +70,22 @@ class Owner:
                 if (message := self.inbox.popleft()).kind == kind:
                     return message
             self.wait()
+
+    def next_message(self) -> Message:
+        """For a host with nothing else to wait for. From here on, the socket blocks."""
+        channel = self._channel
+        try:
+            if not self._blocks:
+                self._blocks = True
+                channel.socket.setblocking(True)
+                channel.flush()
+            message = self.inbox.popleft() if self.inbox else channel.receive()
+        except (EOFError, OSError):
+            raise OwnerGone from None
+        assert message
+        if message.kind == Kind.CLOSE:
+            raise Dismissed
+        return message
 
     def _on_ready(self) -> None:
         channel = self._channel

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 
 
 class RestartBudget:
@@ -12,7 +12,13 @@ class RestartBudget:
         self._lifetime = 0 if per_period == 0 else lifetime
         self._period_s = period_s
         self._recent: deque[float] = deque(maxlen=max(per_period, 0))
+        self._used_by_part: Counter[int] = Counter()
         self.used = 0
+
+    def claim_for_part(self, index: int) -> bool:
+        """For one of several environments in the worker. A delay would hold up the others."""
+        self._used_by_part[index] += 1
+        return not 0 <= self._lifetime < self._used_by_part[index]
 
     def claim(self, now: float) -> float | None:
         """Books a restart and returns the seconds to wait for it, or None if none is left."""

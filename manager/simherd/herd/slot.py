@@ -19,6 +19,7 @@ from simherd.files import set_aside
 from simherd.herd.agreement import Agreement
 from simherd.herd.channel import Kind, Message
 from simherd.herd.events import Event, EventKind, Outcome
+from simherd.herd.in_process import InProcessWorker
 from simherd.herd.journal import Journal
 from simherd.herd.mail import PostOffice
 from simherd.herd.restarts import RestartBudget
@@ -66,9 +67,11 @@ class Slot:
     ) -> None:
         self.id = launch.worker_id
         self.started_by_user = launch.plan.started_by_user
-        self.worker: WorkerProcess | None = None
+        self.worker: WorkerProcess | InProcessWorker | None = None
         self.unanswered: Event | None = None
         self.retired = False
+        self.holds_first_reset = False
+        self.is_held = False
         self._source = source
         self._first_launch = launch
         self._threads = threads
@@ -78,6 +81,7 @@ class Slot:
         self._phase: Phase = "launch"
         self._codec = source._new_codec()
         self._answered: Event | None = None
+        self._doing = ""
         self._reset_wanted = False
         self._has_stepped = False
         self._failure: Failure | None = None
@@ -98,6 +102,9 @@ class Slot:
 
     def start(self) -> None:
         self._phase = "launch"
+        if self._first_launch.plan.in_process:
+            self.worker = InProcessWorker(self._launch(), self._herd.waiter, self._on_message)
+            return
         try:
             self.worker = WorkerProcess(
                 self._launch(), self._threads, self._herd.waiter, self._on_message, self._on_death
@@ -123,8 +130,29 @@ class Slot:
             self.unanswered, self._answered = None, event
             self.worker.send(Kind.ACT, (header, self._herd.post.outgoing(self.id)), raw)
 
+    def request(self, event: Event, data: bytes, phase: Phase, doing: str) -> None:
+        if event is self.unanswered:
+            assert self.worker
+            self.unanswered, self._phase, self._doing = None, phase, doing
+            self.worker.send(Kind.REQUEST, None, (data,))
+
+    def relaunch(self, seed: int) -> None:
+        self._herd.waiter.clear_alarm(self.start)
+        self._herd.waiter.clear_alarm(self._report_failure)
+        self._failure = self.unanswered = None
+        if self.worker:
+            self.worker.close()
+        self._begin_generation()
+        first_seed = seed - self._generation * self._herd.size
+        self._first_launch = dataclasses.replace(self._first_launch, seed=first_seed)
+        self.start()
+
     def reset(self) -> None:
-        if self.unanswered:
+        self.holds_first_reset = False
+        if self.is_held:
+            self.is_held = False
+            self._send_reset(replay=True)
+        elif self.unanswered:
             self._send_reset()
         elif self._phase in ("reset", "step"):
             self._reset_wanted = True
@@ -145,6 +173,12 @@ class Slot:
         try:
             if kind == Kind.STEP:
                 self._on_step(body[0], body[1], raw)
+            elif kind == Kind.REPLY:
+                self._has_stepped = True
+                self.unanswered = Event(EventKind.STEP, self.id, self._generation, {}, reply=raw)
+                self._herd.events.append(self.unanswered)
+            elif kind == Kind.PART_FAILED:
+                self._on_part_failed(*body)
             elif kind == Kind.READY:
                 self._on_ready(body)
             elif kind == Kind.STATUS and body.phase in ("launch", "handshake"):
@@ -172,7 +206,9 @@ class Slot:
             seed=self._launch().seed,
             versions=identity,
         )
-        self._send_reset(replay=True)
+        self.is_held = self.holds_first_reset
+        if not self.is_held:
+            self._send_reset(replay=True)
 
     def _on_step(self, header: Any, mail: list[tuple[int, bytes]], raw: memoryview) -> None:
         codec, known_specs = self._codec, self._codec.specs
@@ -193,7 +229,16 @@ class Slot:
 
     def _on_death(self, evidence: Evidence) -> None:
         evidence.phase = self._phase
+        evidence.facts["doing"] = "" if self.unanswered else self._doing
         self._fail(Failure(evidence))
+
+    def _on_part_failed(self, index: int, evidence: Evidence) -> None:
+        evidence.ran_before = self._has_stepped
+        cause = diagnose(evidence)
+        if cause.restartable and self._has_stepped and self._budget.claim_for_part(index):
+            self._announce_exit(cause, Outcome.RESTARTING, env_index=index)
+        else:
+            self._fail(Failure(evidence, "retire"))
 
     def _fail(self, failure: Failure) -> None:
         if self._failure:
@@ -215,20 +260,8 @@ class Slot:
         failure.evidence.ran_before = self._has_stepped
         cause = diagnose(failure.evidence)
         outcome, delay = self._decide(cause, failure, stays)
-        event = Event(
-            EventKind.ENV_EXITED,
-            self.id,
-            self._generation,
-            self._codec.specs,
-            cause=cause,
-            outcome=outcome,
-            restart_in=delay,
-        )
-        self._herd.events.append(event)
-        self._herd.journal.record_exit(event)
-
-        self._generation += 1
-        self._codec, self._reset_wanted, self._phase = self._source._new_codec(), False, "launch"
+        self._announce_exit(cause, outcome, delay)
+        self._begin_generation()
         if outcome is Outcome.RESTARTING:
             self._herd.waiter.set_alarm(self.start, delay)
         elif outcome is Outcome.WAITING:
@@ -241,11 +274,35 @@ class Slot:
             if outcome is Outcome.FATAL:
                 self._herd.fatal = self._herd.fatal or cause
 
+    def _announce_exit(
+        self, cause: Cause, outcome: Outcome, delay: float = 0.0, env_index: int | None = None
+    ) -> None:
+        event = Event(
+            EventKind.ENV_EXITED,
+            self.id,
+            self._generation,
+            self._codec.specs,
+            cause=cause,
+            outcome=outcome,
+            restart_in=delay,
+            env_index=env_index,
+        )
+        self._herd.events.append(event)
+        self._herd.journal.record_exit(event)
+
+    def _begin_generation(self) -> None:
+        self._generation += 1
+        self._codec = self._source._new_codec()
+        self._phase, self._doing = "launch", ""
+        self._reset_wanted = self.is_held = False
+
     def _dismiss_worker(self, evidence: Evidence) -> None:
         """Ends the worker, and moves its logs out of its successor's way."""
         worker, self.worker = self.worker, None
         if worker:
             worker.close()
+            if evidence.process == "worker" and not evidence.logs:
+                evidence.logs = [worker.log]
             ours = [path for path in (worker.log, *worker.status.logs) if path.exists()]
             moved = {path: set_aside(path) for path in ours}
             evidence.logs = [moved.get(path, path) for path in evidence.logs]

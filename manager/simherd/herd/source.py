@@ -12,6 +12,7 @@ from mlagents_envs.base_env import ActionTuple, BehaviorSpec
 
 from simherd.cause import Phase
 from simherd.diagnosis.evidence import Evidence
+from simherd.herd.channel import Kind
 from simherd.specs import ImageFormat, Steps
 
 
@@ -50,6 +51,13 @@ class HostPlan:
     started_by_user: bool = False
     """Then the worker must be listening before the user acts."""
     environment: Mapping[str, str] = field(default_factory=dict)
+    in_process: bool = False
+
+
+class Sender(Protocol):
+    """A host's way to its owner."""
+
+    def send(self, kind: Kind, body: object = None, raw: Sequence[bytes] = ()) -> None: ...
 
 
 @runtime_checkable

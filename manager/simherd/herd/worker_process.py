@@ -18,7 +18,7 @@ from simherd.herd.waiter import Waiter
 _EXIT_AFTER_DISCONNECT_S = 1.0
 _HEARTBEAT_SLACK_S = 2.0
 _MEMORY_SAMPLE_S = 5.0
-_AWAITING_OWNER = (Kind.READY, Kind.STEP, Kind.FAILED)
+_AWAITING_OWNER = frozenset((Kind.READY, Kind.STEP, Kind.REPLY, Kind.FAILED))
 
 
 class WorkerProcess:

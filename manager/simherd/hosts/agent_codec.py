@@ -76,13 +76,13 @@ class AgentCodec:
         for name in actions.keys() - self._deciding.keys():
             if name not in self.specs:
                 raise ActionError(f"There is no behavior {name!r}; there are {list(self.specs)}.")
-            _checked(name, actions[name], self.specs[name].action_spec, 0)
+            checked_actions(name, actions[name], self.specs[name].action_spec, 0)
         header = []
         raw: list[bytes] = []
         for name, rows in self._deciding.items():
             spec = self.specs[name].action_spec
             given = actions[name] if name in actions else spec.empty_action(rows)
-            continuous, discrete = _checked(name, given, spec, rows)
+            continuous, discrete = checked_actions(name, given, spec, rows)
             header.append((name, rows, spec.continuous_size, spec.discrete_size))
             raw += (continuous.tobytes(), discrete.tobytes())
         return header, raw
@@ -111,8 +111,8 @@ def _read_behavior(
         for dtype, sensor in zip(dtypes, spec.observation_specs, strict=True)
     ]
     interrupted = reader.take("?", rows - deciding)
-    masks = None
-    if branches := spec.action_spec.discrete_branches:
+    masks = None  # Also with no deciding agents, as in ML-Agents.
+    if deciding and (branches := spec.action_spec.discrete_branches):
         forbidden = reader.take("?", deciding, sum(branches))
         bounds = itertools.pairwise(itertools.accumulate(branches, initial=0))
         masks = [forbidden[:, start:end] for start, end in bounds]
@@ -137,7 +137,9 @@ def _read_behavior(
     )
 
 
-def _checked(name: str, actions: ActionTuple, spec: ActionSpec, rows: int) -> tuple[Array, Array]:
+def checked_actions(
+    name: str, actions: ActionTuple, spec: ActionSpec, rows: int
+) -> tuple[Array, Array]:
     """Unity checks nothing: a wrong size throws inside it, and a NaN poisons its physics."""
     if not isinstance(actions, ActionTuple):
         raise ActionError(f"Behavior {name} needs an ActionTuple, not {type(actions).__name__}.")

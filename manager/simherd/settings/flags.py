@@ -30,7 +30,8 @@ class Flag(NamedTuple):
 FLAGS: dict[str, tuple[Flag, ...]] = {
     "simulators": (
         Flag("--env", "env_settings.env_path", str,
-             "the Unity build to run, or stub:SCENE (default: wait for the Editor)", "BUILD"),
+             "the Unity build to run, or gym:ID, py:MODULE:FUNCTION or stub:SCENE (default: wait "
+             "for the Editor)", "BUILD"),
         Flag("--env-args", "env_settings.env_args", list,
              "pass the rest of the command line to each simulator"),
         Flag("--num-envs", "env_settings.num_envs", int,
@@ -58,6 +59,10 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
              "the length of that period (default: 60)", "SECONDS"),
         Flag("--threads-per-worker", "simherd.threads_per_worker", int,
              "threads for the numeric libraries of each worker and simulator (default: 1)"),
+        Flag("--envs-per-worker", "simherd.envs_per_worker", int,
+             "Gymnasium environments that share a worker (default: 1)"),
+        Flag("--in-process", "simherd.in_process", bool,
+             "run Python environments with no subprocess and no guardian, for a debugger"),
         Flag("--float-image-order", "simherd.float_image_order", str,
              "the order of the floats in uncompressed images (default: auto)", "{auto,hwc,chw}"),
     ),

@@ -107,6 +107,8 @@ class SimherdSettings(Section):
     resume_step: Count | None = None
     checkpoint_minutes: NonNegative = 5.0
     threads_per_worker: PositiveCount = 1
+    envs_per_worker: PositiveCount = 1
+    in_process: bool = False
     float_image_order: Literal["auto", "hwc", "chw"] = "auto"
 
 

@@ -122,7 +122,8 @@ class LocalCollector:
 
         for event in events:
             if event.kind is EventKind.ENV_EXITED:
-                self._cut_off(event.worker_id)
+                if event.env_index is None:  # Else its worker sends a terminal step.
+                    self._cut_off(event.worker_id)
                 harvest.exits.append(event)
 
     def _choose(

@@ -167,6 +167,8 @@ class Run:
             return
         if event.outcome is Outcome.RETIRED:
             what_next = "This worker is retired (see --max-lifetime-restarts); the others go on."
+        elif event.env_index is not None:
+            what_next = f"Replacing its environment {event.env_index}."
         elif event.restart_in:
             what_next = f"Restarting it in {event.restart_in:.0f} s (see --restarts-rate-limit-n)."
         else:

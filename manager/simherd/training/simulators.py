@@ -14,6 +14,7 @@ from simherd.hosts.unity_sources import UnityEditor, UnityListener, UnityPlayer
 from simherd.settings import RunSettings
 from simherd.side_channels import EngineConfigurationChannel, StatsSideChannel
 from simherd.training.parameters import parameters_channel
+from simherd.training.python_envs import factory_for
 
 _log = logging.getLogger(__name__)
 
@@ -21,16 +22,19 @@ _log = logging.getLogger(__name__)
 def launch_herd(
     settings: RunSettings, seed: int, log_dir: Path | None, stats: Sequence[StatsSideChannel]
 ) -> EnvManager:
-    """One worker for each channel in `stats`."""
+    """One simulator for each channel in `stats`."""
     env, own = settings.env_settings, settings.simherd
     engine = EngineConfigurationChannel()
     engine.set_configuration_parameters(
         **settings.engine_settings.model_dump(exclude={"no_graphics", "no_graphics_monitor"})
     )
+    factory = factory_for(env.env_path)
     herd = EnvManager(
-        [_source(settings, worker_id, channel) for worker_id, channel in enumerate(stats)],
+        [factory or _source(settings, index, channel) for index, channel in enumerate(stats)],
         seed=seed,
-        side_channels=[engine, parameters_channel(settings, seed)],
+        side_channels=[] if factory else [engine, parameters_channel(settings, seed)],
+        envs_per_worker=own.envs_per_worker,
+        in_process=own.in_process,
         timeout=env.timeout_wait,
         start_timeout=own.start_timeout,
         max_lifetime_restarts=env.max_lifetime_restarts,

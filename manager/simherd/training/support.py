@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from simherd.errors import SettingsError
 from simherd.settings import BehaviorSettings, PPOHyperparameters, RunSettings
+from simherd.training.python_envs import is_python_env
 
 _log = logging.getLogger(__name__)
 
@@ -25,6 +26,12 @@ def check_supported(settings: RunSettings) -> None:
         if len(parameter.curriculum) > 1
     ]
     _refuse(refused)
+    own = settings.simherd
+    if (own.in_process or own.envs_per_worker > 1) and not is_python_env(
+        settings.env_settings.env_path
+    ):
+        flag = "--in-process" if own.in_process else "--envs-per-worker"
+        raise SettingsError(f"{flag} is for --env gym:ID and py:MODULE:FUNCTION, not for Unity.")
     for note in _without_effect(settings):
         _log.warning("%s", note)
 
@@ -68,6 +75,14 @@ def _without_effect(settings: RunSettings) -> Iterator[str]:
         }
         for flag in (flag for flag, value in unused.items() if value):
             yield f"{flag} has no effect without --env, as simherd launches nothing."
+    if is_python_env(env.env_path):
+        changed = [
+            *engine.model_dump(exclude_defaults=True, exclude={"no_graphics"}),
+            *env.model_dump(exclude_defaults=True, include={"env_args", "num_areas", "base_port"}),
+            *own.model_dump(exclude_defaults=True, include={"float_image_order"}),
+            *(["environment_parameters"] if settings.environment_parameters else []),
+        ]
+        yield from (f"{key} has no effect on a Python environment." for key in changed)
     if is_editor and env.base_port != type(env)().base_port:
         yield "--base-port has no effect on the Editor. Use --editor-port."
     if not is_editor and own.editor_port != type(own)().editor_port:

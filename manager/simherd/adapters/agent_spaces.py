@@ -1,0 +1,94 @@
+"""A behavior's sensors and actions as Gymnasium spaces."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from mlagents_envs.base_env import ActionTuple, BehaviorSpec, DecisionSteps
+
+from simherd.errors import ActionError, UsageError
+from simherd.specs import Array, describe_actions
+
+
+class AgentSpaces:
+    """One sensor is a Box, and several are a Dict of `obs_0`, `obs_1`, as in the .onnx.
+
+    Actions are a Box, a Discrete, a MultiDiscrete, or a Dict of `continuous` and `discrete`.
+    """
+
+    def __init__(self, name: str, spec: BehaviorSpec, sample: Sequence[Array]) -> None:
+        """`sample` is any step's observations, which tell whether images are bytes."""
+        self._actions = actions = spec.action_spec
+        boxes = [_box(values.shape[1:], values.dtype) for values in sample]
+        if not boxes or 0 in actions.discrete_branches or actions == type(actions)(0, ()):
+            raise UsageError(
+                f"Behavior {name} has {len(boxes)} sensors and {describe_actions(actions)}, which "
+                "no Gymnasium space describes. Correct its Behavior Parameters in Unity."
+            )
+        self._keys = [f"obs_{index}" for index in range(len(boxes))]
+        self.observation_space: Space[Any] = boxes[0]
+        if len(boxes) > 1:
+            self.observation_space = spaces.Dict(list(zip(self._keys, boxes, strict=True)))
+
+        branches = actions.discrete_branches
+        # Unity's Inspector starts with one branch of size 1, which is often left in place.
+        self.has_choices = bool(branches) and (max(branches) > 1 or not actions.continuous_size)
+        parts: dict[str, Space[Any]] = {}
+        if actions.continuous_size:
+            parts["continuous"] = spaces.Box(-1.0, 1.0, (actions.continuous_size,), np.float32)
+        if self.has_choices:
+            one = len(branches) == 1
+            parts["discrete"] = (
+                spaces.Discrete(branches[0]) if one else spaces.MultiDiscrete(list(branches))
+            )
+        self._parts = list(parts)
+        self.action_space = spaces.Dict(parts) if len(parts) > 1 else parts[self._parts[0]]
+
+    def observation(self, sensors: Sequence[Array], rows: int | slice = slice(None)) -> Any:
+        """A copy, of one agent's or of a batch."""
+        copies = [values[rows].copy() for values in sensors]
+        return copies[0] if len(copies) == 1 else dict(zip(self._keys, copies, strict=True))
+
+    def allowed(self, decisions: DecisionSteps) -> Array:
+        """[agents, sum of branch sizes], 1 = allowed."""
+        width = sum(self._actions.discrete_branches)
+        masks = decisions.action_mask or [np.zeros((len(decisions), width), np.bool_)]
+        return (~np.concatenate(masks, axis=1)).astype(np.int8)
+
+    def sampling_mask(self, allowed: Array) -> Any:
+        """One agent's mask, in the form that `action_space.sample(mask=...)` takes."""
+        bounds = itertools.accumulate(self._actions.discrete_branches[:-1])
+        branches = tuple(np.split(allowed.copy(), list(bounds)))
+        mask = branches[0] if len(branches) == 1 else branches
+        return {"continuous": None, "discrete": mask} if len(self._parts) > 1 else mask
+
+    def neutral(self, allowed: Array) -> ActionTuple:
+        """For agents that the caller does not steer: zeros, and each first allowed choice."""
+        actions = self._actions.empty_action(len(allowed))
+        bounds = itertools.accumulate(self._actions.discrete_branches, initial=0)
+        for branch, (start, end) in enumerate(itertools.pairwise(bounds)):
+            actions.discrete[:, branch] = allowed[:, start:end].argmax(1)
+        return actions
+
+    def actions(self, each: Sequence[Any]) -> ActionTuple:
+        """From one action of `action_space` for each agent."""
+        actions = self._actions.empty_action(len(each))
+        for part in self._parts:
+            target = getattr(actions, part)
+            try:
+                given = [action[part] for action in each] if len(self._parts) > 1 else each
+                target[:] = np.asarray(given).reshape(target.shape)
+            except (ValueError, TypeError, KeyError, IndexError) as error:
+                raise ActionError(f"The actions do not fit {self.action_space}: {error}.") from None
+        return actions
+
+
+def _box(shape: tuple[int, ...], dtype: np.dtype[Any]) -> spaces.Box:
+    if dtype == np.uint8:
+        return spaces.Box(0, 255, shape, np.uint8)
+    # Not 0..1 even for images: grid sensors send what they like.
+    return spaces.Box(-np.inf, np.inf, shape, np.float32)

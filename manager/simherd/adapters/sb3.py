@@ -1,0 +1,138 @@
+"""A herd as a Stable-Baselines3 `VecEnv`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
+
+import gymnasium
+import numpy as np
+from stable_baselines3.common.vec_env.base_vec_env import (
+    VecEnv,
+    VecEnvIndices,
+    VecEnvObs,
+    VecEnvStepReturn,
+)
+
+from simherd.adapters.open_batch import open_batch, require_equal_spaces
+from simherd.adapters.supervision import CAUSE_KEY
+from simherd.errors import ActionError
+from simherd.herd.slot import WorkerInfo
+from simherd.hosts.python import requests
+
+__all__ = ["HerdVecEnv"]
+
+
+class HerdVecEnv(VecEnv):
+    """Takes the place of `DummyVecEnv` or `SubprocVecEnv`, also as `vec_env_cls`.
+
+    Over Unity or a `BaseEnv`, each agent of one behavior is a sub-environment. A restart truncates
+    the episodes that it cost, with the `Cause` in `info["env_exited"]`.
+
+    Args:
+        sources: Functions that return environments, or Unity sources.
+        start_method: Has no effect, and warns: a worker is always a fresh interpreter.
+        behavior: Which agents to steer, if the scene has several behaviors.
+        **options: As for `EnvManager`, such as `envs_per_worker`, `timeout` or `in_process`.
+    """
+
+    def __init__(
+        self,
+        sources: Iterable[Any],
+        start_method: str | None = None,
+        *,
+        behavior: str | None = None,
+        **options: Any,
+    ) -> None:
+        if start_method not in (None, "spawn"):
+            warnings.warn("start_method has no effect: workers are never forked.", stacklevel=2)
+        self._supervision, self._batch = open_batch(sources, behavior, options)
+        first, *_ = descriptions = self._batch.descriptions
+        require_equal_spaces(self._supervision, descriptions, same_bounds=False)
+        super().__init__(len(descriptions), first.observation_space, first.action_space)
+        self.metadata = first.metadata
+
+    @property
+    def workers(self) -> list[WorkerInfo]:
+        return self._supervision.herd.workers
+
+    def reset(self) -> VecEnvObs:
+        arguments = {
+            index: {"seed": seed} | ({"options": options} if options else {})
+            for index, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True))
+        }
+        observations, infos = self._batch.reset(arguments)
+        self.reset_infos = [infos[index] for index in arguments]
+        self._reset_seeds()
+        self._reset_options()
+        return cast(VecEnvObs, observations)
+
+    def step_async(self, actions: Any) -> None:
+        if len(actions) != self.num_envs:
+            raise ActionError(
+                f"There are {self.num_envs} environments, but {len(actions)} actions."
+            )
+        self._batch.start_step(actions, resetting=(), same_step=True)
+
+    def step_wait(self) -> VecEnvStepReturn:
+        stepped = self._batch.finish_step()
+        infos = stepped.infos
+        for index, (observation, info) in stepped.finals.items():
+            self.reset_infos[index] = infos[index]
+            self.reset_infos[index].pop(CAUSE_KEY, None)  # The step's own info has it.
+            infos[index] = info | {"terminal_observation": observation}
+        for info, cut_off in zip(
+            infos, (stepped.truncated & ~stepped.terminated).tolist(), strict=True
+        ):
+            info["TimeLimit.truncated"] = cut_off
+        dones = stepped.terminated | stepped.truncated
+        return stepped.observations, stepped.rewards.astype(np.float32), dones, infos
+
+    def close(self) -> None:
+        self._supervision.close()
+
+    def get_images(self) -> Sequence[Any]:
+        if self.render_mode != "rgb_array":
+            warnings.warn(
+                f"Images need render_mode rgb_array, not {self.render_mode}.", stacklevel=2
+            )
+            return [None] * self.num_envs
+        return self.env_method("render")
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._apply(requests.has_attribute, None, attr_name))
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        return self._apply(requests.get_attribute, indices, attr_name)
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        """Replacements get the value too."""
+        self._apply(requests.set_outermost, indices, attr_name, value)
+
+    def env_method(
+        self,
+        method_name: str,
+        *method_args: Any,
+        indices: VecEnvIndices = None,
+        **method_kwargs: Any,
+    ) -> list[Any]:
+        return self._apply(requests.call_method, indices, method_name, method_args, method_kwargs)
+
+    def env_is_wrapped(
+        self,
+        wrapper_class: type[gymnasium.Wrapper[Any, Any, Any, Any]],
+        indices: VecEnvIndices = None,
+    ) -> list[bool]:
+        # By name: sending the class would make every worker import Stable-Baselines3, and torch.
+        name = (wrapper_class.__module__, wrapper_class.__name__)
+        return self._apply(requests.is_wrapped_by, indices, *name)
+
+    def _apply(
+        self, function: Callable[..., Any], indices: VecEnvIndices, *given: Any
+    ) -> list[Any]:
+        chosen = [range(self.num_envs)[index] for index in self._get_indices(indices)]
+        arguments = dict.fromkeys(chosen, given)
+        values = self._batch.apply(function, arguments, function is requests.set_outermost)
+        by_index = dict(zip(arguments, values, strict=True))
+        return [by_index[index] for index in chosen]

@@ -1,0 +1,62 @@
+"""What all adapters do alike about their herd and its failures."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from simherd.cause import Cause
+from simherd.errors import EnvExitedError
+from simherd.herd.adapter_herd import AdapterHerd
+from simherd.herd.events import Event, Outcome
+from simherd.reporting.failures import FailureReports
+
+CAUSE_KEY = "env_exited"
+"""In `info`, where a restart has truncated an episode: the `Cause`."""
+_log = logging.getLogger(__name__)
+
+
+class Supervision:
+    def __init__(self, sources: Iterable[Any], options: dict[str, Any], as_agents: bool) -> None:
+        # An adapter steps all its environments together, so a delayed restart would stall all.
+        options.setdefault("restarts_rate_limit_n", -1)
+        self.herd = AdapterHerd(sources, serves_requests=not as_agents, **options)
+        self._reports = FailureReports()
+        self._warned: set[str] = set()
+
+    def absorb_exit(self, event: Event) -> Cause:
+        """Raises if no replacement is coming, since an adapter cannot do without one."""
+        assert event.cause
+        if event.outcome in (Outcome.FATAL, Outcome.RETIRED):
+            self.close()
+            raise EnvExitedError(event.cause)
+        waits = event.outcome is Outcome.WAITING
+        then = "waiting for it to be started again" if waits else "it is replaced"
+        self._reports.flush()
+        self._reports.report(event.worker_id, event.cause, f"Its episodes are truncated; {then}.")
+        return event.cause
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            _log.warning("%s", text)
+
+    def restart_episodes(self, seed: int | None, options: Any, is_untouched: bool) -> bool:
+        """For agents. Returns False if the steps at hand are the wanted first ones already."""
+        if options:
+            self.warn_once("reset(options=...) has no effect on agents; use a side channel.")
+        if seed is None:
+            self.herd.reset()
+        elif self.herd.is_started_by_user:
+            self.warn_once("reset(seed=...) cannot reseed a simulator that you start yourself.")
+            self.herd.reset()
+        elif is_untouched and seed == self.herd.seed:
+            return False
+        else:
+            self.herd.relaunch(seed)  # Unity takes a seed only as it connects.
+        return True
+
+    def close(self) -> None:
+        self._reports.flush(everything=True)
+        self.herd.close()

@@ -1,0 +1,246 @@
+"""One simulator as a `BaseEnv`, for scripts that were written for `UnityEnvironment`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+import numpy as np
+from mlagents_envs import exception
+from mlagents_envs.base_env import (
+    ActionTuple,
+    BaseEnv,
+    BehaviorSpec,
+    DecisionSteps,
+    TerminalSteps,
+)
+
+from simherd.adapters.supervision import Supervision
+from simherd.cause import Cause
+from simherd.errors import ActionError, EnvExitedError, SimherdError
+from simherd.herd.events import Event, EventKind
+from simherd.herd.slot import WorkerInfo
+from simherd.herd.source import Mailbox
+from simherd.hosts.agent_codec import checked_actions
+from simherd.hosts.unity_sources import UnityEditor, UnityPlayer
+from simherd.specs import Steps
+from simherd.unity.versions import COMMUNICATOR_VERSION
+
+
+# Each is also the exception that such scripts catch for that failure.
+class _Stopped(EnvExitedError, exception.UnityCommunicatorStoppedException):
+    pass
+
+
+class _TimedOut(EnvExitedError, exception.UnityTimeOutException):
+    pass
+
+
+class _BadObservation(EnvExitedError, exception.UnityObservationException):
+    pass
+
+
+class _NotLoaded(SimherdError, exception.UnityEnvironmentException):
+    pass
+
+
+_ERRORS: dict[str, type[EnvExitedError]] = {
+    "sim-quit": _Stopped,
+    "obs-size": _BadObservation,
+    **dict.fromkeys(("step-hang", "never-connects", "behavior-type", "slow-start"), _TimedOut),
+}
+
+
+class UnityEnv(BaseEnv):
+    """Takes `UnityEnvironment`'s arguments. A failure raises `EnvExitedError`.
+
+    With `max_restarts`, a failed simulator is replaced instead: the agents that were in an episode
+    then get an interrupted terminal step, and `last_cause` says why.
+    """
+
+    API_VERSION = COMMUNICATOR_VERSION
+    DEFAULT_EDITOR_PORT = 5004
+    BASE_ENVIRONMENT_PORT = 5005
+
+    def __init__(
+        self,
+        file_name: str | os.PathLike[str] | None = None,
+        worker_id: int = 0,
+        base_port: int | None = None,
+        seed: int = 0,
+        no_graphics: bool = False,
+        no_graphics_monitor: bool = False,
+        timeout_wait: float = 60,
+        additional_args: Sequence[str] | None = None,
+        side_channels: Sequence[Mailbox] | None = None,
+        log_folder: str | os.PathLike[str] | None = None,
+        num_areas: int = 1,
+        *,
+        max_restarts: int = 0,
+    ) -> None:
+        if base_port is None:
+            base_port = (
+                self.DEFAULT_EDITOR_PORT if file_name is None else self.BASE_ENVIRONMENT_PORT
+            )
+        port = base_port + worker_id
+        source: UnityEditor | UnityPlayer
+        if file_name is None:
+            source = UnityEditor(port, num_areas=num_areas, connect_timeout=timeout_wait)
+        else:
+            source = UnityPlayer(
+                file_name,
+                no_graphics=no_graphics or (no_graphics_monitor and worker_id != 0),
+                args=additional_args or (),
+                base_port=port,
+                num_areas=num_areas,
+            )
+        options: dict[str, Any] = {
+            "seed": seed,
+            "side_channels": side_channels or (),
+            "timeout": timeout_wait,
+            "max_lifetime_restarts": max_restarts,
+            # Instances that share a folder must not share their log files.
+            "log_dir": os.path.join(log_folder, f"worker-{worker_id}") if log_folder else None,
+        }
+        self.last_cause: Cause | None = None
+        self._may_restart = max_restarts != 0
+        self._turn: Event | None = None
+        self._steps: Steps = {}
+        self._actions: dict[str, ActionTuple] = {}
+        self._open: dict[str, dict[int, tuple[DecisionSteps, int]]] = {}
+        self._is_reset = False
+        self._is_closed = False
+        self._supervision = Supervision([source], options, as_agents=True)
+        try:
+            self._supervision.herd.await_handshakes()
+        except EnvExitedError as error:
+            self._fail(error.cause)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def workers(self) -> list[WorkerInfo]:
+        return self._supervision.herd.workers
+
+    @property
+    def behavior_specs(self) -> Mapping[str, BehaviorSpec]:
+        return self._supervision.herd.specs
+
+    def reset(self) -> None:
+        self._require_open()
+        self._supervision.herd.reset()
+        self._open.clear()
+        self._is_reset = True
+        self._receive()
+
+    def step(self) -> None:
+        self._require_open()
+        if not self._is_reset:
+            self.reset()
+            return
+        if self._turn:
+            self._supervision.herd.act(self._turn, self._actions)
+        self._receive()
+
+    def get_steps(self, behavior_name: str) -> tuple[DecisionSteps, TerminalSteps]:
+        spec = self._spec(behavior_name)
+        return self._steps.get(behavior_name) or (
+            DecisionSteps.empty(spec),
+            TerminalSteps.empty(spec),
+        )
+
+    def set_actions(self, behavior_name: str, action: ActionTuple) -> None:
+        decisions, _ = self.get_steps(behavior_name)
+        spec = self._spec(behavior_name).action_spec
+        checked_actions(behavior_name, action, spec, len(decisions))
+        self._actions[behavior_name] = action
+
+    def set_action_for_agent(self, behavior_name: str, agent_id: int, action: ActionTuple) -> None:
+        decisions, _ = self.get_steps(behavior_name)
+        spec = self._spec(behavior_name).action_spec
+        continuous, discrete = checked_actions(behavior_name, action, spec, 1)
+        if agent_id not in decisions.agent_id_to_index:
+            raise IndexError(f"Agent {agent_id} has not asked for a decision in this step.")
+        actions = self._actions.setdefault(behavior_name, spec.empty_action(len(decisions)))
+        row = decisions.agent_id_to_index[agent_id]
+        actions.continuous[row], actions.discrete[row] = continuous.ravel(), discrete.ravel()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._supervision.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def _receive(self) -> None:
+        self._turn, self._actions = None, {}
+        events: list[Event] = []
+        while not events:
+            events = self._supervision.herd.poll()
+        event = events[-1]  # A step that its simulator did not outlive is of no use.
+        if event.kind is EventKind.STEP:
+            self._turn, self._steps = event, event.steps
+            if self._may_restart:
+                self._follow_episodes()
+            return
+        assert event.cause
+        self.last_cause = event.cause
+        if not self._may_restart:
+            self._fail(event.cause)
+        try:
+            self._supervision.absorb_exit(event)
+        except EnvExitedError:
+            self._fail(event.cause)
+        self._steps = {
+            name: (DecisionSteps.empty(self._spec(name)), _cut_off(agents))
+            for name, agents in self._open.items()
+            if agents
+        }
+        self._open.clear()
+        if not self._steps:
+            self._receive()
+
+    def _follow_episodes(self) -> None:
+        for name, (decisions, terminals) in self._steps.items():
+            agents = self._open.setdefault(name, {})
+            for agent_id in terminals.agent_id.tolist():
+                agents.pop(agent_id, None)
+            agents.update({int(a): (decisions, row) for row, a in enumerate(decisions.agent_id)})
+
+    def _spec(self, name: str) -> BehaviorSpec:
+        specs = self.behavior_specs
+        if name not in specs:
+            hint = "" if self._is_reset else " Behaviors are known only after reset()."
+            raise ActionError(f"There is no behavior {name!r}; there are {list(specs)}.{hint}")
+        return specs[name]
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise _NotLoaded("This UnityEnv is closed.")
+
+    def _fail(self, cause: Cause) -> NoReturn:
+        self.close()
+        raise _ERRORS.get(cause.code, EnvExitedError)(cause) from None
+
+
+def _cut_off(agents: Mapping[int, tuple[DecisionSteps, int]]) -> TerminalSteps:
+    latest = [[values[row] for values in steps.obs] for steps, row in agents.values()]
+    return TerminalSteps(
+        [np.stack(sensor) for sensor in zip(*latest, strict=True)],
+        np.zeros(len(agents), np.float32),
+        np.ones(len(agents), np.bool_),
+        np.array(list(agents), np.int32),
+        np.array([steps.group_id[row] for steps, row in agents.values()], np.int32),
+        np.zeros(len(agents), np.float32),
+    )

@@ -1,0 +1,1 @@
+"""The host for environments that are Python objects: Gymnasium `Env`s and `BaseEnv`s."""

@@ -1,0 +1,118 @@
+"""Serves Python environments, in a worker or, for a debugger, in the caller's process."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Protocol
+
+from mlagents_envs.base_env import BaseEnv, BehaviorSpec
+
+from simherd.cause import Phase
+from simherd.diagnosis.evidence import Finding
+from simherd.herd.channel import Kind, Message
+from simherd.herd.owner import Owner
+from simherd.herd.source import Failure, Launch, Sender
+from simherd.hosts import agent_codec
+from simherd.hosts.python.base_env_agents import BaseEnvAgents
+from simherd.hosts.python.group import ENV_ERRORS, EnvFailed, EnvGroup, evidence_of
+from simherd.hosts.python.sources import PythonSettings
+from simherd.specs import Array, Entries
+
+if TYPE_CHECKING:
+    from simherd.hosts.python.request_server import RequestServer
+
+_PHASES: dict[int, Phase] = {Kind.START: "launch", Kind.RESET: "reset"}
+
+
+class _Agents(Protocol):
+    @property
+    def specs(self) -> Mapping[str, BehaviorSpec]: ...
+
+    def reset(self) -> dict[str, Entries]: ...
+
+    def step(self, actions: Mapping[str, tuple[Array, Array]]) -> dict[str, Entries]: ...
+
+
+class PythonHost:
+    def __init__(self, owner: Sender) -> None:
+        self._owner = owner
+        self._group: EnvGroup | None = None
+        self._agents: _Agents | None = None
+        self._server: RequestServer | None = None
+        self._announced: set[str] = set()
+
+    def run(self, launch: Launch) -> Failure:
+        owner = self._owner
+        assert isinstance(owner, Owner)
+        owner.inbox.appendleft(Message(Kind.START, launch, memoryview(b"")))
+        failure = None
+        while failure is None:
+            failure = self.handle(owner.next_message())
+        return failure
+
+    def handle(self, message: Message) -> Failure | None:
+        kind, body, raw = message
+        try:
+            if kind == Kind.START:
+                self._start(body)
+            elif self._server:
+                reply = self._server.serve(raw) if kind == Kind.REQUEST else self._server.describe()
+                self._owner.send(Kind.REPLY, None, (reply,))
+            elif kind == Kind.RESET:
+                assert self._agents
+                self._send_step(self._agents.reset(), mail=body)
+            else:
+                assert self._agents
+                self._send_step(self._agents.step(agent_codec.read_actions(body[0], raw)), body[1])
+        except EnvFailed as failed:
+            return Failure(failed.evidence)
+        except ENV_ERRORS as error:
+            return Failure(evidence_of(error, _PHASES.get(kind, "step")))
+        return None
+
+    def close(self) -> None:
+        if self._group:
+            self._group.close()
+
+    def _start(self, launch: Launch) -> None:
+        settings: PythonSettings = launch.plan.settings
+        group = self._group = EnvGroup(settings, self._owner)
+        group.build_all()
+        if any(isinstance(env, BaseEnv) for env in group.envs):
+            if len(group.envs) > 1:
+                raise Finding(
+                    "bad-behavior",
+                    "A BaseEnv cannot share its worker.",
+                    "Use envs_per_worker=1, and put more agents into each environment.",
+                )
+            self._agents = BaseEnvAgents(group.envs[0])
+        else:
+            self._start_gymnasium(group, launch, settings.serves_requests)
+        self._owner.send(Kind.READY, {})
+
+    def _start_gymnasium(self, group: EnvGroup, launch: Launch, serves_requests: bool) -> None:
+        # Imported here so that a worker with a BaseEnv does not load Gymnasium.
+        from simherd.hosts.python.gym_agents import GymAgents
+        from simherd.hosts.python.gym_api import require_spaces
+        from simherd.hosts.python.request_server import RequestServer
+
+        for env in group.envs:
+            require_spaces(env)
+        if serves_requests:
+            self._server = RequestServer(group)
+        else:
+            self._agents = GymAgents(group, launch.seed, launch.images)
+
+    def _send_step(self, entries: dict[str, Entries], mail: list[object]) -> None:
+        assert self._agents
+        if mail:
+            warning = "Python environments have no side channels; messages to them are dropped."
+            self._owner.send(Kind.NOTICE, (logging.WARNING, warning))
+        new_specs = {}
+        if not self._announced.issuperset(entries):
+            specs = self._agents.specs
+            new_specs = {name: specs[name] for name in entries.keys() - self._announced}
+            self._announced.update(new_specs)
+        header, raw = agent_codec.write_step(entries, new_specs)
+        self._owner.send(Kind.STEP, (header, []), raw)

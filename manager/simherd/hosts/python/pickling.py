@@ -1,0 +1,126 @@
+"""Pickling what users hand over: lambdas, closures, and objects of any depth."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import pickle
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+from simherd.hosts.python.object_path import path_to
+
+_HIDDEN_FILE = "<dynamic-code>"
+_FRAMES_PER_LEVEL = 8
+_STACK_SAFE_LEVELS = 100
+
+
+class Unpicklable(Exception):
+    """Its text is the path to the culprit, and why that cannot be pickled."""
+
+
+def pickle_anything(value: object, name: str) -> bytes:
+    """`name` starts the path in an error."""
+    buffer = io.BytesIO()
+    with contextlib.ExitStack() as by_value:
+        with contextlib.suppress(Exception):  # The slow pickler gets deeper, or tells why not.
+            _Pickler(buffer, by_value).dump(value)
+            return buffer.getvalue()
+        buffer = io.BytesIO()
+        careful = _CarefulPickler(buffer, _Pickler(io.BytesIO(), by_value))
+        try:
+            _on_new_thread(lambda: careful.dump(value))
+        except Exception as error:
+            culprit = careful.trail[-1] if careful.trail else value
+            kind = f"{type(culprit).__module__}.{type(culprit).__qualname__}"
+            where = path_to(culprit, value, name) or f"something inside {name}"
+            raise Unpicklable(f"{where} is a {kind.removeprefix('builtins.')} ({error})") from None
+        return buffer.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also sends code by value if its module is loaded here, but cannot be found by its name."""
+
+    def __init__(self, file: io.BytesIO, by_value: contextlib.ExitStack) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._by_value = by_value
+        self._looked_up = {"__main__", "builtins"}
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, types.CodeType):
+            # Newer cloudpickle hides the file, which tracebacks from a worker must name.
+            rebuild, parts = self.dispatch_table[types.CodeType](value)
+            return rebuild, tuple(value.co_filename if _is_hidden(p) else p for p in parts)
+        if isinstance(value, type | types.FunctionType):
+            name = getattr(value, "__module__", None)
+            if isinstance(name, str) and name not in self._looked_up:
+                self._looked_up.add(name)
+                module = sys.modules.get(name)
+                registered = name in cloudpickle.list_registry_pickle_by_value()
+                if module and not registered and _is_beyond_reach(module):
+                    cloudpickle.register_pickle_by_value(module)
+                    self._by_value.callback(cloudpickle.unregister_pickle_by_value, module)
+        return super().reducer_override(value)
+
+
+def _is_hidden(part: object) -> bool:
+    return isinstance(part, str) and part == _HIDDEN_FILE
+
+
+def _is_beyond_reach(module: types.ModuleType) -> bool:
+    if not str(getattr(module, "__file__", "")).endswith(".py"):
+        return False
+    package = module.__name__.partition(".")[0]
+    with contextlib.suppress(Exception):  # Third-party finders raise what they like.
+        return not any(finder.find_spec(package, None) for finder in sys.meta_path)
+    return False
+
+
+class _CarefulPickler(pickle._Pickler):
+    """The pure-Python pickler, which keeps a trail and has no limit on depth.
+
+    Every so many levels it goes on in a new thread, which has a stack and a recursion count of
+    its own. Raising the recursion limit would be a change to the user's process, and from Python
+    3.12 it no longer helps the C pickler.
+    """
+
+    def __init__(self, file: io.BytesIO, rules: _Pickler) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.trail: list[object] = []
+        self.dispatch_table = rules.dispatch_table
+        self._rules = rules
+        levels = sys.getrecursionlimit() // _FRAMES_PER_LEVEL
+        self._levels_per_thread = max(1, min(levels, _STACK_SAFE_LEVELS))
+
+    def reducer_override(self, value: object) -> Any:
+        return self._rules.reducer_override(value)
+
+    def save(self, value: object, save_persistent_id: bool = True) -> None:
+        save: Any = pickle._Pickler.save  # type: ignore[attr-defined]
+        self.trail.append(value)
+        if len(self.trail) % self._levels_per_thread:
+            save(self, value, save_persistent_id)
+        else:
+            _on_new_thread(lambda: save(self, value, save_persistent_id))
+        self.trail.pop()
+
+
+def _on_new_thread(work: Callable[[], None]) -> None:
+    errors: list[Exception] = []
+
+    def run() -> None:
+        try:
+            work()
+        except Exception as error:
+            errors.append(error.with_traceback(None))  # It would grow with every thread.
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join()
+    if errors:
+        raise errors[0]

@@ -1,0 +1,186 @@
+import copy
+import os
+import signal
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import vector as wrappers
+
+from simherd import EnvExitedError
+from simherd.adapters.gymnasium import HerdVectorEnv
+from tests.python_envs.envs import Counter, Sampled
+from tests.support import is_gone, wait_until
+
+MODES = [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP]
+BOX = spaces.Box(-1, 1, (2, 3), np.float64)
+SPACES = {
+    "box": BOX,
+    "scalar box": spaces.Box(0, 9, (), np.int16),
+    "discrete": spaces.Discrete(4, start=2),
+    "multi discrete": spaces.MultiDiscrete([[2, 3], [4, 5]]),
+    "multi binary": spaces.MultiBinary(3),
+    "nested": spaces.Dict(a=BOX, b=spaces.Tuple((spaces.Discrete(2), spaces.Text(4)))),
+    "sequence": spaces.Sequence(spaces.Discrete(3)),
+    "graph": spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Discrete(2)),
+    "one of": spaces.OneOf((spaces.Discrete(2), BOX)),
+}
+
+
+@pytest.fixture
+def opened():
+    made = []
+    yield lambda *args, **options: made.append(HerdVectorEnv(*args, **options)) or made[-1]
+    for envs in made:
+        envs.close()
+
+
+def sampled(space):
+    return [lambda: Sampled(copy.deepcopy(space), space)] * 3
+
+
+def assert_same(ours, theirs):
+    assert data_equivalence(ours, theirs, exact=True), f"{ours}\n!=\n{theirs}"
+
+
+def assert_same_play(ours, theirs, steps=30):
+    assert_same(ours.reset(seed=5, options={"a": 1}), theirs.reset(seed=5, options={"a": 1}))
+    theirs.action_space.seed(0)
+    for _ in range(steps):
+        actions = theirs.action_space.sample()
+        assert_same(ours.step(actions), theirs.step(actions))
+
+
+def kill(envs, worker_id):
+    pid = envs.workers[worker_id].pid
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: is_gone(pid), "the worker is dead")
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("space", SPACES)
+def test_every_space_gives_what_sync_vector_env_does(opened, space, mode):
+    sources = sampled(SPACES[space])
+    ours = opened(sources, autoreset_mode=mode, envs_per_worker=2, in_process=True)
+    theirs = SyncVectorEnv(sources, autoreset_mode=mode)
+    for name in ("observation_space", "action_space", "metadata", "render_mode", "num_envs"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    assert_same_play(ours, theirs)
+
+
+@pytest.mark.parametrize(("mode", "envs_per_worker"), list(zip(MODES, (1, 2), strict=True)))
+def test_workers_give_what_sync_vector_env_does(opened, mode, envs_per_worker):
+    sources = sampled(SPACES["nested"])
+    ours = opened(sources, autoreset_mode=mode, envs_per_worker=envs_per_worker)
+    theirs = SyncVectorEnv(sources, autoreset_mode=mode)
+    for envs in (ours, theirs):
+        envs.set_attr("gain", [1, 2, 3])
+    assert_same_play(ours, theirs)
+    assert ours.call("scaled", 2, offset=1) == (3, 5, 7)
+    assert ours.np_random_seed == theirs.np_random_seed == (5, 6, 7)
+    assert_same(ours.render(), theirs.render())
+    with pytest.raises(AttributeError, match="missing"):
+        ours.get_attr("missing")
+    partly = {"seed": [None, 9, 1], "options": {"reset_mask": np.array([True, False, True])}}
+    assert_same(ours.reset(**copy.deepcopy(partly)), theirs.reset(**partly))
+
+
+def test_vector_wrappers_work_on_it(opened):
+    def wrapped(envs):
+        envs = wrappers.NormalizeObservation(wrappers.ClipAction(envs))
+        return wrappers.DictInfoToList(
+            wrappers.RecordEpisodeStatistics(wrappers.NormalizeReward(envs))
+        )
+
+    sources = [lambda: gymnasium.make("Pendulum-v1", max_episode_steps=4)] * 2
+    results = []
+    for envs in (wrapped(opened(sources, in_process=True)), wrapped(SyncVectorEnv(sources))):
+        envs.reset(seed=1)
+        *_, (observations, *_, infos) = (envs.step(np.full((2, 1), 9.0)) for _ in range(9))
+        results.append(
+            (observations, [(info["episode"]["r"], info["episode"]["l"]) for info in infos])
+        )
+    assert_same(*results)
+
+
+def test_returned_arrays_are_the_callers_own(opened):
+    envs = opened([Counter], in_process=True)
+    first, _ = envs.reset(seed=3)
+    first += 100
+    second, *_ = envs.step(np.array([0]))
+    envs.step(np.array([0]))
+    assert (first.tolist(), second.tolist()) == ([[100, 103]], [[1, 3]])
+
+
+def test_a_killed_worker_truncates_only_its_episodes(opened):
+    envs = opened([Counter] * 2)
+    envs.reset(seed=10)
+    envs.set_attr("label", "set once")
+    envs.step([0, 0])
+    kill(envs, 1)
+    observations, rewards, terminated, truncated, infos = envs.step([0, 0])
+    assert (observations.tolist(), rewards.tolist()) == ([[2, 10], [1, 11]], [1, 0])
+    assert (terminated.tolist(), truncated.tolist()) == ([False, False], [False, True])
+    assert (infos["_env_exited"].tolist(), infos["env_exited"][1].signal) == (
+        [False, True],
+        "SIGKILL",
+    )
+
+    observations, _, _, truncated, infos = envs.step([0, 0])
+    assert (observations[:, 0].tolist(), truncated.any(), "env_exited" in infos) == (
+        [3, 0],
+        False,
+        False,
+    )
+    assert observations[1, 1] not in (0, 11), "the replacement has a seed of its own"
+    assert envs.get_attr("label") == ("set once", "set once")
+
+
+def test_a_death_that_a_call_meets_is_still_told_at_the_next_step(opened):
+    envs = opened([Counter], autoreset_mode=AutoresetMode.SAME_STEP)
+    envs.reset()
+    envs.step([0])
+    kill(envs, 0)
+    assert envs.get_attr("label") == ("default",)
+    observations, _, _, truncated, infos = envs.step([0])
+    assert (truncated[0], infos["final_obs"][0][0], observations[0, 0]) == (True, 1, 0)
+    assert infos["final_info"]["env_exited"][0].code == "worker-died"
+
+
+def test_an_exception_in_a_shared_worker_spares_its_neighbours(opened):
+    envs = opened([partial(Counter, "raise")] * 3, envs_per_worker=3, max_lifetime_restarts=1)
+    _, first = envs.reset()
+    *_, truncated, infos = envs.step([0, 1, 0])
+    assert (truncated.tolist(), infos["env_exited"][1].code) == ([False, True, False], "env-raises")
+    observations, *_, infos = envs.step([0, 0, 0])
+    assert (observations[:, 0].tolist(), set(infos["pid"])) == ([2, 0, 2], set(first["pid"]))
+    with pytest.raises(EnvExitedError, match="the wheel came off"):
+        envs.step([0, 1, 0])
+
+
+def test_a_call_that_kills_its_worker_raises_naming_the_call(opened):
+    envs = opened([partial(Counter, "_exit")])
+    with pytest.raises(EnvExitedError, match="code 3 in a call of make_trouble"):
+        envs.call("make_trouble")
+
+
+def test_an_exception_that_cannot_be_pickled_still_reaches_the_caller(opened):
+    envs = opened([partial(Counter, "raise")], in_process=True)
+    with pytest.raises(Exception, match=r"(?s)Fussy: the wheel came off.*in make_trouble"):
+        envs.call("make_trouble")
+
+
+def test_a_first_reset_that_raises_is_not_retried(opened, tmp_path):
+    envs = opened([partial(Counter, "reset")], log_dir=tmp_path)
+    with pytest.raises(EnvExitedError, match="no start position"):
+        envs.reset()
+    assert (tmp_path / "events.jsonl").read_text().count("ENV_EXITED") == 1
+
+
+def test_unequal_spaces_are_refused(opened):
+    with pytest.raises(ValueError, match="Environment 1 has the spaces"):
+        opened([Counter, lambda: gymnasium.make("CartPole-v1")], in_process=True)
