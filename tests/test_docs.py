@@ -29,3 +29,12 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
     }
     assert [target for targets in links.values() for target in targets if not target.exists()] == []
     assert links[PAGES[0]] >= set(PAGES[1:])
+
+
+def test_the_example_for_the_adapters_runs():
+    example = re.search(
+        r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL
+    )
+    names = {}
+    exec(example[1], names)
+    assert names["observations"].shape == (16, 4)

@@ -1,6 +1,7 @@
 import copy
 import os
 import signal
+import threading
 from functools import partial
 
 import gymnasium
@@ -184,3 +185,33 @@ def test_a_first_reset_that_raises_is_not_retried(opened, tmp_path):
 def test_unequal_spaces_are_refused(opened):
     with pytest.raises(ValueError, match="Environment 1 has the spaces"):
         opened([Counter, lambda: gymnasium.make("CartPole-v1")], in_process=True)
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_large_observations_survive_sharing_and_a_kill(opened, is_shared, monkeypatch):
+    if not is_shared:
+        monkeypatch.delattr(os, "memfd_create", raising=False)
+    frames, actions = spaces.Box(0, 255, (200, 200, 3), np.uint8), spaces.Box(-1, 1, (500,))
+    sources = [lambda: Sampled(copy.deepcopy(frames), actions)] * 3
+    ours = opened(sources, autoreset_mode=AutoresetMode.SAME_STEP, envs_per_worker=2)
+    assert_same_play(ours, SyncVectorEnv(sources, autoreset_mode=AutoresetMode.SAME_STEP), steps=8)
+    last, *_ = ours.step(ours.action_space.sample())
+    kill(ours, 0)
+    observations, _, _, truncated, infos = ours.step(ours.action_space.sample())
+    assert truncated[:2].all()
+    np.testing.assert_array_equal(np.stack(infos["final_obs"][:2]), last[:2])
+    assert not np.array_equal(observations[0], last[0])
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="uses a POSIX signal")
+def test_a_hang_is_cut_off_and_an_interrupted_step_does_no_harm(opened):
+    envs = opened([partial(Counter, "hang"), Counter], timeout=0.5, start_timeout=60)
+    envs.reset()
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+    with pytest.raises(KeyboardInterrupt):
+        envs.step(np.array([1, 0]))
+    signal.signal(signal.SIGUSR1, previous)
+    observations, infos = envs.reset()
+    assert (observations[:, 0].tolist(), infos["env_exited"][0].code) == ([0, 0], "step-hang")
+    assert envs.step(np.array([0, 0]))[0][:, 0].tolist() == [1, 1]

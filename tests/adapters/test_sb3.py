@@ -73,6 +73,7 @@ def test_a_restart_is_a_time_limit_with_its_cause():
     envs.close()
 
 
+@pytest.mark.slow
 def test_ppo_learns_through_make_vec_env():
     options = {"envs_per_worker": 4}
     envs = make_vec_env("CartPole-v1", 4, seed=0, vec_env_cls=HerdVecEnv, vec_env_kwargs=options)

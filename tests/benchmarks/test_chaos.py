@@ -17,6 +17,7 @@ def exit_event(generation: int = 0, **changed: str) -> Record:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks run on Linux only")
+@pytest.mark.slow
 def test_each_of_sixteen_faults_is_named_and_nothing_leaks() -> None:
     size = ["--faults=16", "--simulators=4", "--no-solving"]
     # Long enough that a busy machine does not pass for a hang.

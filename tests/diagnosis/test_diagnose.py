@@ -147,7 +147,7 @@ def test_table_has_unique_codes_and_well_formed_texts():
     for sign in (sign for known in CATALOGUE for sign in known.signs):
         quoted = {name for _, name, _, _ in string.Formatter().parse(sign.says) if name}
         grouped = {name for name in quoted if f"(?P<{name}>" in (sign.marker or "")}
-        assert quoted - grouped <= facts | {"process", "ended", "glibc"}, sign
+        assert quoted - grouped <= facts | {"process", "ended", "glibc", "doing", sign.fact}, sign
         assert sign.marker or not sign.live, sign
 
 

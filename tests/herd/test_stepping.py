@@ -205,7 +205,7 @@ def test_older_package_runs_with_its_images_turned(tmp_path):
     [
         ([], {}, "at least one"),
         (UnityPlayer("stub:balance"), {}, "takes a list"),
-        (["Build/Game"], {}, "not a UnityPlayer"),
+        (["Build/Game"], {}, "is no source"),
         ([UnityPlayer("stub:balance", args="--fast")], {}, "must be a list"),
         ([UnityPlayer("stub:balance", base_port=70000)], {}, "between 1 and 65535"),
         ([UnityPlayer("stub:balance")], {"timeout": 0}, "above 0"),

@@ -129,6 +129,7 @@ def test_what_a_worker_once_printed_is_no_evidence_about_the_trainer(project):
     assert project.exits()[-1]["cause"]["code"] == "trainer-died"
 
 
+@pytest.mark.slow
 def test_kills_at_any_instant_leave_a_run_that_resumes_by_itself(project):
     chance = random.Random(0)
     with project.command("--force", "--auto-resume", 3, *EVERY_STEP_SAVED) as learn:

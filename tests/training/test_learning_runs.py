@@ -19,6 +19,7 @@ from unity_stub.baselines import measure
 CONFIGS = Path(__file__).parents[2] / "config" / "ppo"
 
 
+@pytest.mark.slow
 def test_ppo_solves_the_masked_scene_through_a_crash(project, said):
     project.config = CONFIGS / "corridor.yaml"
     fault = ["--fault", "signal:SIGSEGV@400", "--fault-once", project.folder / "once"]

@@ -39,7 +39,7 @@ def test_a_behavior_appears_late_after_empty_lists_and_with_a_terminal_entry():
     steps = session.receive(wire.step({BEHAVIOR: [], late: ending}, [wire.brain(late, 1, [2])]))
     ((decisions, terminals),) = steps.values()
     assert session.codec.specs[late].action_spec == ActionSpec(1, (2,))
-    assert (decisions.obs[0].shape, decisions.action_mask[0].shape) == ((0, 3), (0, 2))
+    assert (decisions.obs[0].shape, decisions.action_mask) == ((0, 3), None)
     assert terminals.agent_id.tolist() == [1]
     assert session.act({}) == wire.reply({})
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from simherd.adapters.supervision import Supervision
@@ -23,44 +23,49 @@ class Exchange:
         self._herd = supervision.herd
         self._on_loss = on_loss
         self._turns: list[Event | None] = list(firsts)
-        self._unsent: dict[int, tuple[bytes, Phase, str]] = {}
-        self._awaited: set[int] = set()
+        self._sent: dict[int, Event] = {}
+        self._unsent: dict[int, bytes] = {}
+        self._label: tuple[Phase, str] = ("step", "")
 
-    def begin(self) -> None:
-        """Forgets requests whose wait was interrupted, as by Ctrl-C in a notebook."""
-        self._unsent.clear()
-        self._awaited.clear()
+    def send(self, requests: Mapping[int, bytes], phase: Phase, doing: str = "") -> None:
+        """A worker that is still starting, or busy, gets its request when it is ready.
 
-    def send(self, worker_id: int, request: bytes, phase: Phase, doing: str = "") -> None:
-        """A worker that is still starting gets it when it is ready."""
-        turn, self._turns[worker_id] = self._turns[worker_id], None
-        if turn is None:
-            self._unsent[worker_id] = (request, phase, doing)
-        else:
-            self._awaited.add(worker_id)
-            self._herd.request(turn, request, phase, doing)
+        Earlier requests whose wait was interrupted, as by Ctrl-C in a notebook, are forgotten.
+        """
+        self._sent, self._unsent, self._label = {}, {}, (phase, doing)
+        ready = []
+        for worker_id, request in requests.items():
+            turn, self._turns[worker_id] = self._turns[worker_id], None
+            if turn is None:
+                self._unsent[worker_id] = request
+            else:
+                self._sent[worker_id] = turn
+                ready.append((turn, request))
+        self._herd.request(ready, phase, doing)
 
     def replies(self) -> dict[int, list[Any]]:
         """By worker. One that failed instead is missing."""
-        replies = {}
-        while self._awaited or self._unsent:
+        replies: dict[int, Any] = self._herd.early_replies(self._sent.values())
+        for worker_id in replies:
+            self._turns[worker_id] = self._sent.pop(worker_id)
+        while self._sent or self._unsent or self._herd.has_events:
             for event in self._herd.poll():
                 worker_id = event.worker_id
                 if event.reply is None:
                     self._note_exit(event)
-                    continue
-                self._turns[worker_id] = event
-                if worker_id in self._awaited:
-                    self._awaited.remove(worker_id)
-                    replies[worker_id] = pickle.loads(event.reply)
                 elif worker_id in self._unsent:
-                    self.send(worker_id, *self._unsent.pop(worker_id))
-        return replies
+                    self._sent[worker_id] = event
+                    self._herd.request([(event, self._unsent.pop(worker_id))], *self._label)
+                else:
+                    self._turns[worker_id] = event
+                    if self._sent.pop(worker_id, None):
+                        replies[worker_id] = event.reply
+        return {worker_id: pickle.loads(reply) for worker_id, reply in replies.items()}
 
     def _note_exit(self, event: Event) -> None:
         cause = self._supervision.absorb_exit(event)
         if event.env_index is None:
             self._turns[event.worker_id] = None
-            self._awaited.discard(event.worker_id)
+            self._sent.pop(event.worker_id, None)
             self._unsent.pop(event.worker_id, None)
         self._on_loss(event.worker_id, event.env_index, cause)

@@ -17,8 +17,9 @@ from simherd.cause import Cause, Phase
 from simherd.errors import EnvExitedError, UsageError
 from simherd.herd.events import Event
 from simherd.hosts.python import requests
-from simherd.hosts.python.pickling import Unpicklable, pickle_anything
+from simherd.hosts.python.pickling import Unpicklable
 from simherd.hosts.python.requests import Description, ObservationPacker
+from simherd.hosts.python.shared_frames import FrameStore, Invitation
 
 _SEED_RANGE = 1 << 31
 
@@ -37,6 +38,7 @@ class GymBatch:
         self._supervision = supervision
         self._worker_of = [worker for worker, envs in enumerate(self._ranges) for _ in envs]
         self._packer = ObservationPacker(self.descriptions[0].observation_space)
+        self._frames = FrameStore.create(len(self.descriptions), self._packer.size)
         self._exchange = Exchange(supervision, firsts, self._on_loss)
         self._latest: list[Any] = [None] * len(self.descriptions)
         """Packed observations. None until the first reset."""
@@ -59,9 +61,7 @@ class GymBatch:
             infos[index][CAUSE_KEY] = self._untold.pop(index)
         return self._packer.batch(self._latest), infos
 
-    def start_step(
-        self, actions: Sequence[Any], resetting: Collection[int], same_step: bool
-    ) -> None:
+    def start_step(self, actions: Any, resetting: Collection[int], same_step: bool) -> None:
         if self._latest[0] is None:
             raise UsageError("Call reset() before step().")
         self._step = (resetting, same_step)
@@ -71,19 +71,20 @@ class GymBatch:
             worker_id = self._worker_of[index]
             local = index - self._ranges[worker_id].start
             instead.setdefault(worker_id, {})[local] = index not in unfit
-        self._exchange.begin()
-        for worker_id, envs in enumerate(self._ranges):
-            if unfit and unfit.issuperset(envs):
-                continue
-            own = requests.pack_actions(actions[envs.start : envs.stop])
-            request = (requests.STEP, own, instead.get(worker_id, ()), same_step)
-            self._exchange.send(worker_id, requests.dumps(request, "the actions"), "step")
+        is_plain = type(actions) is np.ndarray and not actions.dtype.hasobject
+        dumps: Callable[[Any], bytes] = pickle.dumps if is_plain else _pickled
+        each = {
+            worker_id: dumps((requests.STEP, own, instead.get(worker_id, ()), same_step))
+            for worker_id, own in enumerate(requests.split_actions(actions, self._ranges))
+            if not (unfit and unfit.issuperset(self._ranges[worker_id]))
+        }
+        self._exchange.send(each, "step")
 
     def finish_step(self) -> Stepped:
         if self._step is None:
             raise UsageError("No step has been started.")
         (resetting, same_step), self._step = self._step, None
-        results = self._results()
+        results = self._results(has_observations=True)
         if None in results:
             self._make_up_for_losses(results, resetting, same_step)
         packed, rewards, terminated, truncated, infos, finals = zip(*results, strict=True)
@@ -100,12 +101,7 @@ class GymBatch:
     def apply(
         self, function: Callable[..., Any], arguments: Mapping[int, Sequence[Any]], is_setter: bool
     ) -> list[Any]:
-        try:
-            calls = {
-                i: pickle_anything((function, given), "value") for i, given in arguments.items()
-            }
-        except Unpicklable as error:
-            raise UsageError(f"That cannot be sent to a worker: {error}.") from None
+        calls = {index: _pickled((function, given)) for index, given in arguments.items()}
         doing = f" in a call of {next(iter(arguments.values()), [''])[0]}"
         results: dict[int, Any] = {}
         # Twice at most: the first death may have come before the call, the second is its doing.
@@ -131,6 +127,8 @@ class GymBatch:
             if self._latest[index] is None and cause.code == "env-raises":
                 self._supervision.close()  # It has never worked, so a new one would not either.
                 raise EnvExitedError(cause)
+            if isinstance(self._latest[index], memoryview):  # The replacement will write there.
+                self._latest[index] = bytes(self._latest[index])
             self._replaced.add(index)
             self._untold.setdefault(index, cause)
 
@@ -189,15 +187,36 @@ class GymBatch:
         for index, given in arguments.items():
             worker_id = self._worker_of[index]
             by_worker[worker_id][index - self._ranges[worker_id].start] = given
-        self._exchange.begin()
+        each = {}
         for worker_id, own in by_worker.items():
-            self._exchange.send(worker_id, requests.dumps((kind, own), "options"), phase, doing)
-        results = self._results()
+            request: tuple[Any, ...] = (kind, own)
+            if kind == requests.RESET:
+                first = self._ranges[worker_id].start
+                request += (self._frames and Invitation(self._frames.path, first),)
+            each[worker_id] = _pickled(request)
+        self._exchange.send(each, phase, doing)
+        results = self._results(has_observations=kind == requests.RESET)
         return {index: results[index] for index in arguments if results[index] is not None}
 
-    def _results(self) -> list[Any]:
+    def _results(self, has_observations: bool) -> list[Any]:
         replies = self._exchange.replies()
         results: list[Any] = []
         for worker_id, envs in enumerate(self._ranges):
             results += replies.get(worker_id) or [None] * len(envs)
+        if self._frames and has_observations:
+            for index, result in enumerate(results):
+                if result and type(result[0]) is int:
+                    frame = self._frames.places[index][result[0]]
+                    # If its worker has died since, the replacement will write there.
+                    results[index] = (
+                        bytes(frame) if index in self._replaced else frame,
+                        *result[1:],
+                    )
         return results
+
+
+def _pickled(value: object) -> bytes:
+    try:
+        return requests.dumps(value, "the argument")
+    except Unpicklable as error:
+        raise UsageError(f"That cannot be sent to a worker: {error}.") from None

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from simherd.cause import Phase
 from simherd.errors import EnvExitedError
 from simherd.herd.events import Event
 from simherd.herd.manager import EnvManager
+
+_EARLY_S = 0.03
 
 
 class AdapterHerd(EnvManager):
@@ -22,10 +25,32 @@ class AdapterHerd(EnvManager):
     def is_started_by_user(self) -> bool:
         return any(slot.started_by_user for slot in self._slots)
 
-    def request(self, event: Event, data: bytes, phase: Phase, doing: str = "") -> None:
-        """Answers an event that has a `reply`. A death meanwhile is reported with `doing`."""
+    @property
+    def has_events(self) -> bool:
+        return bool(self._herd.events)
+
+    def request(self, turns: Sequence[tuple[Event, bytes]], phase: Phase, doing: str = "") -> None:
+        """Answers events that have a `reply`. A death meanwhile is reported with `doing`."""
         self._require_open()
-        self._slots[event.worker_id].request(event, data, phase, doing)
+        for event, data in turns:
+            self._slots[event.worker_id].request(event, data, phase, doing)
+
+    def early_replies(self, turns: Iterable[Event]) -> dict[int, bytes]:
+        """By worker: those that come at once. Their events are open to the next request.
+
+        Waiting for each in turn wakes this process far less often than `poll` does, which is
+        still the way to the rest, and to any exit.
+        """
+        replies = {}
+        deadline = time.monotonic() + _EARLY_S
+        for event in turns:
+            slot = self._slots[event.worker_id]
+            if slot.worker and slot.requested is event:
+                remaining = deadline - time.monotonic()
+                reply = slot.worker.take_reply(remaining * 1000 if remaining > 0 else 0)
+                if reply is not None:
+                    replies[slot.id], slot.unanswered, slot.requested = reply, event, None
+        return replies
 
     def await_handshakes(self) -> None:
         """Leaves each simulator just before its first episode, until `reset` is called."""

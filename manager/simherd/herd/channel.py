@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import select
 import socket
 import struct
+import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 _HEADER = struct.Struct("<BIQ")
 _SOCKET_BUFFER = 1 << 20
+_READ_SIZE = 1 << 16
+_SMALL = 448  # Python allocates this much without asking the system.
+_SURELY_FITS = 4096
 
 
 class Kind(IntEnum):
@@ -45,6 +50,9 @@ class Kind(IntEnum):
     """To a REQUEST, or to the first RESET."""
 
 
+_REQUEST, _REPLY = int(Kind.REQUEST), int(Kind.REPLY)
+
+
 class Message(NamedTuple):
     kind: int
     body: Any
@@ -63,16 +71,25 @@ class Channel:
         if sock.family == socket.AF_INET:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.unsent: deque[memoryview] = deque()
-        self._header = memoryview(bytearray(_HEADER.size))
-        self._target = self._header
+        self.has_read_ahead = False
+        """Whether `receive` may have a message though the socket is not readable."""
+        self._wait_readable = _readable_wait(sock)
+        self._buffer = memoryview(bytearray(_READ_SIZE))
+        self._start = self._end = 0
+        self._large: tuple[int, int, memoryview] | None = None
         self._filled = 0
 
     def send(self, kind: Kind, body: object = None, raw: Sequence[bytes] = ()) -> None:
         """Writes what the socket takes now. `flush` does the rest when it is writable again."""
-        pickled = pickle.dumps(body, pickle.HIGHEST_PROTOCOL)
-        header = _HEADER.pack(kind, len(pickled), sum(map(len, raw)))
-        self.unsent.append(memoryview(b"".join((header, *raw, pickled))))
-        self.flush()
+        pickled = b"" if body is None else pickle.dumps(body, pickle.HIGHEST_PROTOCOL)
+        data = b"".join((_HEADER.pack(kind, len(pickled), sum(map(len, raw))), *raw, pickled))
+        try:
+            sent = 0 if self.unsent else self.socket.send(data)
+        except BlockingIOError:
+            sent = 0
+        if sent < len(data):
+            self.unsent.append(memoryview(data)[sent:])
+            self.flush()
 
     def flush(self) -> None:
         unsent = self.unsent
@@ -87,22 +104,98 @@ class Channel:
                 unsent[0] = unsent[0][sent:]
 
     def receive(self) -> Message | None:
-        """The next message if all of it has arrived. Raises EOFError or OSError at the end."""
-        while True:
-            try:
-                received = self.socket.recv_into(self._target[self._filled :])
-            except BlockingIOError:
-                return None
-            if not received:
-                inside = self._filled or self._target is not self._header
-                raise EOFError("end of stream" + (" inside a message" if inside else ""))
-            self._filled += received
-            if self._filled < len(self._target):
-                continue
-            kind, pickled_size, raw_size = _HEADER.unpack(self._header)
-            self._filled = 0
-            if self._target is self._header:
-                self._target = memoryview(bytearray(raw_size + pickled_size))
-            else:
-                whole, self._target = self._target, self._header
-                return Message(kind, pickle.loads(whole[raw_size:]), whole[:raw_size])
+        """The next message if all of it has arrived. Raises EOFError or OSError at the end.
+
+        A small message takes one system call. A large one is read straight into its own memory.
+        """
+        self.has_read_ahead = False
+        try:
+            if self._large is None:
+                while self._end - self._start < _HEADER.size:
+                    self._read_more()
+                kind, pickled_size, raw_size = _HEADER.unpack_from(self._buffer, self._start)
+                start = self._start + _HEADER.size
+                self._start = end = min(self._end, start + raw_size + pickled_size)
+                if end - start == raw_size + pickled_size:
+                    self.has_read_ahead = end < self._end
+                    return _message(kind, raw_size, memoryview(bytearray(self._buffer[start:end])))
+                self._large = (kind, raw_size, memoryview(bytearray(raw_size + pickled_size)))
+                self._filled = end - start
+                self._large[2][: self._filled] = self._buffer[start:end]
+            while self._filled < len(self._large[2]):
+                self._filled += self._read_into(self._large[2][self._filled :])
+        except BlockingIOError:
+            return None
+        large, self._large = self._large, None
+        return _message(*large)
+
+    # With many workers on few cores, every request starts on cold caches, where each Python call
+    # costs about as much as a cheap environment's step. So the next two do the usual case flat,
+    # and leave all else to `receive`.
+
+    def answer_requests(self, answer: Callable[[bytes], bytes]) -> None:
+        """Until something arrives that is not one whole REQUEST, or a reply has to wait."""
+        receive, send, wait, unsent = (
+            self.socket.recv,
+            self.socket.send,
+            self._wait_readable,
+            self.unsent,
+        )
+        pack, header = _HEADER.pack, _HEADER.size
+        if self._large or self._end > self._start:
+            return
+        while not unsent:
+            wait()
+            data = receive(_SMALL)
+            request = data[header:]
+            if not request or not data.startswith(pack(_REQUEST, 0, len(request))):
+                self._start, self._end = 0, len(data)
+                self._buffer[: len(data)] = data
+                return
+            reply = answer(request)
+            if unsent or len(reply) > _SURELY_FITS:
+                self.send(Kind.REPLY, None, (reply,))
+            elif (sent := send(data := pack(_REPLY, 0, len(reply)) + reply)) < len(data):
+                unsent.append(memoryview(data)[sent:])
+
+    def take_reply(self, timeout_ms: float) -> bytes | None:
+        """A REPLY, if that and nothing else arrives in time."""
+        if self.unsent or self._large or self._end > self._start:
+            return None
+        if not self._wait_readable(timeout_ms):
+            return None
+        buffer, header = self._buffer, _HEADER.size
+        size = self.socket.recv_into(buffer)
+        if size > header and _HEADER.unpack_from(buffer) == (_REPLY, 0, size - header):
+            return buffer[header:size].tobytes()
+        self._start, self._end, self.has_read_ahead = 0, size, True
+        return None
+
+    def _read_more(self) -> None:
+        left = self._end - self._start
+        if left:
+            self._buffer[:left] = bytes(self._buffer[self._start : self._end])
+        self._start, self._end = 0, left
+        self._end += self._read_into(self._buffer[left:] if left else self._buffer)
+
+    def _read_into(self, target: memoryview) -> int:
+        if received := self.socket.recv_into(target):
+            return received
+        inside = self._large or self._end > self._start
+        raise EOFError("end of stream" + (" inside a message" if inside else ""))
+
+
+def _message(kind: int, raw_size: int, whole: memoryview) -> Message:
+    if raw_size == len(whole):
+        return Message(kind, None, whole)
+    return Message(kind, pickle.loads(whole[raw_size:]), whole[:raw_size])
+
+
+def _readable_wait(sock: socket.socket) -> Callable[..., Sequence[object]]:
+    """Takes milliseconds. A blocking read would also be woken each time that the peer reads."""
+    if sys.platform == "win32":
+        return lambda ms=None: select.select([sock], [], [], ms and ms / 1000)[0]
+    else:  # noqa: RET505 - mypy skips only branches, not the code after a return.
+        poller = select.poll()
+        poller.register(sock, select.POLLIN)
+        return poller.poll

@@ -37,6 +37,10 @@ class InProcessWorker:
         self._inbox.append(_message(kind, body, raw))
         self._waiter.set_alarm(self._run_host, 0.0)
 
+    def take_reply(self, timeout_ms: float) -> bytes | None:
+        """Its replies all come through `poll`."""
+        return None
+
     def ask_to_close(self) -> None:
         self._inbox.clear()
 

@@ -162,16 +162,19 @@ class EnvManager:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         if herd.fatal and not herd.events:
             raise EnvExitedError(herd.fatal)
-        herd.waiter.wait(0.0)
-        while not herd.events and not herd.waiter.woken:
-            if timeout is None and all(slot.unanswered or slot.retired for slot in self._slots):
+        while True:
+            is_stuck = timeout is None and all(s.unanswered or s.retired for s in self._slots)
+            has_news = herd.events or herd.waiter.woken
+            remaining = 0.0 if has_news or is_stuck else deadline - time.monotonic()
+            herd.waiter.wait(remaining)
+            if herd.events or herd.waiter.woken or (remaining <= 0 and not is_stuck):
+                break
+            # One may just have died, with its event still to come.
+            if is_stuck and all(slot.unanswered or slot.retired for slot in self._slots):
                 raise UsageError(
                     "poll() would wait forever: every simulator is waiting for actions. Answer "
                     "each STEP event with act(), even one with no deciding agents."
                 )
-            if (remaining := deadline - time.monotonic()) <= 0:
-                break
-            herd.waiter.wait(remaining)
         herd.waiter.woken = False
         herd.post.deliver()
         events, herd.events = herd.events, []

@@ -6,7 +6,7 @@ import math
 import socket
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from simherd.herd.channel import Channel, Kind, Message
 from simherd.herd.source import HostStatus
@@ -33,7 +33,6 @@ class Owner:
         self.status = HostStatus()
         self._channel = Channel(sock)
         self._last_sent = time.monotonic()
-        self._blocks = False
         self.waiter.watch(sock, self._on_ready)
 
     def send(self, kind: Kind, body: object = None, raw: Sequence[bytes] = ()) -> None:
@@ -71,21 +70,20 @@ class Owner:
                     return message
             self.wait()
 
-    def next_message(self) -> Message:
-        """For a host with nothing else to wait for. From here on, the socket blocks."""
-        channel = self._channel
-        try:
-            if not self._blocks:
-                self._blocks = True
-                channel.socket.setblocking(True)
-                channel.flush()
-            message = self.inbox.popleft() if self.inbox else channel.receive()
-        except (EOFError, OSError):
-            raise OwnerGone from None
-        assert message
-        if message.kind == Kind.CLOSE:
+    def next_message(self, answer: Callable[[bytes], bytes] | None = None) -> Message:
+        """With `answer`, plain requests are served meanwhile, by the shortest way."""
+        while not self.inbox:
+            if answer:
+                try:
+                    self._channel.answer_requests(answer)
+                except ConnectionError:
+                    raise OwnerGone from None
+                self._on_ready()
+            if not self.inbox:
+                self.wait()
+        if self.dismissed:
             raise Dismissed
-        return message
+        return self.inbox.popleft()
 
     def _on_ready(self) -> None:
         channel = self._channel
@@ -93,8 +91,10 @@ class Owner:
             if channel.unsent:
                 channel.flush()
                 self.waiter.watch(channel.socket, self._on_ready, write=bool(channel.unsent))
-            if message := channel.receive():
+            while message := channel.receive():
                 self.dismissed |= message.kind == Kind.CLOSE
                 self.inbox.append(message)
+                if not channel.has_read_ahead:
+                    break
         except (EOFError, OSError):
             raise OwnerGone from None

@@ -69,6 +69,8 @@ class Slot:
         self.started_by_user = launch.plan.started_by_user
         self.worker: WorkerProcess | InProcessWorker | None = None
         self.unanswered: Event | None = None
+        self.requested: Event | None = None
+        """The event whose request is on its way."""
         self.retired = False
         self.holds_first_reset = False
         self.is_held = False
@@ -133,7 +135,8 @@ class Slot:
     def request(self, event: Event, data: bytes, phase: Phase, doing: str) -> None:
         if event is self.unanswered:
             assert self.worker
-            self.unanswered, self._phase, self._doing = None, phase, doing
+            self.unanswered, self.requested = None, event
+            self._phase, self._doing = phase, doing
             self.worker.send(Kind.REQUEST, None, (data,))
 
     def relaunch(self, seed: int) -> None:
@@ -174,7 +177,7 @@ class Slot:
             if kind == Kind.STEP:
                 self._on_step(body[0], body[1], raw)
             elif kind == Kind.REPLY:
-                self._has_stepped = True
+                self._has_stepped, self.requested = True, None
                 self.unanswered = Event(EventKind.STEP, self.id, self._generation, {}, reply=raw)
                 self._herd.events.append(self.unanswered)
             elif kind == Kind.PART_FAILED:
@@ -243,7 +246,7 @@ class Slot:
     def _fail(self, failure: Failure) -> None:
         if self._failure:
             return
-        self._failure, self.unanswered = failure, None
+        self._failure, self.unanswered, self.requested = failure, None, None
         if read_exit_status(failure.evidence.returncode).name in _JOB_SIGNALS:
             # A scheduler signals all of a job's processes. If ours is on its way too, the
             # caller closes the herd, and this was no failure.

@@ -84,6 +84,23 @@ class WorkerProcess:
             if self._channel.unsent:
                 self._waiter.watch(self._channel.socket, self._on_ready, write=True)
 
+    def take_reply(self, timeout_ms: float) -> bytes | None:
+        """Past the common wait, for the usual case. Whatever else has come takes the usual way."""
+        channel = self._channel
+        if channel is None or self._transport_error or not self._listening:
+            return None
+        try:
+            reply = channel.take_reply(timeout_ms)
+        except OSError as error:
+            self._note_transport_error(error)
+            return None
+        if reply is not None:
+            self._owes_message = False
+            self._waiter.clear_alarm(self._on_silence)
+        elif channel.has_read_ahead:
+            self._on_ready()
+        return reply
+
     def ask_to_close(self) -> None:
         if self._channel is None:
             self._child.terminate()
@@ -116,7 +133,7 @@ class WorkerProcess:
         self._waiter.watch(self._channel.socket, self._on_ready)
         self.send(Kind.START, self._launch)
 
-    def _on_ready(self) -> None:
+    def _on_ready(self, to_the_end: bool = False) -> None:
         channel = self._channel
         assert channel
         if channel.unsent:
@@ -125,7 +142,6 @@ class WorkerProcess:
             except OSError as error:
                 self._note_transport_error(error)
             self._waiter.watch(channel.socket, self._on_ready, write=bool(channel.unsent))
-        self._expect_message()  # Even part of a message shows that it is alive.
         while self._listening:
             try:
                 message = channel.receive()
@@ -134,6 +150,7 @@ class WorkerProcess:
                 self._waiter.forget(channel.socket)
                 return
             if message is None:
+                self._expect_message()  # Even part of a message shows that it is alive.
                 return
             self._patience = self._launch.timeout + _HEARTBEAT_SLACK_S
             if message.kind in _AWAITING_OWNER:
@@ -144,6 +161,8 @@ class WorkerProcess:
             if message.kind == Kind.STATUS:
                 self.status = message.body
             self._on_message(message)
+            if not (channel.has_read_ahead or to_the_end):
+                return
 
     def _expect_message(self) -> None:
         """A worker that waits for its owner may pass on a notice, yet has no deadline."""
@@ -165,7 +184,7 @@ class WorkerProcess:
 
     def _on_exit(self) -> None:
         if self._channel:
-            self._on_ready()  # Its last messages may explain.
+            self._on_ready(to_the_end=True)  # Its last messages may explain.
         self._fail("exit", self._memory.facts())
 
     def _on_disconnect(self) -> None:

@@ -12,6 +12,7 @@ if sys.platform == "win32":
         raise_descriptor_limit,
         request_stack_dump,
         ward,
+        yield_to_owner,
     )
 else:
     from simherd.herd.system.posix import (
@@ -23,6 +24,7 @@ else:
         raise_descriptor_limit,
         request_stack_dump,
         ward,
+        yield_to_owner,
     )
 
 __all__ = [
@@ -34,4 +36,5 @@ __all__ = [
     "raise_descriptor_limit",
     "request_stack_dump",
     "ward",
+    "yield_to_owner",
 ]

@@ -129,6 +129,14 @@ def request_stack_dump(pid: int) -> None:
         os.kill(pid, signal.SIGURG)
 
 
+def yield_to_owner() -> None:
+    """Waking this process no longer preempts its owner, which may have others still to wake."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def raise_descriptor_limit(needed: int) -> int:
     """Raises the soft limit to `needed` as far as allowed, and returns the limit now in force."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

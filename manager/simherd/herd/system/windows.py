@@ -152,6 +152,10 @@ def request_stack_dump(pid: int) -> None:
     """Windows has no signal to ask with."""
 
 
+def yield_to_owner() -> None:
+    """Only Linux has a scheduling class for this."""
+
+
 def raise_descriptor_limit(needed: int) -> int:
     return needed  # Sockets and pipes are handles, which have no such limit.
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from simherd.diagnosis.evidence import Finding
+
+_STEP_RESULT = "(observation, reward, terminated, truncated, info)"
 
 
 def require_spaces(env: Any) -> None:
@@ -25,8 +29,9 @@ def reset(env: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     try:
         result = env.reset(**arguments)
     except (TypeError, ValueError) as error:
-        _blame_old_api(env, "reset", error)
-        raise
+        if (blamed := _blame(env, "reset", error)) is error:
+            raise
+        raise blamed from error
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise Finding(
             "old-gym-api",
@@ -37,38 +42,40 @@ def reset(env: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 
 def step(env: Any, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    result = None
     try:
         result = env.step(action)
-    except ValueError as error:
-        _blame_old_api(env, "step", error)
-        raise
-    if not isinstance(result, tuple | list) or len(result) != 5:
-        raise Finding(
+        observation, reward, terminated, truncated, info = result
+    except (TypeError, ValueError) as error:
+        if (blamed := blame_for_step(env, result, error)) is error:
+            raise
+        raise blamed from error
+    return observation, np.asarray(reward, float).item(), bool(terminated), bool(truncated), info
+
+
+def blame_for_step(env: Any, result: Any, error: BaseException) -> BaseException:
+    """For an error from `step`, or from taking its `result` apart."""
+    if result is not None and not (isinstance(result, tuple | list) and len(result) == 5):
+        return Finding(
             "old-gym-api",
-            f"{_name(env)}.step() returned {_shape_of(result)}; it must return "
-            "(observation, reward, terminated, truncated, info).",
+            f"{_name(env)}.step() returned {_shape_of(result)}; it must return {_STEP_RESULT}.",
         )
-    observation, reward, terminated, truncated, info = result
-    reward = float(reward.item() if hasattr(reward, "item") else reward)
-    return observation, reward, bool(terminated), bool(truncated), info
+    return _blame(env, "step", error)
 
 
-def _blame_old_api(env: Any, method: str, error: Exception) -> None:
+def _blame(env: Any, method: str, error: BaseException) -> BaseException:
     """Behind a wrapper, the old API shows only as the wrapper's error."""
-    text, frames = str(error), error.__traceback__
-    while frames and frames.tb_next:
-        frames = frames.tb_next
-    assert frames
-    raised_in = frames.tb_frame
+    if not isinstance(error, TypeError | ValueError):
+        return error
+    *_, (raised_in, _) = traceback.walk_tb(error.__traceback__)
     in_wrapper = isinstance(raised_in.f_locals.get("self"), gymnasium.Wrapper)
-    if "reset() got an unexpected keyword argument" in text:
+    if "reset() got an unexpected keyword argument" in str(error):
         must = "take `seed` and `options`, and return (observation, info)"
-    elif in_wrapper and raised_in.f_code.co_name == method and "values to unpack" in text:
-        returned = "(observation, reward, terminated, truncated, info)"
-        must = f"return {'(observation, info)' if method == 'reset' else returned}"
+    elif in_wrapper and raised_in.f_code.co_name == method and "values to unpack" in str(error):
+        must = f"return {'(observation, info)' if method == 'reset' else _STEP_RESULT}"
     else:
-        return
-    raise Finding("old-gym-api", f"{_name(env)}.{method}() must {must}: {text}.") from error
+        return error
+    return Finding("old-gym-api", f"{_name(env)}.{method}() must {must}: {error}.")
 
 
 def _name(env: Any) -> str:

@@ -10,6 +10,7 @@ from mlagents_envs.base_env import BaseEnv, BehaviorSpec
 
 from simherd.cause import Phase
 from simherd.diagnosis.evidence import Finding
+from simherd.herd import system
 from simherd.herd.channel import Kind, Message
 from simherd.herd.owner import Owner
 from simherd.herd.source import Failure, Launch, Sender
@@ -45,10 +46,16 @@ class PythonHost:
     def run(self, launch: Launch) -> Failure:
         owner = self._owner
         assert isinstance(owner, Owner)
-        owner.inbox.appendleft(Message(Kind.START, launch, memoryview(b"")))
-        failure = None
+        failure = self.handle(Message(Kind.START, launch, memoryview(b"")))
+        if self._server:
+            system.yield_to_owner()
         while failure is None:
-            failure = self.handle(owner.next_message())
+            try:
+                failure = self.handle(
+                    owner.next_message(self._server.serve if self._server else None)
+                )
+            except (EnvFailed, Finding) as error:
+                failure = _failure(error, "step")
         return failure
 
     def handle(self, message: Message) -> Failure | None:
@@ -57,7 +64,11 @@ class PythonHost:
             if kind == Kind.START:
                 self._start(body)
             elif self._server:
-                reply = self._server.serve(raw) if kind == Kind.REQUEST else self._server.describe()
+                reply = (
+                    self._server.serve(bytes(raw))
+                    if kind == Kind.REQUEST
+                    else self._server.describe()
+                )
                 self._owner.send(Kind.REPLY, None, (reply,))
             elif kind == Kind.RESET:
                 assert self._agents
@@ -65,10 +76,8 @@ class PythonHost:
             else:
                 assert self._agents
                 self._send_step(self._agents.step(agent_codec.read_actions(body[0], raw)), body[1])
-        except EnvFailed as failed:
-            return Failure(failed.evidence)
-        except ENV_ERRORS as error:
-            return Failure(evidence_of(error, _PHASES.get(kind, "step")))
+        except (EnvFailed, *ENV_ERRORS) as error:
+            return _failure(error, _PHASES.get(kind, "step"))
         return None
 
     def close(self) -> None:
@@ -116,3 +125,7 @@ class PythonHost:
             self._announced.update(new_specs)
         header, raw = agent_codec.write_step(entries, new_specs)
         self._owner.send(Kind.STEP, (header, []), raw)
+
+
+def _failure(error: BaseException, phase: Phase) -> Failure:
+    return Failure(error.evidence if isinstance(error, EnvFailed) else evidence_of(error, phase))

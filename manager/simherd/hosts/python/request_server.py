@@ -6,13 +6,20 @@ import builtins
 import contextlib
 import pickle
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from simherd.diagnosis.evidence import Finding
 from simherd.hosts.python import gym_api, requests
 from simherd.hosts.python.group import ENV_ERRORS, EnvGroup, users_traceback
 from simherd.hosts.python.pickling import Unpicklable, pickle_anything
 from simherd.hosts.python.requests import Description, ObservationPacker
+from simherd.hosts.python.shared_frames import Invitation
+
+_ACT, _RESET, _SKIP = range(3)
+_MOST_KNOWN_STEPS = 256
+_Step: TypeAlias = tuple[list[tuple[int, int, Any, ObservationPacker]], bool]
 
 
 class RequestServer:
@@ -21,45 +28,71 @@ class RequestServer:
     def __init__(self, group: EnvGroup) -> None:
         self._group = group
         self._packers = [ObservationPacker(env.observation_space) for env in group.envs]
+        self._known_steps: dict[bytes, _Step] = {}
 
     def describe(self) -> bytes:
         return self._encode([*map(_description, self._group.envs)], "the environment's spaces")
 
-    def serve(self, request: memoryview) -> bytes:
-        kind, *arguments = pickle.loads(request)
-        if kind == requests.STEP:
-            return self._encode(self._step(*arguments), "the result of step()")
-        if kind == requests.RESET:
-            return self._encode(self._reset(*arguments), "the result of reset()")
-        return self._encode(self._apply(*arguments), "the result")
+    def serve(self, request: bytes) -> bytes:
+        """A step is written out here, with as few calls as can be; `Channel` says why."""
+        step = self._known_steps.get(request)
+        if step is None:
+            kind, *arguments = pickle.loads(request)
+            if kind != requests.STEP:
+                serve = self._reset if kind == requests.RESET else self._apply
+                return self._encode(serve(*arguments))
+            step = self._read_step(request, *arguments)
 
-    def _step(self, actions: Any, instead: Mapping[int, bool], same_step: bool) -> list[Any]:
-        """`instead` has those that take no action: True to reset them, False to skip them."""
-        results: list[Any] = []
-        for index, action in enumerate(requests.unpack_actions(actions)):
-            env, pack, final = self._group.envs[index], self._packers[index].pack, None
-            is_resetting = index in instead
+        orders, same_step = step
+        envs, results = self._group.envs, []
+        for index, order, action, packer in orders:
+            env, final, result, done = envs[index], None, None, None
             try:
-                if not is_resetting:
-                    observation, reward, terminated, truncated, info = gym_api.step(env, action)
+                if order == _ACT:
+                    result = env.step(action)
+                    observation, reward, terminated, truncated, info = result
+                    reward, terminated, truncated = float(reward), bool(terminated), bool(truncated)
                     if same_step and (terminated or truncated):
-                        # Pickled now: the reset may reuse the same array.
-                        final = self._encode((observation, info), "the result of step()")
-                        is_resetting = True
-                elif instead[index]:
-                    reward, terminated, truncated = 0.0, False, False
+                        final = self._encode((observation, info))  # The reset may reuse them.
+                        order = _RESET
                 else:
-                    results.append(None)
-                    continue
-                if is_resetting:
+                    reward, terminated, truncated = 0.0, False, False
+                if order == _RESET:
                     observation, info = gym_api.reset(env, {})
-                results.append((pack(observation), reward, terminated, truncated, info, final))
+                if order != _SKIP:
+                    done = (packer.pack(observation), reward, terminated, truncated, info, final)
             except ENV_ERRORS as error:
-                self._group.replace(index, error, "reset" if is_resetting else "step")
-                results.append(None)
-        return results
+                if order == _ACT:
+                    self._group.replace(index, gym_api.blame_for_step(env, result, error), "step")
+                else:
+                    self._group.replace(index, error, "reset")
+            results.append(done)
+        try:
+            return pickle.dumps(results)
+        except Exception:  # Such as a class from the user's script, which has no name here.
+            return self._encode(results)
 
-    def _reset(self, arguments: Mapping[int, Mapping[str, Any]]) -> list[Any]:
+    def _read_step(
+        self, request: bytes, packed: Any, instead: Mapping[int, bool], same_step: bool
+    ) -> _Step:
+        """`instead` has those that take no action: True to reset them, False to skip them."""
+        actions = requests.unpack_actions(packed)
+        orders = [
+            (index, (_RESET if instead[index] else _SKIP) if index in instead else _ACT, *rest)
+            for index, rest in enumerate(zip(actions, self._packers, strict=True))
+        ]
+        # With discrete actions the same few requests recur, and nothing can change a scalar.
+        is_discrete = all(isinstance(action, np.integer) for _, _, action, _ in orders)
+        if is_discrete and len(self._known_steps) < _MOST_KNOWN_STEPS:
+            self._known_steps[request] = (orders, same_step)
+        return orders, same_step
+
+    def _reset(
+        self, arguments: Mapping[int, Mapping[str, Any]], shared: Invitation | None
+    ) -> list[Any]:
+        for index, packer in enumerate(self._packers):
+            if shared:
+                packer.share(shared, index)
         results: list[Any] = [None] * len(self._packers)
         for index, given in arguments.items():
             try:
@@ -83,7 +116,7 @@ class RequestServer:
         return results
 
     @staticmethod
-    def _encode(value: object, name: str) -> bytes:
+    def _encode(value: object, name: str = "its result") -> bytes:
         try:
             return requests.dumps(value, name)
         except Unpicklable as error:

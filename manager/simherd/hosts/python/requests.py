@@ -6,6 +6,7 @@ arrays travel as bytes, since pickling one takes longer than a cheap environment
 
 from __future__ import annotations
 
+import math
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,9 +19,12 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from simherd.diagnosis.evidence import Finding
 from simherd.hosts.python.pickling import pickle_anything
+from simherd.hosts.python.shared_frames import Invitation, open_frames
+from simherd.specs import Array
 
 STEP, RESET, APPLY = range(3)
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_SCALARS = {char: np.dtype(char).type for char in "?bBhHiIlLqQefd"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ def dumps(value: object, name: str) -> bytes:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except Exception:
         return pickle_anything(value, name)
-    return pickle_anything(value, name) if b"__main__" in data[:4096] else data
+    return pickle_anything(value, name) if b"__main__" in data else data
 
 
 class ObservationPacker:
@@ -48,11 +52,24 @@ class ObservationPacker:
         self._is_array = type(space) in ARRAY_SPACES
         self._shape: tuple[int, ...] = space.shape or ()
         self._dtype: Any = space.dtype
+        self.size = math.prod(self._shape) * np.dtype(space.dtype).itemsize if self._is_array else 0
+        self._places: list[Array] = []
+        self._place = 0
+
+    def share(self, invitation: Invitation, index: int) -> None:
+        if (
+            not self._places
+            and (frames := open_frames(invitation, self._shape, self._dtype)) is not None
+        ):
+            self._places = list(frames[index])
 
     def pack(self, observation: Any) -> Any:
+        """Bytes, a place in shared memory, or for other spaces the observation itself."""
         if not self._is_array:
             return observation
-        values = np.asarray(observation, self._dtype)
+        values = observation
+        if type(values) is not np.ndarray or values.dtype is not self._dtype:
+            values = np.asarray(observation, self._dtype)
         if values.shape != self._shape:
             raise Finding(
                 "obs-size",
@@ -60,7 +77,11 @@ class ObservationPacker:
                 f"observation_space declares {self._shape}.",
                 "Make observation_space describe what reset() and step() return.",
             )
-        return values.tobytes()
+        if not self._places:
+            return values.tobytes()
+        self._place = place = 1 - self._place
+        self._places[place][...] = values
+        return place
 
     def unpack(self, packed: Any) -> Any:
         if not self._is_array:
@@ -76,17 +97,28 @@ class ObservationPacker:
         return concatenate(self._space, self.unpack(list(packed)), empty)
 
 
-def pack_actions(actions: Any) -> Any:
-    if type(actions) is np.ndarray and not actions.dtype.hasobject:
-        return actions.dtype.str, actions.shape, actions.tobytes()
-    return list(actions)
+def split_actions(actions: Any, ranges: Sequence[range]) -> list[Any]:
+    """One piece for each worker. Every action keeps its type, as with `SyncVectorEnv`."""
+    if (
+        type(actions) is not np.ndarray
+        or actions.dtype.char not in _SCALARS
+        or not actions.dtype.isnative
+    ):
+        return [list(actions[envs.start : envs.stop]) for envs in ranges]
+    char, shape = actions.dtype.char, actions.shape[1:]
+    if not shape:
+        values = actions.tolist()
+        return [(char, None, values[envs.start : envs.stop]) for envs in ranges]
+    return [
+        (char, (len(envs), *shape), actions[envs.start : envs.stop].tobytes()) for envs in ranges
+    ]
 
 
 def unpack_actions(packed: Any) -> Any:
-    if type(packed) is tuple:
-        dtype, shape, data = packed
-        return np.ndarray(shape, dtype, bytearray(data))
-    return packed
+    if type(packed) is not tuple:
+        return packed
+    char, shape, data = packed
+    return np.ndarray(shape, char, bytearray(data)) if shape else map(_SCALARS[char], data)
 
 
 # What `APPLY` runs. They live here so that a worker imports no adapter, and so no torch.
