@@ -1,3 +1,4 @@
+import compileall
 import os
 from pathlib import Path
 
@@ -15,6 +16,13 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # The tests start hundreds of interpreters, which must not each compile the source.
+    if not hasattr(config, "workerinput"):
+        for package in ("manager", "unity_stub"):
+            compileall.compile_dir(config.rootpath / package, quiet=1)
 
 
 def _folder_from(variable, holds):

@@ -291,7 +291,7 @@ CATALOGUE: tuple[KnownCause, ...] = (
     ),
     KnownCause(
         "shm-small",
-        "/dev/shm filled up, and a write to shared memory faulted. simherd itself puts nothing there.",
+        "/dev/shm filled up, and a write to shared memory faulted. simherd puts nothing there.",
         "Give the container more shared memory: docker run --shm-size=2g.",
         Restart.USELESS,
         (
