@@ -10,7 +10,6 @@ from simherd.errors import SettingsError, SimherdError
 DONE = 0
 FAILED = 1
 BAD_SETTINGS = 2
-INTERRUPTED = 128 + signal.SIGINT
 
 _log = logging.getLogger(__name__)
 

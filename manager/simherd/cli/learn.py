@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import logging
 import signal
+import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from simherd.cli import exit_codes, signals
@@ -17,6 +20,8 @@ from simherd.settings.flags import add_flags, settings_from_flags
 from simherd.training.ending import explain
 from simherd.training.stop import StopRequest
 
+_DESCRIPTOR_FOLDERS = (Path("/dev/fd"), Path("/proc/self/fd"))
+_MORE_THAN_ANY_CONFIG = 16 << 20
 _log = logging.getLogger(__name__)
 
 
@@ -45,7 +50,8 @@ def run(args: argparse.Namespace) -> int:
         )
     ward = Ward.from_environment()
     if not ward.is_guarded and not is_unguarded:
-        return Guardian(args.argv, args.auto_resume).run()
+        with _with_config_handed_on(args.argv, args.config) as argv:
+            return Guardian(argv, args.auto_resume).run()
 
     stop = StopRequest()
     signals.handle_stop_signals(lambda number: stop.request(signal.Signals(number).name))
@@ -63,6 +69,22 @@ def run(args: argparse.Namespace) -> int:
     ward.note_end(code, cause)
     signals.ignore_stop_signals()
     return code
+
+
+@contextlib.contextmanager
+def _with_config_handed_on(argv: list[str], config: Path | None) -> Iterator[list[str]]:
+    """`learn <(make-config)` names a descriptor that only the guardian has. It makes a copy."""
+    if not config or config.parent not in _DESCRIPTOR_FOLDERS or not config.exists():
+        yield argv
+        return
+    with tempfile.TemporaryDirectory(prefix="simherd-") as folder:
+        copy = Path(folder, "piped-config.yaml")
+        try:
+            with config.open("rb") as pipe:
+                copy.write_bytes(pipe.read(_MORE_THAN_ANY_CONFIG))
+        except OSError as error:
+            raise SettingsError(f"Cannot read the config {config}: {error.strerror}.") from error
+        yield [str(copy) if Path(word) == config else word for word in argv]
 
 
 def _train(args: argparse.Namespace, stop: StopRequest, ward: Ward) -> int:

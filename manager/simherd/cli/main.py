@@ -2,28 +2,38 @@
 
 from __future__ import annotations
 
-import argparse
 import os
 import sys
 from collections.abc import Sequence
 
-from simherd.cli import check, doctor, learn
-from simherd.cli.exit_codes import FAILED, INTERRUPTED, report
-from simherd.errors import SimherdError
-from simherd.reporting.console import log_to_console
-from simherd.version import __version__
-
-_COMMANDS = {"learn": learn, "check": check, "doctor": doctor}
+_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else list(argv)
+    _fill_closed_streams()
+    try:
+        return _run(sys.argv[1:] if argv is None else list(argv))
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _run(argv: list[str]) -> int:
+    # Only here, so that a Ctrl-C during these imports prints no traceback.
+    import argparse
+
+    from simherd.cli import check, doctor, learn
+    from simherd.cli.exit_codes import FAILED, report
+    from simherd.errors import SimherdError
+    from simherd.reporting.console import log_to_console
+    from simherd.version import __version__
+
+    modules = {"learn": learn, "check": check, "doctor": doctor}
     parser = argparse.ArgumentParser(
         prog="simherd", description="Train Unity ML-Agents projects on a herd of simulators."
     )
     parser.add_argument("--version", action="version", version=f"simherd {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for name, module in modules.items():
         purpose = (module.__doc__ or "").partition("\n")[0]
         module.add_arguments(commands.add_parser(name, help=purpose, description=purpose))
     args = parser.parse_args(argv)
@@ -31,13 +41,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     log_to_console(debug=bool(getattr(args, "debug", False)))
     try:
-        code = int(_COMMANDS[args.command].run(args))
+        code = int(modules[args.command].run(args))
         sys.stdout.flush()
     except SimherdError as error:
         return report(error)
-    except KeyboardInterrupt:
-        return INTERRUPTED
     except BrokenPipeError:  # As in `simherd check config.yaml | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
     return code
+
+
+def _fill_closed_streams() -> None:
+    """After `>&-`, the next file opened would get that descriptor, and with it stray output."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, os.O_RDWR)  # The lowest free one: the stream's own.
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, mode, encoding="utf-8", closefd=False))
