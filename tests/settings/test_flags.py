@@ -70,6 +70,8 @@ def test_deterministic_reaches_listed_and_unlisted_behaviors(write):
         ("", "--resume --initialize-from a", {"resume"}, "--initialize-from: is ignored"),
         ("resume: true", "--initialize-from a", {"initialize_from"}, "resume: is ignored"),
         ("initialize_from: a", "--resume", {"resume"}, "initialize_from: is ignored"),
+        ("initialize_from: a", "--inference", set(), "plays this run's own weights"),
+        ("", "--inference --initialize-from a", {"initialize_from"}, None),
         ("resume: true, initialize_from: a", "", {"resume"}, "initialize_from: is ignored"),
         ("", "--resume-if-exists --initialize-from a", {"if_exists", "initialize_from"}, None),
         ("resume: true", "--resume-if-exists", {"if_exists"}, None),

@@ -44,6 +44,10 @@ def settle_start(
             warn("initialize_from", "is ignored, because the run is resumed")
             initialize_from = None
 
+    if is_flag("inference") and initialize_from is not None and not is_flag("initialize_from"):
+        warn("initialize_from", "is ignored: --inference plays this run's own weights")
+        initialize_from = None
+
     if force and (resume or if_exists):
         warn("force", "is ignored: an existing run is resumed, and nothing is replaced")
         # A saved file with both reads as in mlagents-learn, where resume wins too.
