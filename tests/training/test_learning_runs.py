@@ -75,6 +75,7 @@ def test_a_diverged_policy_never_replaces_good_weights(project, monkeypatch):
         weights = project.checkpoint(file=path.name)["weights"]
         assert all(tensor.isfinite().all() for tensor in weights.values())
     assert project.checkpoint()["updates"] >= 2
+    assert (project.run / "3DBall.onnx").exists()
 
 
 def test_a_broken_exporter_is_found_before_the_first_step(project, monkeypatch):

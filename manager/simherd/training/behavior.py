@@ -145,10 +145,10 @@ class BehaviorTrainer:
         if not self._writer or self.step == self._final_step:
             return
         self._require_sound()
-        rewards = self._latest_rewards
+        rewards, self._last_sound = self._latest_rewards, self._checkpoint()
         with self._run.timers.timing("saving"):
             model = self._writer.write_numbered(
-                self._checkpoint(),
+                self._last_sound,
                 self._export,
                 float(np.mean(rewards)) if rewards else None,
                 final,
@@ -159,15 +159,16 @@ class BehaviorTrainer:
     def save_by_the_clock(self) -> None:
         if self._writer and self.step and self.step != self._saved_step:
             self._require_sound()
+            self._last_sound = self._checkpoint()
             with self._run.timers.timing("saving"):
-                self._writer.write_latest(self._checkpoint())
+                self._writer.write_latest(self._last_sound)
             self._saved_step = self.step
 
     def save_after_failure(self) -> None:
         """The failure may have struck in the middle of an update, or have spoiled the weights."""
         if not self.learner.is_sound():
             self._load(self._last_sound)
-        if self.step and self.step >= (self._saved_step or 0):
+        if self.step:
             self.save(final=True)
 
     def _update(self) -> None:
