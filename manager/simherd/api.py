@@ -23,6 +23,7 @@ from simherd.unity.preflight import resolve_command
 
 if TYPE_CHECKING:
     from simherd.settings import RunSettings
+    from simherd.training.run import Run
 
 _log = logging.getLogger(__name__)
 
@@ -88,6 +89,7 @@ class _Training:
         self._on_first_step = on_first_step
         self._status = None if folder.read_only else TrainingStatus(folder.log_dir)
         self._phase: Phase = "launch"
+        self._run: Run | None = None
 
     def run(self) -> RunResult:
         status, path = self._status, self._folder.path
@@ -98,11 +100,14 @@ class _Training:
             if self._stop.error:  # From a thread, during the last save.
                 raise self._stop.error
         except (SettingsError, SideChannelError) as error:
+            self._withdraw_settings()
             if status:
                 status.record_end(f"refused: {error}")
             raise
         except Exception as error:
             cause = ending.explain(error, self._phase, path)
+            if cause.code == "resume-mismatch":
+                self._withdraw_settings()
             if not status:
                 raise RunError(cause) from error
             ending.record_failure(path, cause)
@@ -132,9 +137,13 @@ class _Training:
             context = RunContext(
                 settings, seed, folder, status, device, Threads(), timers, self._stop
             )
-            run = Run(context, LocalCollector(herd, stats), self._note_first_step)
+            run = self._run = Run(context, LocalCollector(herd, stats), self._note_first_step)
             run.train()
         return {name: trainer.step for name, trainer in run.trainers.items()}
+
+    def _withdraw_settings(self) -> None:
+        if not (self._run and self._run.has_collected):
+            self._folder.restore_configuration()
 
     def _note_first_step(self) -> None:
         self._phase = "step"

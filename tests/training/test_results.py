@@ -9,6 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from simherd.api import train
 from simherd.errors import RunError, SettingsError
+from simherd.reporting.stats import StatsBook, Summary
+from simherd.reporting.tensorboard import TensorBoardWriter
 from simherd.training.results import file_name, open_run_folder
 from tests.support import free_ports, stub_reports
 from tests.training.runs import same_weights, settings_of, snapshot
@@ -129,3 +131,25 @@ def test_no_behavior_name_leaves_its_own_folder(tmp_path, name):
     folder = (tmp_path / file_name(name)).resolve()
     assert folder.parent == tmp_path
     assert folder.name != "run_logs"
+
+
+def test_a_run_whose_behavior_name_starts_with_a_dot_is_in_use(project):
+    (project.run / ".agent").mkdir(parents=True)
+    (project.run / ".agent" / "checkpoint.pt").touch()
+    with pytest.raises(SettingsError, match="is in use"):
+        project.train()
+
+
+@pytest.mark.parametrize("flags", [[], ["--resume"], ["--inference"]])
+def test_a_folder_that_cannot_exist_is_bad_settings(project, flags):
+    project.results.mkdir()
+    with pytest.raises(SettingsError, match="--results-dir"):
+        project.train("--run-id", "a" * 300, *flags)
+
+
+def test_a_huge_stat_does_not_end_the_run(tmp_path):
+    book, writer = StatsBook(), TensorBoardWriter(tmp_path, 0, "")
+    book.add("Distance", np.finfo(np.float32).max, "histogram")
+    writer.write(Summary("Agent", 10, 1.0, True, book.take()))
+    writer.close()
+    assert EventAccumulator(str(tmp_path)).Reload().Tags()["histograms"] == ["Distance_hist"]

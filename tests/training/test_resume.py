@@ -82,10 +82,12 @@ def test_resume_step_goes_back_and_keeps_what_came_later(trained, said):
 )
 def test_weights_that_no_longer_fit_are_refused(trained, network, stub, change):
     before = snapshot(trained.run / "3DBall")
+    configuration = (trained.run / "configuration.yaml").read_text()
     trained.configure(network_settings=network)
     with pytest.raises(RunError, match=change) as raised:
         trained.train("--resume", stub=stub)
     assert raised.value.cause.code == "resume-mismatch"
+    assert (trained.run / "configuration.yaml").read_text() == configuration
     assert snapshot(trained.run / "3DBall") == before
 
 

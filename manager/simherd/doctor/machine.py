@@ -58,7 +58,10 @@ def _check_descriptors(workers: int) -> Check:
 
 
 def _check_disk(results: Path) -> Check:
-    folder = next(place for place in (results, *results.absolute().parents) if place.exists())
+    # Path.exists raises inside a folder that may not be entered.
+    folder = next(
+        place for place in (results, *results.absolute().parents) if os.path.exists(place)
+    )
     free = shutil.disk_usage(folder).free
     detail, data = f"{describe_bytes(free)} free for {results}", {"free_bytes": free}
     fix = "Choose another --results-dir."

@@ -11,6 +11,9 @@ from torch.utils.tensorboard import SummaryWriter
 
 from simherd.reporting.stats import Summary
 
+_WIDEST_BIN = 1e19
+"""The writer's bins end below 1e20, and it raises if no value falls into one."""
+
 
 class TensorBoardWriter:
     """Creates nothing until the first summary, so that a failed start leaves nothing behind."""
@@ -26,7 +29,7 @@ class TensorBoardWriter:
         for tag, stat in summary.stats.items():
             writer.add_scalar(tag, stat.value, summary.step)
             if stat.aggregation == "histogram":
-                finite = stat.values[np.isfinite(stat.values)]
+                finite = stat.values[np.isfinite(stat.values)].clip(-_WIDEST_BIN, _WIDEST_BIN)
                 if finite.size:
                     writer.add_histogram(f"{tag}_hist", finite, summary.step)
         writer.flush()

@@ -76,7 +76,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if "Policy" in keys:
         raise SettingsError(
             f"{path} was written by mlagents-learn, and reading its checkpoints is not yet "
-            "supported. The run is untouched; choose another --run-id."
+            "supported. They are untouched; choose another --run-id."
         )
     version = keys.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:

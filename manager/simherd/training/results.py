@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
 import logging
 import re
@@ -26,12 +27,16 @@ LOG_FOLDER = "run_logs"
 _UNSAFE_IN_NAMES = re.compile(
     r'[\x00-\x1f/\\:*?"<>|]|[. ]$' if sys.platform == "win32" else r"[\x00-\x1f/]|^\.(?=\.?$)"
 )
+_BAD_PLACE = (
+    *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EEXIST),
+    *(errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL, errno.EBUSY),
+)
 _log = logging.getLogger(__name__)
 
 
 def file_name(behavior: str) -> str:
     """A behavior's name comes from the simulator, and must not lead out of the run's folder."""
-    if behavior in ("", LOG_FOLDER):
+    if behavior in ("", LOG_FOLDER, CONFIGURATION_FILE):
         return f"{behavior}_"
     return _UNSAFE_IN_NAMES.sub(lambda match: f"%{ord(match.group()):02X}", behavior)
 
@@ -48,15 +53,38 @@ class RunFolder:
     """Whether behaviors continue from the checkpoints that they have here."""
     initialize_from: Path | None
     read_only: bool = False
+    earlier_configuration: Path | None = None
+    """Where the configuration.yaml that the checkpoints were trained with now is."""
 
     @property
     def log_dir(self) -> Path:
         return self.path / LOG_FOLDER
 
+    def restore_configuration(self) -> None:
+        """Settings that were refused must not stand as the run's own: they cannot resume it."""
+        if self.earlier_configuration:
+            with contextlib.suppress(OSError):
+                self.earlier_configuration.replace(self.path / CONFIGURATION_FILE)
+
 
 @contextlib.contextmanager
 def open_run_folder(settings: RunSettings, seed: int) -> Iterator[RunFolder]:
     """Refuses before it changes anything."""
+    with contextlib.ExitStack() as held:
+        try:
+            folder = _claim_run_folder(settings, seed, held)
+        except OSError as error:
+            if error.errno not in _BAD_PLACE:
+                raise
+            run = settings.checkpoint_settings
+            raise SettingsError(
+                f"Cannot use {Path(run.results_dir, run.run_id)} for the run: {error.strerror} "
+                f"({error.filename}). Choose another --results-dir or --run-id."
+            ) from error
+        yield folder
+
+
+def _claim_run_folder(settings: RunSettings, seed: int, held: contextlib.ExitStack) -> RunFolder:
     from simherd.settings import dump_yaml  # The guardian uses this module, without pydantic.
 
     run = settings.checkpoint_settings
@@ -66,8 +94,7 @@ def open_run_folder(settings: RunSettings, seed: int) -> Iterator[RunFolder]:
     if run.inference:
         if source is None:
             _require_checkpoints(path, "--inference plays a trained run", results)
-        yield RunFolder(path, resumes=source is None, initialize_from=source, read_only=True)
-        return
+        return RunFolder(path, resumes=source is None, initialize_from=source, read_only=True)
 
     must_resume = run.resume or settings.simherd.resume_step is not None
     if must_resume and _ended_before_first_checkpoint(path):
@@ -75,28 +102,22 @@ def open_run_folder(settings: RunSettings, seed: int) -> Iterator[RunFolder]:
     elif must_resume:
         _require_checkpoints(path, "--resume continues a run", results)
     resumes = must_resume or settings.simherd.resume_if_exists
-    with contextlib.ExitStack() as held:
-        try:
-            held.enter_context(_locked(path))
-            if _is_used(path) and not resumes:
-                if not run.force:
-                    raise SettingsError(
-                        f"The run id {run.run_id!r} is in use: {path} holds a run. Continue it "
-                        "with --resume, move it aside with --force, or choose another --run-id."
-                    )
-                if sys.platform == "win32":  # It cannot rename a folder with an open file.
-                    held.close()
-                moved = _move_aside(path)
-                source = moved if source and source.resolve() == path.resolve() else source
-                held.close()
-                held.enter_context(_locked(path))
-            _write_configuration(path, dump_yaml(settings.for_record(seed)).encode())
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+    held.enter_context(_locked(path))
+    if _is_used(path) and not resumes:
+        if not run.force:
             raise SettingsError(
-                f"Cannot write the run to {path}: {error.strerror} ({error.filename}). Choose "
-                "another --results-dir or --run-id."
-            ) from error
-        yield RunFolder(path, resumes, source)
+                f"The run id {run.run_id!r} is in use: {path} holds a run. Continue it "
+                "with --resume, move it aside with --force, or choose another --run-id."
+            )
+        if sys.platform == "win32":  # It cannot rename a folder with an open file.
+            held.close()
+        moved = _move_aside(path)
+        source = moved if source and source.resolve() == path.resolve() else source
+        held.close()
+        held.enter_context(_locked(path))
+    replaced = _write_configuration(path, dump_yaml(settings.for_record(seed)).encode())
+    was_trained = bool(behaviors_with_checkpoints(path))
+    return RunFolder(path, resumes, source, earlier_configuration=replaced if was_trained else None)
 
 
 def _run_to_initialize_from(
@@ -129,7 +150,9 @@ def _ended_before_first_checkpoint(path: Path) -> bool:
 def _is_used(path: Path) -> bool:
     """A start that failed has left only its logs and settings, and does not count."""
     leftovers = (LOG_FOLDER, CONFIGURATION_FILE)
-    return any(e.name not in leftovers and not e.name.startswith(".") for e in path.iterdir())
+    return bool(behaviors_with_checkpoints(path)) or any(
+        entry.name not in leftovers and not entry.name.startswith(".") for entry in path.iterdir()
+    )
 
 
 @contextlib.contextmanager
@@ -157,10 +180,12 @@ def _move_aside(path: Path) -> Path:
     return target
 
 
-def _write_configuration(path: Path, text: bytes) -> None:
-    target = path / CONFIGURATION_FILE
+def _write_configuration(path: Path, text: bytes) -> Path | None:
+    """Returns where the one that it replaced is kept."""
+    target, kept = path / CONFIGURATION_FILE, None
     if target.exists() and (earlier := target.read_bytes()) != text:
         kept = path / LOG_FOLDER / CONFIGURATION_FILE
         write_atomically(kept, earlier)
-        set_aside(kept)
+        kept = set_aside(kept)
     write_atomically(target, text)
+    return kept

@@ -32,6 +32,7 @@ class Run:
         self, context: RunContext, collector: Collector, on_first_step: Callable[[], None]
     ) -> None:
         self.trainers: dict[str, BehaviorTrainer] = {}
+        self.has_collected = False
         self._context = context
         self._settings = context.settings
         self._collector = collector
@@ -69,6 +70,7 @@ class Run:
                 trainer.summaries.book.add(tag, values, aggregation)
         for name, rollout in harvest.rollouts.items():
             trainer = self.trainers[name]
+            self.has_collected = True
             trainer.absorb(rollout)
             self._collector.load_weights(name, trainer.learner.actor.state_dict(), trainer.updates)
         if not self._context.stop.is_requested():  # Else the same signal ended the simulators.
