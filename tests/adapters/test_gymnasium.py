@@ -1,6 +1,8 @@
 import copy
+import gc
 import os
 import signal
+import sys
 import threading
 from functools import partial
 
@@ -14,6 +16,7 @@ from gymnasium.wrappers import vector as wrappers
 
 from simherd import EnvExitedError
 from simherd.adapters.gymnasium import HerdVectorEnv
+from simherd.herd.worker_process import WorkerProcess
 from tests.python_envs.envs import Counter, Sampled
 from tests.support import is_gone, wait_until
 
@@ -215,3 +218,77 @@ def test_a_hang_is_cut_off_and_an_interrupted_step_does_no_harm(opened):
     observations, infos = envs.reset()
     assert (observations[:, 0].tolist(), infos["env_exited"][0].code) == ([0, 0], "step-hang")
     assert envs.step(np.array([0, 0]))[0][:, 0].tolist() == [1, 1]
+
+
+def test_an_interrupt_between_two_workers_replies_does_no_harm(opened, monkeypatch):
+    envs = opened([Counter] * 2)
+    envs.reset()
+    take_reply = WorkerProcess.take_reply
+
+    def interrupted(worker, timeout_ms):
+        if worker.pid == envs.workers[1].pid:
+            raise KeyboardInterrupt
+        return take_reply(worker, 10_000)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(WorkerProcess, "take_reply", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            envs.step([0, 0])
+    assert envs.reset()[0][:, 0].tolist() == [0, 0]
+
+
+def test_a_death_during_anothers_restart_keeps_its_last_frame_and_cause(opened):
+    class Frames(Counter):
+        observation_space = spaces.Box(0, 255, (4096,), np.uint8)
+        victim = None
+
+        def reset(self, *, seed=None, options=None):
+            if self.victim:
+                os.kill(self.victim, signal.SIGKILL)
+                wait_until(lambda: is_gone(self.victim), "the other worker is dead")
+            return np.zeros(4096, np.uint8), {}
+
+        def step(self, action):
+            return np.full(4096, action, np.uint8), 1.0, False, False, {}
+
+    envs = opened([Frames] * 2, autoreset_mode=AutoresetMode.SAME_STEP)
+    envs.reset()
+    envs.step([0, 0])
+    envs.set_attr("victim", [envs.workers[1].pid, None])
+    kill(envs, 0)
+    assert envs.step([1, 1])[3].tolist() == [True, False]
+    *_, truncated, infos = envs.step([0, 0])
+    assert (truncated.tolist(), infos["final_obs"][1][0]) == ([False, True], 1)
+    assert infos["env_exited"][1].signal == "SIGKILL"
+
+
+def test_a_scripts_id_works_and_its_classes_come_back_unharmed(monkeypatch):
+    class Scripted(Counter):
+        def method(self):
+            pass
+
+    monkeypatch.setattr(sys.modules["__main__"], "Scripted", Scripted, raising=False)
+    spec = gymnasium.envs.registration.EnvSpec("Scripted-v0", "__main__:Scripted")
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    method = Scripted.method
+    envs = HerdVectorEnv([lambda: gymnasium.make("Scripted-v0")])
+    assert (type(envs.get_attr("unwrapped")[0]), Scripted.method) == (Scripted, method)
+
+    pid = envs.workers[0].pid
+    gc.disable()
+    try:
+        del envs
+        assert is_gone(pid), "a dropped adapter needs no collection to end its workers"
+    finally:
+        gc.enable()
+
+
+def test_a_first_reset_that_crashes_twice_is_not_retried_further(opened):
+    class Exits(Counter):
+        def reset(self, *, seed=None, options=None):
+            sys.exit(3)
+
+    envs = opened([Exits], in_process=True)
+    with pytest.raises(EnvExitedError, match="code 3"):
+        envs.reset()
+    assert envs.workers[0].generation == 2

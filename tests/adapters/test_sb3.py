@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 
-from simherd import UnityPlayer
+from simherd import EnvExitedError, UnityPlayer
 from simherd.adapters.sb3 import HerdVecEnv
 from tests.adapters.test_gymnasium import BOX, assert_same, kill
 from tests.python_envs.envs import Counter, Sampled
@@ -57,6 +57,36 @@ def test_it_gives_what_dummy_vec_env_does(space):
         seen.append((steps, calls))
         envs.close()
     assert_same(*seen)
+
+
+def loose(space, observation):
+    class Loose(Counter):
+        observation_space = space
+
+        def reset(self, *, seed=None, options=None):
+            return observation, {}
+
+    return [Loose] * 2
+
+
+def test_loose_observations_are_taken_as_dummy_vec_env_does():
+    one, byte = spaces.Box(0, 9, (1,)), spaces.Box(0, 9, (2,), np.uint8)
+    assert_same(
+        HerdVecEnv(loose(one, 3.0), in_process=True).reset(), DummyVecEnv(loose(one, 3.0)).reset()
+    )
+    sources = loose(spaces.Dict(a=one, b=byte), {"a": 3.0, "b": np.ones((1, 2))})
+    assert_same(HerdVecEnv(sources, in_process=True).reset(), dict(DummyVecEnv(sources).reset()))
+    with pytest.raises(EnvExitedError, match=r"observation\['b'\] of shape \(3,\)"):
+        HerdVecEnv(loose(spaces.Dict(b=byte), {"b": np.ones(3)}), in_process=True).reset()
+
+
+def test_a_call_in_the_middle_of_a_step_is_not_taken_for_a_loss():
+    envs = HerdVecEnv([Counter], in_process=True)
+    envs.reset()
+    envs.step_async(np.zeros(1))
+    envs.get_attr("label")
+    with pytest.raises(ValueError, match="between step_async"):
+        envs.step_wait()
 
 
 def test_a_restart_is_a_time_limit_with_its_cause():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +22,8 @@ class Exchange:
         """`on_loss` hears of a worker's failure, or with an index, of one environment's."""
         self._supervision = supervision
         self._herd = supervision.herd
-        self._on_loss = on_loss
+        # Weak, so that the workers of a dropped adapter end at once, not at some collection.
+        self._on_loss = weakref.WeakMethod(on_loss)
         self._turns: list[Event | None] = list(firsts)
         self._sent: dict[int, Event] = {}
         self._unsent: dict[int, bytes] = {}
@@ -35,7 +37,9 @@ class Exchange:
         self._sent, self._unsent, self._label = {}, {}, (phase, doing)
         ready = []
         for worker_id, request in requests.items():
-            turn, self._turns[worker_id] = self._turns[worker_id], None
+            # An interrupted wait may have taken a reply without noting the turn.
+            turn = self._turns[worker_id] or self._herd.open_turn(worker_id)
+            self._turns[worker_id] = None
             if turn is None:
                 self._unsent[worker_id] = request
             else:
@@ -68,4 +72,5 @@ class Exchange:
             self._turns[event.worker_id] = None
             self._sent.pop(event.worker_id, None)
             self._unsent.pop(event.worker_id, None)
-        self._on_loss(event.worker_id, event.env_index, cause)
+        if on_loss := self._on_loss():
+            on_loss(event.worker_id, event.env_index, cause)

@@ -14,6 +14,8 @@ from simherd.adapters.batch import Stepped
 from simherd.adapters.exchange import Exchange
 from simherd.adapters.supervision import CAUSE_KEY, Supervision
 from simherd.cause import Cause, Phase
+from simherd.diagnosis.diagnose import cause_of
+from simherd.diagnosis.evidence import Finding
 from simherd.errors import EnvExitedError, UsageError
 from simherd.herd.events import Event
 from simherd.hosts.python import requests
@@ -59,7 +61,10 @@ class GymBatch:
         infos = self._reset(arguments)
         for index in self._untold.keys() & infos.keys() - self._replaced:
             infos[index][CAUSE_KEY] = self._untold.pop(index)
-        return self._packer.batch(self._latest), infos
+        try:
+            return self._packer.batch(self._latest), infos
+        except Finding as finding:
+            raise EnvExitedError(cause_of(finding, "worker", "reset")) from None
 
     def start_step(self, actions: Any, resetting: Collection[int], same_step: bool) -> None:
         if self._latest[0] is None:
@@ -82,15 +87,21 @@ class GymBatch:
 
     def finish_step(self) -> Stepped:
         if self._step is None:
-            raise UsageError("No step has been started.")
+            raise UsageError(
+                "No step is under way. Call nothing else between step_async() and step_wait()."
+            )
         (resetting, same_step), self._step = self._step, None
         results = self._results(has_observations=True)
         if None in results:
             self._make_up_for_losses(results, resetting, same_step)
         packed, rewards, terminated, truncated, infos, finals = zip(*results, strict=True)
         self._latest = list(packed)
+        try:
+            observations = self._packer.batch(packed)
+        except Finding as finding:
+            raise EnvExitedError(cause_of(finding, "worker", "step")) from None
         return Stepped(
-            self._packer.batch(packed),
+            observations,
             np.array(rewards),
             np.array(terminated),
             np.array(truncated),
@@ -124,11 +135,10 @@ class GymBatch:
     def _on_loss(self, worker_id: int, env_index: int | None, cause: Cause) -> None:
         envs = self._ranges[worker_id]
         for index in envs if env_index is None else [envs[env_index]]:
-            if self._latest[index] is None and cause.code == "env-raises":
+            is_repeatable = cause.code == "env-raises" or index in self._untold
+            if self._latest[index] is None and is_repeatable:
                 self._supervision.close()  # It has never worked, so a new one would not either.
                 raise EnvExitedError(cause)
-            if isinstance(self._latest[index], memoryview):  # The replacement will write there.
-                self._latest[index] = bytes(self._latest[index])
             self._replaced.add(index)
             self._untold.setdefault(index, cause)
 
@@ -136,11 +146,14 @@ class GymBatch:
         self, results: list[Any], resetting: Collection[int], same_step: bool
     ) -> None:
         lost = [index for index, result in enumerate(results) if result is None]
-        last = {index: self._latest[index] for index in lost}
+        last = self._last_observations(lost)
+        causes = {index: self._untold.pop(index, None) for index in lost}
         to_reset = [index for index in lost if same_step or index in resetting]
         infos = self._reset({index: self._seed_for_replacement(index) for index in to_reset})
         for index in lost:
-            told = {CAUSE_KEY: self._untold.pop(index)} if index in self._untold else {}
+            # A loss after that reset has cost the new episode too, which the next step tells.
+            meanwhile = None if index in self._replaced else self._untold.pop(index, None)
+            told = {CAUSE_KEY: cause} if (cause := causes[index] or meanwhile) else {}
             if index in resetting:  # Its episode had ended anyway.
                 results[index] = (self._latest[index], 0.0, False, False, infos[index] | told, None)
             elif same_step:
@@ -148,6 +161,14 @@ class GymBatch:
                 results[index] = (self._latest[index], 0.0, False, True, infos[index] | told, final)
             else:
                 results[index] = (last[index], 0.0, False, True, told, None)
+
+    def _last_observations(self, indices: Iterable[int]) -> dict[int, Any]:
+        """Copied out of shared memory, where the replacements will write."""
+        return {
+            index: bytes(packed) if isinstance(packed, memoryview) else packed
+            for index in indices
+            if (packed := self._latest[index]) is not None
+        }
 
     def _seed_for_replacement(self, index: int) -> dict[str, Any]:
         seeds = self._later_seeds.get(index)
@@ -169,8 +190,7 @@ class GymBatch:
 
     def _prepare_replacements(self, indices: Iterable[int]) -> None:
         """So that a call such as render() finds an episode. The lost one is still to be told."""
-        replaced = self._replaced.intersection(indices)
-        last = {index: self._latest[index] for index in replaced if self._latest[index] is not None}
+        last = self._last_observations(self._replaced.intersection(indices))
         self._reset({index: self._seed_for_replacement(index) for index in last})
         for index, packed in last.items():
             self._latest[index] = packed
@@ -194,6 +214,7 @@ class GymBatch:
                 first = self._ranges[worker_id].start
                 request += (self._frames and Invitation(self._frames.path, first),)
             each[worker_id] = _pickled(request)
+        self._step = None  # Its replies would be forgotten.
         self._exchange.send(each, phase, doing)
         results = self._results(has_observations=kind == requests.RESET)
         return {index: results[index] for index in arguments if results[index] is not None}
@@ -206,12 +227,7 @@ class GymBatch:
         if self._frames and has_observations:
             for index, result in enumerate(results):
                 if result and type(result[0]) is int:
-                    frame = self._frames.places[index][result[0]]
-                    # If its worker has died since, the replacement will write there.
-                    results[index] = (
-                        bytes(frame) if index in self._replaced else frame,
-                        *result[1:],
-                    )
+                    results[index] = (self._frames.places[index][result[0]], *result[1:])
         return results
 
 

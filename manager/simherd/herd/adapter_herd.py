@@ -35,6 +35,11 @@ class AdapterHerd(EnvManager):
         for event, data in turns:
             self._slots[event.worker_id].request(event, data, phase, doing)
 
+    def open_turn(self, worker_id: int) -> Event | None:
+        """The event at which that worker waits, unless `poll` is still to return it."""
+        event = self._slots[worker_id].unanswered
+        return None if event in self._herd.events else event
+
     def early_replies(self, turns: Iterable[Event]) -> dict[int, bytes]:
         """By worker: those that come at once. Their events are open to the next request.
 

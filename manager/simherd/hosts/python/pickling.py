@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import pickle
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +20,10 @@ from simherd.hosts.python.object_path import path_to
 _HIDDEN_FILE = "<dynamic-code>"
 _FRAMES_PER_LEVEL = 8
 _STACK_SAFE_LEVELS = 100
+_WITH_STATE_SETTER = 6
+
+_own_classes: weakref.WeakSet[type] = weakref.WeakSet()
+_received_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class Unpicklable(Exception):
@@ -65,7 +71,22 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 if module and not registered and _is_beyond_reach(module):
                     cloudpickle.register_pickle_by_value(module)
                     self._by_value.callback(cloudpickle.unregister_pickle_by_value, module)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        is_by_value = isinstance(reduced, tuple) and len(reduced) == _WITH_STATE_SETTER
+        if is_by_value and isinstance(value, type):
+            if value not in _received_classes:
+                _own_classes.add(value)
+            return *reduced[:-1], functools.partial(_fill_class, reduced[-1])
+        return reduced
+
+
+def _fill_class(fill: Callable[[type, Any], object], kind: type, state: Any) -> None:
+    """When a script's class comes back from a worker, cloudpickle would overwrite the original's
+    attributes, and its methods with copies that no longer see the script's globals.
+    """
+    if kind not in _own_classes:
+        _received_classes.add(kind)
+        fill(kind, state)
 
 
 def _is_hidden(part: object) -> bool:

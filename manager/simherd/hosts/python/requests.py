@@ -71,12 +71,7 @@ class ObservationPacker:
         if type(values) is not np.ndarray or values.dtype is not self._dtype:
             values = np.asarray(observation, self._dtype)
         if values.shape != self._shape:
-            raise Finding(
-                "obs-size",
-                f"The environment returned an observation of shape {values.shape}, but its "
-                f"observation_space declares {self._shape}.",
-                "Make observation_space describe what reset() and step() return.",
-            )
+            values = _fitted(self._space, values, "an observation")
         if not self._places:
             return values.tobytes()
         self._place = place = 1 - self._place
@@ -94,7 +89,31 @@ class ObservationPacker:
             values = np.frombuffer(bytearray().join(packed), self._dtype)
             return values.reshape(len(packed), *self._shape)
         empty: Any = create_empty_array(self._space, len(packed), np.zeros)
-        return concatenate(self._space, self.unpack(list(packed)), empty)
+        each = self.unpack(list(packed))
+        try:
+            return concatenate(self._space, each, empty)
+        except (ValueError, TypeError):
+            each = [_fitted(self._space, one, "observation") for one in each]
+        return concatenate(self._space, each, empty)
+
+
+def _fitted(space: Any, observation: Any, name: str) -> Any:
+    """`DummyVecEnv` forgives another dtype, and axes of length 1 too many or too few."""
+    if isinstance(space, spaces.Dict):
+        return {key: _fitted(space[key], observation[key], f"{name}[{key!r}]") for key in space}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_fitted(part, observation[i], f"{name}[{i}]") for i, part in enumerate(space))
+    if type(space) not in ARRAY_SPACES:
+        return observation
+    values = np.asarray(observation, space.dtype)
+    if values.squeeze().shape != tuple(length for length in space.shape if length != 1):
+        raise Finding(
+            "obs-size",
+            f"The environment returned {name} of shape {values.shape}, but its "
+            f"observation_space declares {space.shape}.",
+            "Make observation_space describe what reset() and step() return.",
+        )
+    return values.reshape(space.shape)
 
 
 def split_actions(actions: Any, ranges: Sequence[range]) -> list[Any]:

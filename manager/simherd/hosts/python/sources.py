@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -121,6 +123,16 @@ def _pickled(factory: object) -> bytes:
 def _registrations() -> list[bytes]:
     specs = []
     for spec in getattr(sys.modules.get("gymnasium"), "registry", {}).values():
-        with contextlib.suppress(Unpicklable):  # If it is needed, `make` says that it is missing.
-            specs.append(pickle_anything(spec, spec.id))
+        # If it is needed, `make` says that it is missing.
+        with contextlib.suppress(Unpicklable, AttributeError):
+            specs.append(pickle_anything(_without_main(spec), spec.id))
     return specs
+
+
+def _without_main(spec: Any) -> Any:
+    """A worker has another `__main__`, so it needs the entry point itself, not its name."""
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        entry_point = pkgutil.resolve_name(spec.entry_point)
+        spec = copy.copy(spec)
+        spec.entry_point = entry_point
+    return spec
