@@ -1,6 +1,7 @@
 """Turns a sensor's readings into the Observation field of an entry."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -16,6 +17,7 @@ Encoder = Callable[[Reading], bytes]
 _PLAIN, _TRANSLATIONAL, _VARIABLE = 1, 2, 4  # dimension properties
 _FLOAT32 = np.dtype("<f4")
 _UNRENDERED_GREY = 205
+_CACHED_PICTURES = 64
 
 
 def make_encoder(
@@ -68,7 +70,9 @@ def _entities(sensor: Entities, release: Release, trainer: pb.Capabilities) -> E
                 "The trainer cannot read variable-length observations.",
                 "GrpcExtensions.GetObservationProto",
             )
-        return encode_full(np.pad(reading, ((0, sensor.capacity - len(reading)), (0, 0))))
+        rows = np.zeros((sensor.capacity, sensor.features), _FLOAT32)  # np.pad is slower
+        rows[: len(reading)] = reading
+        return encode_full(rows)
 
     return encode
 
@@ -89,7 +93,13 @@ def _image(sensor: Image, release: Release, trainer: pb.Capabilities, log: Playe
         head = pb.Observation(shape=shape, compression_type=pb.PNG).SerializeToString()
         tail = pb.Observation(compressed_channel_mapping=mapping).SerializeToString()
         tail += _description(sensor, release, properties)
-        return lambda reading: field(b"\x6a", head + field(b"\x1a", _pngs(sensor, reading)) + tail)
+
+        @lru_cache(_CACHED_PICTURES)
+        def encode_pixels(pixels: bytes) -> bytes:
+            planes = np.frombuffer(pixels, np.uint8).reshape(-1, sensor.height, sensor.width)
+            return field(b"\x6a", head + field(b"\x1a", _pngs(sensor, planes)) + tail)
+
+        return lambda reading: encode_pixels(reading.tobytes())
 
     if sensor.png:
         log.write(f"The trainer cannot read the PNGs of {sensor.name}; sending floats instead.")

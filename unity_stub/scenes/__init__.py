@@ -3,8 +3,13 @@
 from unity_stub.scenes.balance import Balance
 from unity_stub.scenes.base import Scene
 from unity_stub.scenes.corridor import Corridor
+from unity_stub.scenes.crowd import Crowd
+from unity_stub.scenes.errand import Errand
 from unity_stub.scenes.harbor import Harbor
+from unity_stub.scenes.picture import Picture
 from unity_stub.scenes.probe import Probe
+from unity_stub.scenes.recall import Recall
+from unity_stub.scenes.vault import Vault
 
 __all__ = ["SCENES", "Scene"]
 
@@ -13,4 +18,9 @@ SCENES: dict[str, type[Scene]] = {
     "corridor": Corridor,
     "harbor": Harbor,
     "probe": Probe,
+    "recall": Recall,
+    "crowd": Crowd,
+    "picture": Picture,
+    "errand": Errand,
+    "vault": Vault,
 }

@@ -1,0 +1,17 @@
+# simherd learn config/ppo/crowd.yaml --env stub:crowd
+# With `environment_parameters: {blind: 1}` it cannot be solved.
+behaviors:
+  Crowd:
+    trainer_type: ppo
+    max_steps: 60000
+    time_horizon: 64
+    summary_freq: 5000
+    hyperparameters:
+      buffer_size: 1024
+      batch_size: 128
+      learning_rate: 1.0e-3
+      learning_rate_schedule: constant
+      beta: 1.0e-3
+    network_settings: {hidden_units: 32, num_layers: 1}
+    reward_signals:
+      extrinsic: {gamma: 0.5}  # no choice affects a later reward

@@ -1,0 +1,36 @@
+"""Needs memory: choose the door that was shown at the start."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from unity_stub.agent import Behavior
+from unity_stub.scenes.quiz import Question, Quiz, clock, one_hots
+from unity_stub.sensors import Vector
+
+_DOORS = 3
+_DECISIONS = 4
+_CLOCK = clock(_DECISIONS)
+_CUES = one_hots(_DOORS)
+_NO_CUE = np.zeros(_DOORS, np.float32)
+
+
+class Recall(Quiz):
+    """The first of 4 decisions shows one of 3 doors. Choosing it at the last gives 1.
+
+    Observed: the clock; the door as one-hot, or zeros. Without memory the best mean is 1/3.
+    """
+
+    behaviors = (
+        Behavior("Recall", sensors=(Vector("Clock", 1), Vector("Cue", _DOORS)), branches=(_DOORS,)),
+    )
+
+    def draw_questions(self) -> Sequence[Question]:
+        door = int(self.random.integers(_DOORS))
+        return [
+            Question((time, _NO_CUE if turn else _CUES[door]), door)
+            for turn, time in enumerate(_CLOCK)
+        ]
+
+    def reward(self, marks: Sequence[bool], questions: int) -> float:
+        return float(len(marks) == questions and marks[-1])
