@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from onnx import TensorProto
 
 from simherd.learning.actions import ACTION_RANGE, FORBIDDEN_LOGIT, Branches, Gaussian
-from simherd.learning.layers import Dense
+from simherd.learning.export_body import add_body, add_dense, one_minus
 from simherd.learning.networks import Actor
 from simherd.learning.normalizer import CLIP, RunningMoments
 from simherd.learning.onnx_graph import Graph
@@ -23,11 +23,8 @@ _MODEL_FORMAT = 3
 def export_onnx(actor: Actor, metadata: Mapping[str, str] | None = None) -> bytes:
     graph = Graph()
     graph.constant_output("version_number", [_MODEL_FORMAT])
-    graph.constant_output("memory_size", [0])
-    hidden = _observations(graph, actor)
-    for layer in actor.body.stack.dense:
-        hidden = _dense(graph, layer, hidden)
-        hidden = graph.op("Mul", hidden, graph.op("Sigmoid", hidden))
+    graph.constant_output("memory_size", [actor.body.memory_size])
+    hidden = add_body(graph, actor.body, actor.spec.observation_specs, _observations(graph, actor))
     if actor.head.continuous:
         _continuous_actions(graph, actor.head.continuous, hidden)
     if actor.head.discrete:
@@ -35,29 +32,24 @@ def export_onnx(actor: Actor, metadata: Mapping[str, str] | None = None) -> byte
     return graph.serialize(metadata or {})
 
 
-def _observations(graph: Graph, actor: Actor) -> str:
-    parts = []
+def _observations(graph: Graph, actor: Actor) -> dict[int, str]:
+    inputs = {}
     for index, sensor in enumerate(actor.spec.observation_specs):
         values = graph.input(f"obs_{index}", *sensor.shape)
-        if not sensor.shape[0]:
+        if 0 in sensor.shape:
             continue
         moments = actor.normalizer.sensors[index]
         if isinstance(moments, RunningMoments):
             values = graph.op("Sub", values, graph.constant(moments.mean))
             values = graph.op("Div", values, graph.constant(moments.deviation))
             values = graph.op("Clip", values, min=-CLIP, max=CLIP)
-        parts.append(values)
-    return graph.op("Concat", *parts, axis=1)
-
-
-def _dense(graph: Graph, layer: Dense, values: str, rows: slice = slice(None)) -> str:
-    weight, bias = graph.constant(layer.weight[rows]), graph.constant(layer.bias[rows])
-    return graph.op("Gemm", values, weight, bias, alpha=1.0, beta=1.0, transB=1)
+        inputs[index] = values
+    return inputs
 
 
 def _continuous_actions(graph: Graph, gaussian: Gaussian, hidden: str) -> None:
     size = len(gaussian.log_std)
-    mean = _dense(graph, gaussian.mean, hidden)
+    mean = add_dense(graph, gaussian.mean, hidden)
     spread = graph.constant(gaussian.log_std.exp()[None])
     noise = graph.op("Mul", graph.op("RandomNormalLike", mean, dtype=TensorProto.FLOAT), spread)
     for name, raw in (
@@ -74,10 +66,10 @@ def _discrete_actions(graph: Graph, branches: Branches, hidden: str) -> None:
     sampled, likeliest = [], []
     for start, end in itertools.pairwise(itertools.accumulate(branches.sizes, initial=0)):
         allowed = graph.op("Slice", masks, axes=[1], starts=[start], ends=[end])
-        # 1 - allowed; Barracuda is said to mishandle a constant minus a tensor.
-        negated = graph.op("Mul", allowed, graph.constant(-1.0))
-        forbidden = graph.op("Add", negated, graph.constant(1.0))
-        logits = graph.op("Mul", _dense(graph, branches.logits, hidden, slice(start, end)), allowed)
+        forbidden = one_minus(graph, allowed)
+        logits = graph.op(
+            "Mul", add_dense(graph, branches.logits, hidden, slice(start, end)), allowed
+        )
         penalty = graph.op("Mul", forbidden, graph.constant(-FORBIDDEN_LOGIT))
         chances = graph.op("Softmax", graph.op("Sub", logits, penalty), axis=1)
         log_chances = graph.op("Log", chances)

@@ -5,11 +5,27 @@ All randomness comes from a generator that is passed in: two runs in a process s
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+LAYER_NORM_EPSILON = 1e-5
+
+
+@contextlib.contextmanager
+def seeded(generator: torch.Generator) -> Iterator[None]:
+    """For torch's own layers, which draw their first weights from the global generator."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(torch.randint(1 << 62, (), generator=generator)))
+        yield
+
+
+def layer_norm(values: Tensor) -> Tensor:
+    return functional.layer_norm(values, values.shape[-1:], eps=LAYER_NORM_EPSILON)
 
 
 class Dense(nn.Module):
@@ -37,10 +53,8 @@ class DenseStack(nn.Module):
 
     def __init__(self, inputs: int, width: int, depth: int, generator: torch.Generator) -> None:
         super().__init__()
-        # ML-Agents builds one layer even for `num_layers: 0`.
         self.dense = [
-            normal_dense(width if index else inputs, width, generator)
-            for index in range(max(depth, 1))
+            normal_dense(width if index else inputs, width, generator) for index in range(depth)
         ]
         self.layers = nn.ModuleList(self.dense)
 

@@ -39,16 +39,28 @@ class Graph:
         return name
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        name = f"{kind.lower()}_{next(self._numbers)}"
-        self._nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
-        return name
+        return self.ops(kind, 1, *inputs, **attributes)[0]
 
-    def output(self, name: str, value: str, width: int, integer: bool = False) -> None:
+    def ops(self, kind: str, results: int, *inputs: str, **attributes: Any) -> list[str]:
+        names = [f"{kind.lower()}_{next(self._numbers)}" for _ in range(results)]
+        self._nodes.append(helper.make_node(kind, inputs, names, names[0], **attributes))
+        return names
+
+    def reshape(self, values: str, *shape: int) -> str:
+        """To [batch, *shape]."""
+        name = f"shape_{next(self._numbers)}"
+        self._constants.append(numpy_helper.from_array(np.array([-1, *shape], np.int64), name))
+        return self.op("Reshape", values, name)
+
+    def as_float(self, values: str) -> str:
+        return self.op("Cast", values, to=TensorProto.FLOAT)
+
+    def output(self, name: str, value: str, *shape: int, integer: bool = False) -> None:
         """Renames `value`, which must be the latest result and have no other use."""
         assert self._nodes[-1].output[0] == value
         self._nodes[-1].output[0] = name
         kind = TensorProto.INT64 if integer else TensorProto.FLOAT
-        self._outputs.append(helper.make_tensor_value_info(name, kind, [BATCH, width]))
+        self._outputs.append(helper.make_tensor_value_info(name, kind, [BATCH, *shape]))
 
     def constant_output(self, name: str, values: Sequence[Any]) -> None:
         """Older engines look such a value up among the constants; newer ones run the model."""

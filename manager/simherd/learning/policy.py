@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from simherd.learning.actions import (
     Branches,
     Gaussian,
 )
-from simherd.learning.networks import Actor
+from simherd.learning.networks import Actor, Body
 from simherd.learning.normalizer import CLIP, RunningMoments
 from simherd.specs import Array
 
@@ -39,6 +39,9 @@ class Choices:
     discrete: Array
     log_probs: Array
     entropy: Array
+    memory: Array | None = None
+    """As it was before this decision."""
+    next_memory: Array | None = None
 
     @property
     def scaled(self) -> Array:
@@ -46,34 +49,53 @@ class Choices:
         return _clip(self.continuous, ACTION_RANGE) / ACTION_RANGE
 
     def only(self, rows: Array) -> Choices:
-        return Choices(
-            self.continuous[rows], self.discrete[rows], self.log_probs[rows], self.entropy[rows]
-        )
+        columns = (getattr(self, field.name) for field in fields(self))
+        return Choices(*(column if column is None else column[rows] for column in columns))
 
 
 class Policy:
-    def __init__(self, behavior: str, actor: Actor, seed: int, deterministic: bool) -> None:
+    def __init__(
+        self,
+        behavior: str,
+        actor: Actor,
+        seed: int,
+        deterministic: bool,
+        critic_body: Body | None = None,
+    ) -> None:
+        """A critic with memory of its own runs along, so that each agent's is its own."""
         self.version = 0
         """How many updates lie behind the weights."""
         self._behavior = behavior
         self._actor = copy.deepcopy(actor).requires_grad_(False)
+        self._critic_body = None
+        self.memory_size = actor.body.memory_size
+        if critic_body and critic_body.memory:
+            self._critic_body = copy.deepcopy(critic_body).requires_grad_(False)
+            self.memory_size += critic_body.memory_size
         self._device = next(actor.parameters()).device
         self._random = None if deterministic else np.random.default_rng(seed)
         self._prepare()
 
     def load(self, weights: Mapping[str, Tensor], version: int) -> None:
-        self._actor.load_state_dict(weights)
+        """`weights` are those of all the learner's networks."""
+        for prefix, network in (("actor.", self._actor), ("critic.body.", self._critic_body)):
+            if network:
+                network.load_state_dict(
+                    {key: weights[prefix + key] for key in network.state_dict()}
+                )
         self.version = version
         self._prepare()
 
-    def choose(self, observations: Sequence[Array], forbidden: Array) -> Choices:
+    def choose(
+        self, observations: Sequence[Array], forbidden: Array, memory: Array | None = None
+    ) -> Choices:
         inputs = [
             torch.from_numpy(_clip((values - moments[0]) / moments[1], CLIP) if moments else values)
             for values, moments in zip(observations, self._moments, strict=True)
         ]
         if self._device.type != "cpu":
             inputs = [values.to(self._device) for values in inputs]
-        hidden = self._body.forward(inputs)
+        hidden, next_memory = self._think(inputs, memory)
         outputs = _numpy(functional.linear(hidden, self._head_weight, self._head_bias))
         if not np.isfinite(outputs).all():
             largest = max(float(np.abs(values).max(initial=0)) for values in observations)
@@ -83,6 +105,20 @@ class Policy:
                 f"finite observations (the largest is {largest:g}). Nothing was sent.",
             )
 
+        choices = self._sample(outputs, forbidden)
+        choices.memory, choices.next_memory = memory, next_memory
+        return choices
+
+    def _think(self, inputs: list[Tensor], memory: Array | None) -> tuple[Tensor, Array | None]:
+        if memory is None:
+            return self._body.step(inputs, None)[0], None
+        before = torch.from_numpy(memory).to(self._device).split(self._body.memory_size, 1)
+        bodies = filter(None, (self._body, self._critic_body))
+        results = [body.step(inputs, own) for body, own in zip(bodies, before, strict=True)]
+        after = [state for _, state in results if state is not None]
+        return results[0][0], _numpy(torch.cat(after, 1))
+
+    def _sample(self, outputs: Array, forbidden: Array) -> Choices:
         rows, size = len(outputs), self._actor.spec.action_spec.continuous_size
         if not self._branches:
             assert self._gaussian

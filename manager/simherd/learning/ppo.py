@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from simherd.learning import schedules
 from simherd.learning.adam import FlatAdam
 from simherd.learning.advantages import estimate_advantages
 from simherd.learning.batch import Batch
-from simherd.learning.networks import Actor, Critic
+from simherd.learning.networks import Actor, Body, Critic
 from simherd.learning.ppo_gradients import DenseGradients
 from simherd.learning.rollout import Rollout
 from simherd.learning.schedules import scheduled
@@ -22,6 +23,9 @@ from simherd.settings import BehaviorSettings, PPOHyperparameters
 from simherd.specs import Array
 
 VALUE_WEIGHT = 0.5
+_WORK_PER_PIXEL = 200
+_VALUES_AT_ONCE = 1 << 22
+"""Of observations. Bounds the memory that turning frames into floats takes."""
 
 
 class Losses(NamedTuple):
@@ -39,31 +43,42 @@ class PPO:
         self._signal = settings.reward_signals["extrinsic"]
         self._device = device
         self._generator = generator = torch.Generator().manual_seed(seed)
-        self.actor = Actor(spec, settings.network_settings, generator)
-        self.critic = Critic(spec, settings.network_settings, ["extrinsic"], generator)
+        network = settings.network_settings
+        self.actor = Actor(spec, network, generator)
+        body = None if self._hyper.shared_critic else Body(spec, network, generator)
+        self.critic = Critic(body, self.actor.body.size, ["extrinsic"], generator)
         self.networks = nn.ModuleDict({"actor": self.actor, "critic": self.critic}).to(device)
         self.optimizer = FlatAdam(dict(self.networks.named_parameters()))
-        self._dense_gradients = DenseGradients(self.actor, self.critic, VALUE_WEIGHT)
+        self._dense_gradients = None
+        if body and body.is_dense:
+            self._dense_gradients = DenseGradients(self.actor, self.critic, VALUE_WEIGHT)
+        self._sequence_length = network.memory.sequence_length if network.memory else 1
         self._buffer: list[Batch] = []
         self._buffered = 0
 
     @property
     def steps_until_update(self) -> int:
-        """An update needs *more* than `buffer_size` steps, and one full minibatch."""
+        """An update needs *more* than `buffer_size` rows, padding included, and one minibatch."""
         return max(self._hyper.buffer_size + 1, self._hyper.batch_size) - self._buffered
 
     @property
     def work_per_minibatch(self) -> int:
         """Roughly, in multiplications."""
-        return self._hyper.batch_size * len(self.optimizer.weights)
+        sensors = self.actor.spec.observation_specs
+        spread = sum(math.prod(sensor.shape) for sensor in sensors if len(sensor.shape) > 1)
+        return self._hyper.batch_size * (len(self.optimizer.weights) + _WORK_PER_PIXEL * spread)
 
     @torch.no_grad()
     def add(self, rollout: Rollout) -> dict[str, Array]:
         """Works out the rollout's advantages and buffers it. Returns statistics."""
         observations = self._tensors(rollout.observations)
         self.actor.normalizer.update(observations)
-        values = self._values(observations)
-        final_values = self._values(self._tensors(rollout.final_observations))
+        memory, final_memory = (
+            None if each is None else torch.from_numpy(each).to(self._device)
+            for each in (rollout.memory, rollout.final_memory)
+        )
+        values = self._values(observations, memory)
+        final_values = self._values(self._tensors(rollout.final_observations), final_memory)
         advantages = estimate_advantages(
             (rollout.reward + rollout.group_reward) * self._signal.strength,
             values,
@@ -74,11 +89,13 @@ class PPO:
         )
         actions = (rollout.forbidden, rollout.continuous, rollout.discrete, rollout.log_probs)
         targets = (advantages[:, None], (advantages + values)[:, None])
-        self._buffer.append(Batch(observations, *self._tensors([*actions, *targets])))
-        self._buffered += len(rollout)
+        batch = Batch(observations, *self._tensors([*actions, *targets]))
+        if memory is not None:
+            batch = batch.in_sequences(rollout.lengths, self._sequence_length, memory)
+        self._buffer.append(batch)
+        self._buffered += len(batch)
         return {"Policy/Extrinsic Value Estimate": values}
 
-    @torch.inference_mode()
     def update(self, progress: float, should_stop: Callable[[], bool]) -> dict[str, float]:
         """Learns from the whole buffer, and empties it. Returns statistics."""
         hyper = self._hyper
@@ -117,18 +134,25 @@ class PPO:
 
     def compute_gradients(self, batch: Batch, epsilon: float, beta: float) -> tuple[Tensor, Tensor]:
         """Leaves those of `losses` in `.grad`, and returns the policy and the value loss."""
-        return self._dense_gradients.compute(batch, epsilon, beta)
+        if self._dense_gradients:
+            return self._dense_gradients.compute(batch, epsilon, beta)
+        losses = self.losses(batch, epsilon, beta)
+        self.optimizer.backward(losses.total)
+        return losses.policy.detach(), losses.value.detach()
 
     def losses(self, batch: Batch, epsilon: float, beta: float) -> Losses:
         """What an update minimizes. The batch's observations are normalized already."""
-        hidden = self.actor.body(batch.observations)
+        real = batch.only_real
+        hidden = self.actor.body(batch.observations, self._actors_part(batch.memory))
+        values = self._critic_values(batch.observations, batch.memory, hidden)
         judged = self.actor.head.judge(hidden, batch.forbidden, batch.continuous, batch.discrete)
         ratio = (judged.log_probs - batch.log_probs).exp()
         clipped = ratio.clamp(1 - epsilon, 1 + epsilon)
-        policy = -torch.minimum(ratio * batch.advantages, clipped * batch.advantages).mean()
+        policy = -real(torch.minimum(ratio * batch.advantages, clipped * batch.advantages)).mean()
         # Not clipped: ML-Agents has code for that, but it has no effect there.
-        value = nn.functional.mse_loss(self.critic(batch.observations), batch.returns)
-        return Losses(policy + VALUE_WEIGHT * value - beta * judged.entropy.mean(), policy, value)
+        value = nn.functional.mse_loss(real(values), real(batch.returns))
+        entropy = real(judged.entropy).mean()
+        return Losses(policy + VALUE_WEIGHT * value - beta * entropy, policy, value)
 
     @torch.no_grad()
     def is_sound(self) -> bool:
@@ -136,8 +160,9 @@ class PPO:
         state = [*self.networks.buffers(), *self.optimizer.vectors]
         sensors = self.actor.spec.observation_specs
         inputs = [torch.ones(1, *sensor.shape, device=self._device) for sensor in sensors]
-        hidden, head = self.actor.body(inputs), self.actor.head
-        outputs = [self.critic(inputs)]
+        memory = torch.zeros(1, 2 * self.actor.body.memory_size, device=self._device)
+        hidden, head = self.actor.body(inputs, self._actors_part(memory)), self.actor.head
+        outputs = [self._critic_values(inputs, memory, hidden)]
         if head.continuous:
             outputs += [head.continuous.mean(hidden), head.continuous.log_std.abs().exp()]
         if head.discrete:
@@ -146,19 +171,40 @@ class PPO:
 
     def load(self, weights: Mapping[str, Tensor], optimizer: Mapping[str, Any]) -> None:
         self.networks.load_state_dict(weights)
-        self.optimizer.load_state(optimizer)
+        if optimizer:
+            self.optimizer.load_state(optimizer)
 
     def _take_buffer(self) -> Batch:
         batch = Batch.join(self._buffer)
         self._buffer, self._buffered = [], 0
         batch.observations = self.actor.normalizer(batch.observations)
-        spread = batch.advantages.std(correction=0) + 1e-10
-        batch.advantages = (batch.advantages - batch.advantages.mean()) / spread
+        real = batch.only_real(batch.advantages)
+        batch.advantages = (batch.advantages - real.mean()) / (real.std(correction=0) + 1e-10)
         return batch
 
-    def _values(self, observations: Sequence[Tensor]) -> Array:
-        values: Array = self.critic(self.actor.normalizer(observations))[:, 0].cpu().numpy()
+    def _values(self, observations: Sequence[Tensor], memory: Tensor | None) -> Array:
+        """Every row has its own memory, so none depends on another."""
+        size = max(1, _VALUES_AT_ONCE // sum(values[0].numel() for values in observations))
+        parts = []
+        for start in range(0, len(observations[0]), size):
+            rows = slice(start, start + size)
+            inputs = self.actor.normalizer([values[rows] for values in observations])
+            parts.append(self._critic_values(inputs, None if memory is None else memory[rows]))
+        values: Array = torch.cat(parts)[:, 0].cpu().numpy()
         return values
+
+    def _critic_values(
+        self, inputs: Sequence[Tensor], memory: Tensor | None, actors_hidden: Tensor | None = None
+    ) -> Tensor:
+        if self.critic.body:
+            own = None if memory is None else memory[:, self.actor.body.memory_size :]
+            return self.critic.forward(self.critic.body(inputs, own))
+        if actors_hidden is None:
+            actors_hidden = self.actor.body(inputs, self._actors_part(memory))
+        return self.critic.forward(actors_hidden)
+
+    def _actors_part(self, memory: Tensor | None) -> Tensor | None:
+        return None if memory is None else memory[:, : self.actor.body.memory_size]
 
     def _tensors(self, arrays: Sequence[Array]) -> list[Tensor]:
         return [torch.from_numpy(values).to(self._device) for values in arrays]

@@ -26,6 +26,7 @@ class DenseGradients:
     def __init__(self, actor: Actor, critic: Critic, value_weight: float) -> None:
         self._value_weight = value_weight
         self._actor = _Stack(actor.body.stack.dense)
+        assert critic.body
         self._critic = _Stack(critic.body.stack.dense)
         (value_head,) = critic.heads.values()
         assert isinstance(value_head, Dense)

@@ -47,6 +47,10 @@ class Rollout:
     """What followed the trajectory's last action."""
 
     episodes: Episodes
+    memory: Array | None = None
+    """Before each row: the actor's, followed by the critic's if that has its own."""
+    final_memory: Array | None = None
+    """After each trajectory."""
 
     def __len__(self) -> int:
         return len(self.reward)

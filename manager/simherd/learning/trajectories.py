@@ -7,6 +7,7 @@ works on whole arrays.
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from dataclasses import dataclass
 
@@ -48,6 +49,7 @@ class _Closed:
     final_observations: list[Array]
     episode_totals: Array | None
     """[trajectories, 3] if they end their episodes."""
+    final_memory: Array | None
 
 
 class TrajectoryAssembler:
@@ -69,6 +71,16 @@ class TrajectoryAssembler:
             last, ended = last[known], ended.only(known)
             self._close(last, ended.observations, ~interrupted[known], self._complete(last, ended))
 
+    def recall(self, keys: Array, memory_size: int) -> Array:
+        """These agents' memory: zeros at the start of an episode."""
+        if not self._pool:
+            return np.zeros((len(keys), memory_size), np.float32)
+        last = np.fromiter(
+            map(self._last_row.get, keys.tolist(), itertools.repeat(NO_ROW)), np.intp
+        )
+        memory: Array = self._pool.columns["next_memory"][last]
+        return memory
+
     def record(
         self,
         deciding: Arrivals,
@@ -88,6 +100,8 @@ class TrajectoryAssembler:
             "team": team,
             "group": group,
         }
+        if choices.memory is not None and choices.next_memory is not None:
+            given |= {"memory": choices.memory, "next_memory": choices.next_memory}
         pool = self._pool or self._create_pool(given, deciding.observations)
         given.update(zip(self._sensors, deciding.observations, strict=True))
         keys = deciding.keys.tolist()
@@ -154,6 +168,12 @@ class TrajectoryAssembler:
             episodes=_episodes(closed, ends),
             **{name: columns[name][rows] for name in plain},
         )
+        if "memory" in columns:
+            after = [part.final_memory for part in closed if part.final_memory is not None]
+            memory = columns["memory"][rows]
+            rollout = dataclasses.replace(
+                rollout, memory=memory, final_memory=np.concatenate(after)
+            )
         self._release(rows)
         return rollout
 
@@ -189,8 +209,12 @@ class TrajectoryAssembler:
         columns = self._pool.columns
         lengths = columns["position"][last] + includes_last
         first_rows = columns["first_row"][last]
+        memory = columns.get("next_memory" if includes_last else "memory")
+        final_memory = None if memory is None else memory[last]
         self._closed.append(
-            _Closed(first_rows, lengths, terminated, final_observations, episode_totals)
+            _Closed(
+                first_rows, lengths, terminated, final_observations, episode_totals, final_memory
+            )
         )
         self.ready_steps += int(lengths.sum())
 

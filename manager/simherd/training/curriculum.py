@@ -1,0 +1,113 @@
+"""Which lesson each environment parameter is at, and when it moves on."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Iterable, Mapping
+from statistics import fmean
+
+from simherd.errors import SettingsError
+from simherd.settings import RunSettings
+from simherd.settings.parameters import CompletionCriteria, Lesson
+
+_SMOOTHING = 0.25
+_log = logging.getLogger(__name__)
+
+
+class Curriculum:
+    def __init__(self, settings: RunSettings) -> None:
+        parameters = settings.environment_parameters or {}
+        self._lessons = {name: parameter.curriculum for name, parameter in parameters.items()}
+        self._chosen = settings.simherd.lessons
+        self.numbers = dict.fromkeys(self._lessons, 0) | self._chosen
+        self._smoothed = dict.fromkeys(self._lessons, 0.0)
+        self._rewards: dict[str, deque[float]] = {}
+        for lessons in self._lessons.values():
+            for criteria in filter(None, (lesson.completion_criteria for lesson in lessons[:-1])):
+                kept = self._rewards.get(criteria.behavior, deque(maxlen=1)).maxlen or 1
+                self._rewards[criteria.behavior] = deque(
+                    maxlen=max(kept, criteria.min_lesson_length)
+                )
+
+    @property
+    def behaviors(self) -> set[str]:
+        """Those that some lesson waits for."""
+        return set(self._rewards)
+
+    def resume(self, saved: Mapping[str, int]) -> None:
+        for name, lessons in self._lessons.items():
+            if name in self._chosen or len(lessons) == 1:
+                continue
+            if name not in saved:
+                _log.warning(
+                    "The run has no record of the lesson that %s was at, so it starts at the "
+                    "first. To choose one: --lesson %s=N",
+                    *(name, name),
+                )
+            elif saved[name] >= len(lessons):
+                _log.warning(
+                    "%s was at lesson %d, which is gone; taking the last.", name, saved[name]
+                )
+            self.numbers[name] = max(0, min(saved.get(name, 0), len(lessons) - 1))
+
+    def current(self) -> dict[str, Lesson]:
+        return {name: self._lessons[name][number] for name, number in self.numbers.items()}
+
+    def announce(self) -> None:
+        for name, lesson in self.current().items():
+            if len(self._lessons[name]) > 1:
+                _announce(name, lesson)
+
+    def note_episodes(self, behavior: str, rewards: Iterable[float]) -> None:
+        if behavior in self._rewards:
+            self._rewards[behavior].extend(rewards)
+
+    def advance(self, progress: Mapping[str, float], simulator_steps: int) -> tuple[bool, bool]:
+        """At most one lesson for each parameter. Returns whether any moved, and if that resets."""
+        moved = needs_reset = False
+        for name, lesson in self.current().items():
+            criteria = lesson.completion_criteria
+            is_last = self.numbers[name] == len(self._lessons[name]) - 1
+            if criteria and not is_last and self._is_met(name, criteria, progress, simulator_steps):
+                self.numbers[name] += 1
+                moved, needs_reset = True, needs_reset or criteria.require_reset
+                _announce(name, self._lessons[name][self.numbers[name]])
+        for rewards in self._rewards.values() if moved else ():
+            rewards.clear()
+        return moved, needs_reset
+
+    def _is_met(
+        self, name: str, criteria: CompletionCriteria, progress: Mapping[str, float], steps: int
+    ) -> bool:
+        rewards = self._rewards[criteria.behavior]
+        if criteria.behavior not in progress or len(rewards) < criteria.min_lesson_length:
+            return False
+        if criteria.measure == "progress":
+            return progress[criteria.behavior] > criteria.threshold
+        if not rewards:
+            return False
+        measure = fmean(rewards)
+        if criteria.signal_smoothing:
+            # ML-Agents smooths at every simulator step; this is all of those steps at once.
+            measure += (self._smoothed[name] - measure) * _SMOOTHING**steps
+            self._smoothed[name] = measure
+        return measure > criteria.threshold
+
+
+def check_chosen_lessons(settings: RunSettings) -> None:
+    parameters = settings.environment_parameters or {}
+    for name, number in settings.simherd.lessons.items():
+        if name not in parameters:
+            raise SettingsError(
+                f"--lesson {name}={number}: the config's environment_parameters are "
+                f"{', '.join(parameters) or 'empty'}."
+            )
+        if number >= (count := len(parameters[name].curriculum)):
+            raise SettingsError(f"--lesson {name}={number}: its lessons are 0 to {count - 1}.")
+
+
+def _announce(name: str, lesson: Lesson) -> None:
+    values = lesson.value.sampler_parameters.model_dump(exclude={"seed"})
+    described = ", ".join(f"{key} {value}" for key, value in values.items())
+    _log.info("Parameter %r is in lesson %r: %s.", name, lesson.name, described)
