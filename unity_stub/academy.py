@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from numpy.random import default_rng
 
-from unity_stub.agent import Agent, Behavior
+from unity_stub.agent import Agent, Behavior, Episode
 from unity_stub.sensors import Reading
 from unity_stub.side_channels import SideChannels
 
@@ -45,7 +45,7 @@ class Academy:
         self.agents: dict[Behavior, list[Agent]] = {}
         self.step_count = 0  # since the last reset
         self.total_steps = 0
-        self.on_episode: Callable[[Agent], None] = lambda agent: None
+        self.on_episode: Callable[[Episode], None] = lambda episode: None
         self.on_forbidden_action: Callable[[Agent], None] = lambda agent: None
         self._brain = brain
         self._agent_ids = itertools.count(0)
@@ -116,6 +116,7 @@ class Academy:
         for agents in self.agents.values():
             for agent in agents:
                 self._begin_episode(agent)
+        self.scene.reset()
 
     def _begin_episode(self, agent: Agent) -> None:
         agent.action = agent.behavior.zero_action
@@ -143,8 +144,8 @@ class Academy:
         agent.done, agent.interrupted = True, interrupted
         self._send(agent)
         agent.frames.clear()
-        if agent.episode_length:
-            self.on_episode(agent)
+        if agent.episode_length and not self.scene.reports_own_episodes:
+            self.on_episode(Episode(agent.behavior, agent.episode_reward, agent.episode_length))
 
     def _send(self, agent: Agent) -> None:
         readings = self.scene.observe(agent)

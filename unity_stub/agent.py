@@ -48,6 +48,14 @@ class Behavior:
         return Action((0.0,) * self.continuous, (0,) * len(self.branches))
 
 
+class Episode(NamedTuple):
+    """A finished episode, as reports and baselines count it."""
+
+    behavior: Behavior
+    reward: float
+    length: int  # in decisions
+
+
 @dataclass(eq=False, slots=True)
 class Agent:
     """One enabled agent. Scenes read `action`, add to the rewards and may set `group`."""

@@ -2,19 +2,14 @@
 
 import argparse
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from unity_stub.academy import Academy
-from unity_stub.agent import Action, Agent, Behavior
-from unity_stub.options import positive_int
-from unity_stub.report import Report
+from unity_stub.agent import Episode
+from unity_stub.offline import Policy, ScriptedBrain
+from unity_stub.scene_flags import positive_int
 from unity_stub.scenes import SCENES, Scene
-from unity_stub.sensors import Reading
-from unity_stub.side_channels import SideChannels
-
-Policy = Callable[[Scene, Agent], Action]
 
 _EPISODES = 500
 
@@ -28,9 +23,9 @@ class Baseline(NamedTuple):
 
 
 def measure(scene_name: str, episodes: int = _EPISODES, seed: int = 0) -> dict[str, Baseline]:
-    """Play both policies offline, for `episodes` episodes of each behavior."""
+    """Play both policies offline, for `episodes` episodes of each behavior's team 0."""
     scene = SCENES[scene_name]
-    random = _mean_rewards(scene, _random_action, episodes, seed)
+    random = _mean_rewards(scene, scene.random_action, episodes, seed)
     expert = _mean_rewards(scene, scene.expert, episodes, seed)
     return {
         name: Baseline(low, expert[name], low + 0.9 * (expert[name] - low))
@@ -38,38 +33,17 @@ def measure(scene_name: str, episodes: int = _EPISODES, seed: int = 0) -> dict[s
     }
 
 
-def _random_action(scene: Scene, agent: Agent) -> Action:
-    return Action(
-        scene.random.uniform(-1, 1, agent.behavior.continuous).tolist(),
-        [allowed[scene.random.integers(len(allowed))] for allowed in agent.allowed()],
-    )
-
-
-class _ScriptedBrain:
-    def __init__(self, choose: Callable[[Agent], Action]) -> None:
-        self._choose = choose
-
-    def register(self, behavior: Behavior) -> None:
-        pass
-
-    def put(self, agent: Agent, readings: Sequence[Reading]) -> None:
-        if not agent.done:
-            agent.action = self._choose(agent)
-
-    def decide(self) -> bool:
-        return False
-
-
 def _mean_rewards(scene: type[Scene], policy: Policy, episodes: int, seed: int) -> dict[str, float]:
     rewards: dict[str, list[float]] = {behavior.name: [] for behavior in scene.behaviors}
-    academy: Academy = Academy(
-        scene,
-        _ScriptedBrain(lambda agent: policy(academy.scene, agent)),
-        SideChannels(Report(None), print),
-        seed=seed,
-        agents=scene.agents_per_area,
-    )
-    academy.on_episode = lambda agent: rewards[agent.behavior.name].append(agent.episode_reward)
+
+    def note(episode: Episode) -> None:
+        if episode.behavior.team == 0:  # the mean over both sides of a zero-sum game is always 0
+            rewards[episode.behavior.name].append(episode.reward)
+
+    academy = ScriptedBrain(scene, policy, seed=seed, agents=scene.agents_per_area).academy
+    academy.on_episode = note
+    for key, value in scene.baseline_parameters:
+        academy.channels.fix_parameter(key, value)
     while min(map(len, rewards.values())) < episodes:
         academy.step()
     return {name: fmean(values[:episodes]) for name, values in rewards.items()}

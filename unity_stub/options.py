@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unity_stub.faults import Fault, parse_fault
-from unity_stub.scenes import SCENES
+from unity_stub.scene_flags import add_scene_flags, read_scene_flags
+from unity_stub.scenes import SCENES, Scene
 from unity_stub.versions import Release
 
 
@@ -20,6 +21,7 @@ class Options:
     no_graphics: bool
     blank_cameras: bool
     scene: str
+    scene_type: type[Scene]
     agents: int
     behavior_names: dict[str, str]
     release: Release
@@ -38,16 +40,11 @@ def parse_options(arguments: Sequence[str]) -> Options:
     """Read the command line. Unknown arguments are ignored; a bad value of ours exits with 2."""
     parser = _parser()
     own, rest = parser.parse_known_args(arguments)
-    scene = SCENES[own.scene]
-
-    names = list(dict.fromkeys(behavior.name for behavior in scene.behaviors))
-    new_names = [*own.behavior_name, *names[len(own.behavior_name) :]]
-    if len(new_names) != len(names) or len(set(new_names)) != len(names):
-        parser.error(f"--behavior-name takes one distinct name for each of: {', '.join(names)}")
-
     release = Release.claim(own.package_version, own.communication_version)
-    if not release.has_action_spec and any(behavior.is_hybrid for behavior in scene.behaviors):
-        parser.error(f"scene {own.scene} has hybrid actions, which need communicator 1.3 or later")
+    try:
+        cast = read_scene_flags(own.scene, own, release)
+    except ValueError as error:
+        parser.error(str(error))
 
     lowered = [argument.lower() for argument in rest]
     return Options(
@@ -56,8 +53,9 @@ def parse_options(arguments: Sequence[str]) -> Options:
         no_graphics="-nographics" in lowered,
         blank_cameras=own.blank_cameras,
         scene=own.scene,
-        agents=own.agents or scene.agents_per_area,
-        behavior_names=dict(zip(names, new_names, strict=True)),
+        scene_type=cast.scene,
+        agents=own.agents or cast.scene.agents_per_area,
+        behavior_names=cast.names,
         release=release,
         step_delay=own.step_delay,
         start_delay=own.start_delay,
@@ -83,8 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--help", action="help", help="show this text")
     add("--scene", choices=SCENES, default="balance")
-    add("--agents", type=positive_int, metavar="N", help="agents per area")
-    add("--behavior-name", action="append", default=[], metavar="NAME", help="rename, in order")
+    add_scene_flags(parser)
     add("--package-version", default="3.0.0", metavar="V", help="the Unity package to claim")
     add("--communication-version", metavar="V", help="default: the package's own")
     add("--step-delay", type=_seconds, default=0.0, metavar="SECONDS", help="idle per exchange")
@@ -115,13 +112,6 @@ def _port(text: str) -> int:
     if port is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
     return port
-
-
-def positive_int(text: str) -> int:
-    """An argparse type for counts."""
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)
 
 
 def _seconds(text: str) -> float:

@@ -8,14 +8,13 @@ from typing import NamedTuple
 from simherd.unity.messages import communicator_pb2 as pb
 from unity_stub import wire
 from unity_stub.academy import Academy
-from unity_stub.agent import Agent
+from unity_stub.agent import Agent, Episode
 from unity_stub.faults import Faults
 from unity_stub.handshake import Welcome, shake_hands
 from unity_stub.link import Link, LinkError
 from unity_stub.options import Options
 from unity_stub.player_log import PlayerLog, UnityException
 from unity_stub.report import Report
-from unity_stub.scenes import SCENES
 from unity_stub.side_channels import SideChannels
 from unity_stub.trainer_brain import TrainerBrain
 
@@ -76,7 +75,7 @@ class Play:
             blank_cameras=options.blank_cameras and options.no_graphics,
         )
         self._academy = Academy(
-            SCENES[options.scene],
+            options.scene_type,
             brain,
             channels,
             seed=settings.seed,
@@ -128,12 +127,13 @@ class Play:
             self._report.write("reset", exchanges=self._report.exchanges)
         return rl_input if unity_input.HasField("rl_input") else None
 
-    def _note_episode(self, agent: Agent) -> None:
+    def _note_episode(self, episode: Episode) -> None:
         self._report.write(
             "episode",
-            behavior=self._options.behavior_names[agent.behavior.name],
-            reward=agent.episode_reward,
-            length=agent.episode_length,
+            behavior=self._options.behavior_names[episode.behavior.name],
+            team=episode.behavior.team,
+            reward=episode.reward,
+            length=episode.length,
             agent_steps=self._report.agent_steps,
         )
 

@@ -72,6 +72,10 @@ class SideChannels:
         value = self._parameters.get(key, default)
         return value.draw() if isinstance(value, Sampler) else value
 
+    def fix_parameter(self, key: str, value: float) -> None:
+        """Set an environment parameter, where there is no trainer to send it."""
+        self._parameters[key] = value
+
     def record_stat(self, key: str, value: float, aggregation: int = 0) -> None:
         """Send a statistic: 0 averages it, 1 keeps the latest, 2 sums, 3 makes a histogram."""
         self.send(STATS, named_float(key, value) + struct.pack("<i", aggregation))

@@ -136,13 +136,13 @@ def test_a_blind_picture_is_not_the_grey_of_a_missing_renderer():
 )
 def test_only_the_full_code_earns_the_full_reward(code_length, length, reward):
     game, episodes = start("vault", code_length=code_length), []
-    game.academy.on_episode = lambda a: episodes.append((a.episode_length, a.episode_reward))
+    game.academy.on_episode = lambda episode: episodes.append((episode.length, episode.reward))
     decisions(game, 10)
     assert set(episodes) == {(length, reward)}
 
 
 def test_guessing_opens_the_shortest_code():
     game, rewards = start("vault", code_length=1), []
-    game.academy.on_episode = lambda agent: rewards.append(agent.episode_reward)
+    game.academy.on_episode = lambda episode: rewards.append(episode.reward)
     game.run(30)
     assert fmean(rewards) == pytest.approx(0.5 / 4, abs=0.03)

@@ -49,6 +49,14 @@ def test_the_communicator_follows_the_package(package, communication):
         ("--fault exit:x@3", "whole number"),
         ("--behavior-name A --behavior-name B", "3DBall"),
         ("--scene harbor --package-version 1.0.0", "hybrid"),
+        ("--scene rescue --agents 4", "multiple of 3"),
+        ("--scene duel --behavior-name A --behavior-name A", "distinct"),
+        ("--scene duel --behavior-name A --behavior-name B --behavior-name C", "Duel, Rival"),
+        ("--scene maze --continuous 0 --new-ids", "only scene load takes --continuous, --new-ids"),
+        ("--scene load --observations 0", "--camera"),
+        ("--scene load --continuous 0", "--branches"),
+        ("--scene load --branches 3,0", "1 or more"),
+        ("--scene load --camera 84", "84x84"),
     ],
 )
 def test_a_bad_flag_exits_2_and_shows_the_choices(arguments, hint, capsys):

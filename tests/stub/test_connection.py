@@ -75,6 +75,7 @@ def test_the_player_quits_silently_when_python_ends(trainer, launch, ending):
     assert not trainer.has_call()
     assert stub.events("progress")[-1]["exchanges"] == len(trainer.peers) - 2
     episode = stub.events("episode")[0]
+    assert (episode["behavior"], episode["team"]) == ("3DBall", 0)
     assert episode["reward"] == pytest.approx(0.1 * (episode["length"] - 1) - 1)
 
 

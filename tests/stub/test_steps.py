@@ -9,6 +9,7 @@ import pytest
 from simherd.unity.messages import communicator_pb2 as pb
 from tests.stub.harness import ALL_CAPABILITIES, entries, vector
 from unity_stub.academy import Academy
+from unity_stub.options import parse_options
 from unity_stub.player_log import PlayerLog, UnityException
 from unity_stub.report import Report
 from unity_stub.scenes import SCENES
@@ -20,14 +21,15 @@ TEAM_0, TEAM_1 = "Probe?team=0", "Probe?team=1"
 
 
 class Game:
-    def __init__(self, scene_name, *, package="3.0.0", seed=1, lacking=None):
-        scene = SCENES[scene_name]
+    def __init__(self, scene_name, *, package="3.0.0", seed=1, lacking=None, flags=""):
+        options = parse_options(["--scene", scene_name, *flags.split()])
         log = PlayerLog(None, io.StringIO())
         channels = SideChannels(Report(None), log.write)
-        flags = pb.Capabilities(**{flag: flag != lacking for flag in ALL_CAPABILITIES})
-        names = {behavior.name: behavior.name for behavior in scene.behaviors}
-        brain = TrainerBrain(self._exchange, channels, log, Release.claim(package), flags, names)
-        self.academy = Academy(scene, brain, channels, seed=seed, agents=scene.agents_per_area)
+        able = pb.Capabilities(**{flag: flag != lacking for flag in ALL_CAPABILITIES})
+        names = options.behavior_names
+        brain = TrainerBrain(self._exchange, channels, log, Release.claim(package), able, names)
+        scene = options.scene_type
+        self.academy = Academy(scene, brain, channels, seed=seed, agents=options.agents)
         self.requests = []
 
     def _exchange(self, request, decisions):
@@ -184,7 +186,7 @@ def test_reset_drops_actions_keeps_ids_and_ends_no_episode():
     assert [(e.done, *vector(e)[:3]) for e in sent] == [(False, 0, 0, 0), (False, 2, 0, 0)]
 
 
-@pytest.mark.parametrize("scene", ["balance", "corridor", "harbor"])
+@pytest.mark.parametrize("scene", ["balance", "corridor", "harbor", "rescue", "duel", "load"])
 def test_a_seed_repeats_a_run(scene):
     def requests(seed):
         game = Game(scene, seed=seed)

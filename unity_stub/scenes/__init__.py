@@ -4,11 +4,15 @@ from unity_stub.scenes.balance import Balance
 from unity_stub.scenes.base import Scene
 from unity_stub.scenes.corridor import Corridor
 from unity_stub.scenes.crowd import Crowd
+from unity_stub.scenes.duel import Duel
 from unity_stub.scenes.errand import Errand
 from unity_stub.scenes.harbor import Harbor
+from unity_stub.scenes.load import Load
+from unity_stub.scenes.maze import Maze
 from unity_stub.scenes.picture import Picture
 from unity_stub.scenes.probe import Probe
 from unity_stub.scenes.recall import Recall
+from unity_stub.scenes.rescue import Rescue
 from unity_stub.scenes.vault import Vault
 
 __all__ = ["SCENES", "Scene"]
@@ -23,4 +27,8 @@ SCENES: dict[str, type[Scene]] = {
     "picture": Picture,
     "errand": Errand,
     "vault": Vault,
+    "rescue": Rescue,
+    "duel": Duel,
+    "maze": Maze,
+    "load": Load,
 }

@@ -14,6 +14,14 @@ class Scene(ABC):
 
     behaviors: ClassVar[tuple[Behavior, ...]]
     agents_per_area: ClassVar[int]
+    agents_per_game: ClassVar[int] = 1  # how many can only play together
+    reports_own_episodes: ClassVar[bool] = False  # through `Academy.on_episode`, not one an agent
+    baseline_parameters: ClassVar[Sequence[tuple[str, float]]] = ()
+
+    @classmethod
+    def for_names(cls, count: int) -> "type[Scene]":
+        """The variant of the scene to play when `--behavior-name` is given `count` times."""
+        return cls
 
     def __init__(self, academy: Academy, agents: int, areas: int) -> None:
         """Allocate state and register side channels. Parameters have not arrived yet."""
@@ -25,6 +33,9 @@ class Scene(ABC):
         """Spawn the first agents: by default, one of the first behavior in every slot."""
         for slot in range(self.slots):
             self.academy.spawn(self.behaviors[0], slot)
+
+    def reset(self) -> None:  # noqa: B027
+        """Restart the state that agents share. A RESET has just begun each agent's episode."""
 
     @abstractmethod
     def begin_episode(self, agent: Agent) -> None:
@@ -45,3 +56,10 @@ class Scene(ABC):
     @abstractmethod
     def expert(self, agent: Agent) -> Action:
         """What a good player would do now."""
+
+    def random_action(self, agent: Agent) -> Action:
+        """A uniform draw from the actions that the mask allows."""
+        return Action(
+            self.random.uniform(-1, 1, agent.behavior.continuous).tolist(),
+            [allowed[self.random.integers(len(allowed))] for allowed in agent.allowed()],
+        )
