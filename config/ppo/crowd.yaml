@@ -3,7 +3,7 @@
 behaviors:
   Crowd:
     trainer_type: ppo
-    max_steps: 60000
+    max_steps: 20000
     time_horizon: 64
     summary_freq: 5000
     hyperparameters:

@@ -14,6 +14,7 @@ from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import RunError, SettingsError, SideChannelError
 from simherd.training import ending
+from simherd.training.curriculum import Curriculum
 from simherd.training.python_envs import factory_for
 from simherd.training.results import RunFolder, open_run_folder
 from simherd.training.status import TrainingStatus
@@ -120,24 +121,31 @@ class _Training:
     def _train(self) -> dict[str, int]:
         from simherd.reporting.timers import Timers
         from simherd.side_channels import StatsSideChannel
+        from simherd.training.parameters import Parameters
         from simherd.training.simulators import launch_herd
 
         settings, seed, folder, status = self._settings, self._seed, self._folder, self._status
         timers = Timers()
         _log.info("%s %s, with seed %d.", "Training in" if status else "Playing", folder.path, seed)
         stats = [StatsSideChannel() for _ in range(settings.env_settings.num_envs)]
-        with launch_herd(settings, seed, folder.log_dir if status else None, stats) as herd:
+        parameters, log_dir = Parameters(settings, seed), folder.log_dir if status else None
+        with launch_herd(settings, seed, log_dir, stats, parameters) as herd:
             # Only now, so that the simulators start while torch loads.
             from simherd.training.behavior import RunContext
             from simherd.training.compute import Threads, choose_device
             from simherd.training.local_collector import LocalCollector
             from simherd.training.run import Run
+            from simherd.training.self_play import SelfPlay
 
             device = choose_device(settings.torch_settings.device)
+            env = settings.env_settings
+            threads = Threads(is_repeatable=env.seed != -1 and env.num_envs == 1)
             context = RunContext(
-                settings, seed, folder, status, device, Threads(), timers, self._stop
+                *(settings, seed, folder, status, device, threads, timers, self._stop),
+                *(Curriculum(settings), SelfPlay()),
             )
-            run = self._run = Run(context, LocalCollector(herd, stats), self._note_first_step)
+            collector = LocalCollector(herd, stats, parameters)
+            run = self._run = Run(context, collector, self._note_first_step)
             run.train()
         return {name: trainer.step for name, trainer in run.trainers.items()}
 

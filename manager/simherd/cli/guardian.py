@@ -53,7 +53,8 @@ class Guardian:
                 return code
             self._resumes_left -= 1
             _log.info("Resuming by itself; %d more times at most.", self._resumes_left)
-            if notes.run:  # It holds the whole command line, less --force and its like.
+            # That file has the whole command line, less --force and its like, which have served.
+            if notes.run and notes.has_stepped:
                 self._argv = ["learn", str(notes.run / CONFIGURATION_FILE), "--resume-if-exists"]
 
     def _will_resume(self, cause: Cause | None) -> bool:

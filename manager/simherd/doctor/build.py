@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
-from mlagents_envs.base_env import ActionSpec, ActionTuple, BehaviorSpec, DecisionSteps
+from mlagents_envs.base_env import ActionSpec, ActionTuple, DecisionSteps
 
 from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import Finding
@@ -16,36 +16,35 @@ from simherd.herd.manager import EnvManager
 from simherd.settings import RunSettings
 from simherd.side_channels import StatsSideChannel
 from simherd.specs import describe_actions, describe_sensor, split_behavior_key
-from simherd.training.first_contact import check_behavior
+from simherd.training.collector import Newcomer
+from simherd.training.demos import load_demos
+from simherd.training.first_contact import check_behavior, check_replay_fits
+from simherd.training.parameters import Parameters
 from simherd.training.simulators import launch_herd
-from simherd.training.support import check_defaults_supported
 
 _PLAY_S = 2.0
 _FEWEST_STEPS = 30
 
 
 def check_build(settings: RunSettings) -> Iterator[Check]:
-    specs: Mapping[str, BehaviorSpec] = {}
+    shown: dict[str, Newcomer] = {}
     try:
-        with launch_herd(settings, 0, None, [StatsSideChannel()]) as herd:
-            try:
-                played = _play(herd)
-            finally:
-                specs = herd.specs
+        with launch_herd(settings, 0, None, [StatsSideChannel()], Parameters(settings, 0)) as herd:
+            played = _play(herd, shown)
     except EnvExitedError as error:
         played = Check.of_cause("build", error.cause)
     except SimherdError as error:
         played = Check("build", "problem", str(error))
     yield played
-    for key, spec in specs.items():
-        yield _check_behavior(key, spec, settings)
-    seen = {settings.entry_for(key) for key in specs}
-    if specs and (unseen := [name for name in settings.behaviors if name not in seen]):
+    for key, newcomer in shown.items():
+        yield _check_behavior(key, newcomer, settings)
+    seen = {settings.entry_for(key) for key in shown}
+    if shown and (unseen := [name for name in settings.behaviors if name not in seen]):
         detail = f"the config lists {', '.join(unseen)}, which the build has not shown so far"
         yield Check("behaviors", "warning", detail, "Check the names, unless they appear later.")
 
 
-def _play(herd: EnvManager) -> Check:
+def _play(herd: EnvManager, shown: dict[str, Newcomer]) -> Check:
     random = np.random.default_rng(0)
     launched = time.monotonic()
     started = None
@@ -55,6 +54,9 @@ def _play(herd: EnvManager) -> Check:
             if event.cause:
                 raise EnvExitedError(event.cause)
             started = started or time.monotonic()
+            for key, (decisions, _) in event.steps.items():
+                (name, team), package = split_behavior_key(key), herd.versions.get("package")
+                shown[key] = Newcomer(name, team, event.specs[key], decisions.obs, package)
             steps += 1
             agent_steps += sum(len(decisions) for decisions, _ in event.steps.values())
             actions = {
@@ -86,7 +88,8 @@ def _random_actions(
     return ActionTuple(random.uniform(-1, 1, (rows, spec.continuous_size)), discrete)
 
 
-def _check_behavior(key: str, spec: BehaviorSpec, settings: RunSettings) -> Check:
+def _check_behavior(key: str, newcomer: Newcomer, settings: RunSettings) -> Check:
+    name, spec = newcomer.behavior, newcomer.spec
     sensors = [
         f"{describe_sensor(index, sensor.name)}: {list(sensor.shape)}"
         for index, sensor in enumerate(spec.observation_specs)
@@ -98,12 +101,11 @@ def _check_behavior(key: str, spec: BehaviorSpec, settings: RunSettings) -> Chec
         "continuous_size": spec.action_spec.continuous_size,
         "discrete_branches": spec.action_spec.discrete_branches,
     }
-    name, _ = split_behavior_key(key)
     try:
         behavior = settings.for_behavior(name)
-        if settings.entry_for(name) is None:
-            check_defaults_supported(behavior)
         check_behavior(name, spec, behavior)
+        check_replay_fits(newcomer, behavior)
+        load_demos(newcomer, behavior, settings.simherd.float_image_order)
     except SettingsError as error:
         return Check("behavior", "problem", f"{detail}\n{error}", data=data)
     except Finding as finding:

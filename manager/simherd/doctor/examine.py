@@ -32,9 +32,12 @@ def examine(load: Callable[[], LoadedSettings], has_config: bool) -> Iterator[Ch
         settings = yield from _check_settings(load, has_config)
         yield from said.take("config")
         yield from check_machine(settings)
+        works = computation[-1].status != "problem"
+        if works and settings.torch_settings.device:
+            yield _check_device(settings.torch_settings.device)
         if settings.env_settings.env_path is None:
             return
-        if computation[-1].status == "problem":
+        if not works:
             yield Check("build", "warning", "not launched, as the numeric libraries do not work")
             return
         from simherd.doctor.build import check_build
@@ -46,20 +49,32 @@ def examine(load: Callable[[], LoadedSettings], has_config: bool) -> Iterator[Ch
         logger.handlers = handlers
 
 
+def _check_device(name: str) -> Check:
+    from simherd.training.compute import choose_device
+
+    try:
+        return Check("device", "ok", str(choose_device(name)))
+    except SettingsError as error:
+        return Check("device", "problem", str(error))
+
+
 def _check_settings(
     load: Callable[[], LoadedSettings], has_config: bool
 ) -> Generator[Check, None, RunSettings]:
     from simherd.settings import RunSettings
     from simherd.training.support import check_supported
 
-    settings = RunSettings()
+    settings = unread = RunSettings()
     try:
         loaded = load()
         settings = loaded.settings
         yield from (Check("config", "warning", warning) for warning in loaded.warnings)
         check_supported(settings)
     except SettingsError as error:
-        yield Check("config", "problem", str(error))
+        skipped = (
+            "\nNo build is launched until the settings can be read." if settings is unread else ""
+        )
+        yield Check("config", "problem", f"{error}{skipped}")
     else:
         if has_config:
             yield Check("config", "ok", f"behaviors: {', '.join(settings.behaviors) or 'any'}")

@@ -17,6 +17,10 @@ class Agreement:
         self.specs: dict[str, BehaviorSpec] = {}
         self._identities: dict[int, Mapping[str, str]] = {}
 
+    @property
+    def identity(self) -> Mapping[str, str]:
+        return next(iter(self._identities.values()), {})
+
     def check_identity(self, worker_id: int, identity: Mapping[str, str]) -> None:
         for other_id, other in self._identities.items():
             if other_id != worker_id and other != identity:

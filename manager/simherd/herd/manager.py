@@ -146,6 +146,11 @@ class EnvManager:
         return dict(self._herd.agreement.specs)
 
     @property
+    def versions(self) -> Mapping[str, str]:
+        """Unity's `package` and `communicator`, once a simulator has connected."""
+        return dict(self._herd.agreement.identity)
+
+    @property
     def workers(self) -> list[WorkerInfo]:
         """As of the last `poll`."""
         return [slot.info for slot in self._slots]

@@ -6,6 +6,7 @@ times the arithmetic, and building it imports the compiler, which takes seconds.
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -22,13 +23,20 @@ class FlatAdam:
         self._parameters = dict(parameters)
         self.weights = torch.cat([tensor.detach().flatten() for tensor in parameters.values()])
         self.gradient = torch.zeros_like(self.weights)
-        self._mean = torch.zeros_like(self.weights)
-        self._square = torch.zeros_like(self.weights)
-        self._scratch = torch.zeros_like(self.weights)
-        self.steps = 0
+        self._start_afresh()
         weights, gradients = self._by_name(self.weights), self._by_name(self.gradient)
         for name, parameter in parameters.items():
             parameter.data, parameter.grad = weights[name], gradients[name]
+
+    def another_for(self, prefix: str) -> FlatAdam:
+        """An optimizer with its own moments, for the leading parameters with this prefix."""
+        other = copy.copy(self)
+        other._parameters = {n: p for n, p in self._parameters.items() if n.startswith(prefix)}
+        assert list(other._parameters) == list(self._parameters)[: len(other._parameters)]
+        size = sum(parameter.numel() for parameter in other._parameters.values())
+        other.weights, other.gradient = self.weights[:size], self.gradient[:size]
+        other._start_afresh()
+        return other
 
     def backward(self, loss: Tensor) -> None:
         """Replaces the gradient with that of `loss`."""
@@ -54,11 +62,16 @@ class FlatAdam:
         return {"steps": self.steps, "mean": mean, "square": square}
 
     def load_state(self, state: Mapping[str, Any]) -> None:
+        """Parameters that are new, or have another shape, keep their moments."""
         self.steps = int(state["steps"])
         for key, vector in (("mean", self._mean), ("square", self._square)):
             for name, view in self._by_name(vector).items():
-                if name in state[key]:
+                if name in state[key] and state[key][name].shape == view.shape:
                     view.copy_(state[key][name])
+
+    def _start_afresh(self) -> None:
+        self._mean, self._square, self._scratch = (torch.zeros_like(self.weights) for _ in range(3))
+        self.steps = 0
 
     def _by_name(self, vector: Tensor) -> dict[str, Tensor]:
         parts = vector.split([parameter.numel() for parameter in self._parameters.values()])

@@ -19,22 +19,46 @@ PADDING_SCORE = -1e6
 MEAN_EPSILON = 1e-7
 
 
-class EntityAttention(nn.Module):
+def embedding(inputs: int, size: int, generator: torch.Generator) -> Dense:
+    return Dense(torch.randn(size, inputs, generator=generator) * small_gain(size))
+
+
+def small_gain(size: int) -> float:
+    return math.sqrt(0.125 / size)
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, size: int, generator: torch.Generator) -> None:
+        super().__init__()
+        self.query, self.key, self.value, self.out = (
+            embedding(size, size, generator) for _ in range(4)
+        )
+
+    def attend(self, embedded: Tensor, real: Tensor) -> Tensor:
+        """From [batch, rows, size], and which rows are no padding, to [batch, size]."""
+        rows = layer_norm(embedded)
+        query, key, value = (
+            layer(rows).unflatten(2, (HEADS, -1)).transpose(1, 2)
+            for layer in (self.query, self.key, self.value)
+        )
+        # By the root of the whole size, not of a head's, as in ML-Agents.
+        scores = query @ key.transpose(2, 3) / math.sqrt(rows.shape[2])
+        weights = scores.masked_fill(~real[:, None, None], PADDING_SCORE).softmax(3)
+        rows = layer_norm(rows + self.out((weights @ value).transpose(1, 2).flatten(2)))
+        return (rows * real.unsqueeze(2)).sum(1) / (real.sum(1, keepdim=True) + MEAN_EPSILON)
+
+
+class EntityAttention(SelfAttention):
     def __init__(
         self, own_size: int, entity_sizes: Mapping[int, int], generator: torch.Generator
     ) -> None:
         """`own_size` is that of the agent's other encodings; `entity_sizes` is by sensor."""
-        super().__init__()
-
-        def dense(inputs: int) -> Dense:
-            return Dense(torch.randn(SIZE, inputs, generator=generator) * math.sqrt(0.125 / SIZE))
-
-        self.own = dense(own_size) if own_size else None
+        super().__init__(SIZE, generator)
+        self.own = embedding(own_size, SIZE, generator) if own_size else None
         prefix = SIZE if own_size else 0
         self.embeddings = nn.ModuleDict(
-            {str(sensor): dense(prefix + size) for sensor, size in entity_sizes.items()}
+            {str(i): embedding(prefix + size, SIZE, generator) for i, size in entity_sizes.items()}
         )
-        self.query, self.key, self.value, self.out = (dense(SIZE) for _ in range(4))
 
     def forward(self, own: Tensor | None, sensors: Sequence[Tensor]) -> Tensor:
         real = torch.cat([entities.square().sum(2) >= EMPTY_BELOW for entities in sensors], 1)
@@ -42,14 +66,4 @@ class EntityAttention(nn.Module):
             prefix = functional.silu(self.own(own)).unsqueeze(1)
             sensors = [torch.cat([prefix.expand(-1, e.shape[1], -1), e], 2) for e in sensors]
         pairs = zip(self.embeddings.values(), sensors, strict=True)
-        rows = layer_norm(functional.silu(torch.cat([embed(e) for embed, e in pairs], 1)))
-
-        query, key, value = (
-            layer(rows).unflatten(2, (HEADS, -1)).transpose(1, 2)
-            for layer in (self.query, self.key, self.value)
-        )
-        # By the root of the whole size, not of a head's, as in ML-Agents.
-        scores = query @ key.transpose(2, 3) / math.sqrt(SIZE)
-        weights = scores.masked_fill(~real[:, None, None], PADDING_SCORE).softmax(3)
-        rows = layer_norm(rows + self.out((weights @ value).transpose(1, 2).flatten(2)))
-        return (rows * real.unsqueeze(2)).sum(1) / (real.sum(1, keepdim=True) + MEAN_EPSILON)
+        return self.attend(functional.silu(torch.cat([embed(e) for embed, e in pairs], 1)), real)

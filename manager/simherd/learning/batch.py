@@ -1,20 +1,22 @@
-"""The rows that an on-policy update learns from."""
+"""The two kinds of rows that updates learn from."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from simherd.learning.memory import cut_into_sequences
+from simherd.learning.rollout import Rollout
+from simherd.learning.rows import Rows, tensors
 from simherd.specs import Array
 
 
-@dataclass(slots=True)
-class Batch:
-    observations: list[Tensor]
+@dataclass
+class Batch(Rows):
+    """For PPO and POCA."""
+
     forbidden: Tensor
     continuous: Tensor
     discrete: Tensor
@@ -24,56 +26,48 @@ class Batch:
     """[rows, 1]."""
     returns: Tensor
     """[rows, reward signals]."""
-    memory: Tensor | None = None
-    """With memory the rows are equally long sequences, and this has the start of each."""
-    real: Tensor | None = None
-    """Which rows of those sequences are no padding."""
+    mates: Tensor | None = None
+    """POCA: [rows, most groupmates], as indices into its table of them; -1 for none."""
+    baselines: Tensor | None = None
+    """POCA: [rows, reward signals], as estimated before the update."""
 
-    def __len__(self) -> int:
-        return len(self.advantages)
+
+@dataclass
+class Transitions(Rows):
+    """For SAC, the reward signals and cloning. Observations are not normalized."""
+
+    next_observations: list[Tensor]
+    """Empty where nothing needs them."""
+    forbidden: Tensor
+    continuous: Tensor
+    discrete: Tensor
+    reward: Tensor
+    """The simulator's: own and group reward."""
+    ended: Tensor
+    """Whether the episode ends here, at a time limit or for real."""
+    terminated: Tensor
 
     @classmethod
-    def join(cls, batches: Sequence[Batch]) -> Batch:
-        columns = zip(*(batch._columns() for batch in batches), strict=True)
-        return batches[0]._like([torch.cat(parts) for parts in columns])
-
-    def in_sequences(self, lengths: Array, sequence_length: int, memory: Tensor) -> Batch:
-        """From trajectories of these lengths, and the memory before each row."""
-        rows, real = (
-            torch.from_numpy(part).to(memory.device)
-            for part in cut_into_sequences(lengths, sequence_length)
+    def of(cls, rollout: Rollout, device: torch.device, with_next: bool) -> Transitions:
+        last_rows = rollout.lengths.cumsum() - 1
+        ended, terminated = np.zeros((2, len(rollout)), np.bool_)
+        ended[rollout.episodes.ended_at - 1], terminated[last_rows] = True, rollout.terminated
+        following = [np.roll(values, -1, 0) for values in rollout.observations if with_next]
+        for values, final in zip(following, rollout.final_observations, strict=False):
+            values[last_rows] = final
+        actions = (rollout.forbidden, rollout.continuous, rollout.discrete)
+        outcome = (rollout.reward + rollout.group_reward, ended, terminated)
+        return cls(
+            tensors(rollout.observations, device),
+            tensors(following, device),
+            *tensors([*actions, *outcome], device),
         )
-        batch = self._like([column[rows.flatten()] for column in self._columns()])
-        batch.memory, batch.real = memory[rows[:, 0]], real.flatten()
-        return batch
-
-    def only_real(self, rows: Tensor) -> Tensor:
-        return rows if self.real is None else rows[self.real]
-
-    def shuffled_minibatches(self, size: int, generator: torch.Generator) -> Iterator[Batch]:
-        """One epoch, with sequences kept whole. What does not fill a minibatch sits it out."""
-        sequences = len(self) if self.memory is None else len(self.memory)
-        each = size // (len(self) // sequences)
-        count = sequences // each
-        order = torch.randperm(sequences, generator=generator)[: count * each]
-        order = order.to(self.advantages.device)
-        # One gather an epoch; a minibatch is then a view.
-        pieces = [
-            column.unflatten(0, (sequences, len(column) // sequences))[order]
-            .flatten(0, 1)
-            .chunk(count)
-            for column in self._columns()
-        ]
-        for index in range(count):
-            yield self._like([column[index] for column in pieces])
-
-    def _columns(self) -> list[Tensor]:
-        plain = (getattr(self, name) for name in _PLAIN)
-        return [*self.observations, *(column for column in plain if column is not None)]
-
-    def _like(self, columns: list[Tensor]) -> Batch:
-        sensors = len(self.observations)
-        return Batch(columns[:sensors], *columns[sensors:])
 
 
-_PLAIN = [field.name for field in fields(Batch)][1:]
+@dataclass(frozen=True)
+class Demonstrations:
+    """An expert's transitions, with continuous actions at the simulator's scale."""
+
+    transitions: Transitions
+    lengths: Array
+    """Of its unbroken stretches, which lie end to end."""

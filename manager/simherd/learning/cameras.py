@@ -44,10 +44,12 @@ class CameraEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Frames stay bytes until here, which keeps buffers a quarter of the size."""
-        images = images / 255 if images.dtype == torch.uint8 else images
-        return functional.leaky_relu(
-            self.dense(self.layers(images).flatten(1)), self.negative_slope
-        )
+        flat = self.layers(as_floats(images)).flatten(1)
+        return functional.leaky_relu(self.dense(flat), self.negative_slope)
+
+
+def as_floats(values: Tensor) -> Tensor:
+    return values / 255 if values.dtype == torch.uint8 else values
 
 
 def _plain(kind: str, channels: int) -> nn.Sequential:

@@ -10,21 +10,34 @@ from simherd.specs import Array
 
 NO_ROW = 0
 """Never handed out. Reads and writes for an agent with no row go here, which saves masking."""
-_FIRST_CAPACITY = 256
+_LEAST_GROWTH = 256
 
 
 class RowPool:
     def __init__(self, samples: Mapping[str, Array]) -> None:
         """Each column takes the type and the row shape of its sample."""
-        self.columns = {
-            name: np.zeros((1, *sample.shape[1:]), sample.dtype) for name, sample in samples.items()
-        }
+        self.columns: dict[str, Array] = {}
+        """Keep no view of these: growing moves them."""
         self.capacity = 1
         self._free = np.zeros(0, np.intp)
+        for name, sample in samples.items():
+            self.add_column(name, sample)
+
+    @classmethod
+    def holding(cls, columns: Mapping[str, Array], in_use: Array) -> RowPool:
+        """Takes over the columns of an earlier pool."""
+        pool = cls({})
+        pool.columns = {name: np.require(each, requirements="O") for name, each in columns.items()}
+        pool.capacity = len(next(iter(columns.values())))
+        pool._free = np.setdiff1d(np.arange(NO_ROW + 1, pool.capacity), in_use)
+        return pool
+
+    def add_column(self, name: str, sample: Array) -> None:
+        self.columns[name] = np.zeros((self.capacity, *sample.shape[1:]), sample.dtype)
 
     def claim(self, count: int) -> Array:
         if count > len(self._free):
-            self._grow(max(2 * self.capacity, self.capacity + count, _FIRST_CAPACITY))
+            self._grow(self.capacity + max(self.capacity // 8, count, _LEAST_GROWTH))
         rows, self._free = self._free[:count], self._free[count:]
         return rows
 
@@ -32,8 +45,8 @@ class RowPool:
         self._free = np.concatenate([rows, self._free])
 
     def _grow(self, capacity: int) -> None:
-        for name, column in self.columns.items():
-            self.columns[name] = np.zeros((capacity, *column.shape[1:]), column.dtype)
-            self.columns[name][: self.capacity] = column
+        for column in self.columns.values():
+            # In place, since a replay buffer may have no room for a copy of itself.
+            column.resize((capacity, *column.shape[1:]), refcheck=False)
         self._free = np.concatenate([self._free, np.arange(self.capacity, capacity)])
         self.capacity = capacity

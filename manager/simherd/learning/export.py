@@ -11,7 +11,14 @@ from collections.abc import Mapping
 
 from onnx import TensorProto
 
-from simherd.learning.actions import ACTION_RANGE, FORBIDDEN_LOGIT, Branches, Gaussian
+from simherd.learning.actions import (
+    ACTION_RANGE,
+    FORBIDDEN_LOGIT,
+    LOG_STD_RANGE,
+    Branches,
+    Gaussian,
+    SquashedGaussian,
+)
 from simherd.learning.export_body import add_body, add_dense, one_minus
 from simherd.learning.networks import Actor
 from simherd.learning.normalizer import CLIP, RunningMoments
@@ -47,17 +54,25 @@ def _observations(graph: Graph, actor: Actor) -> dict[int, str]:
     return inputs
 
 
-def _continuous_actions(graph: Graph, gaussian: Gaussian, hidden: str) -> None:
-    size = len(gaussian.log_std)
+def _continuous_actions(graph: Graph, gaussian: Gaussian | SquashedGaussian, hidden: str) -> None:
+    size = len(gaussian.mean.bias)
     mean = add_dense(graph, gaussian.mean, hidden)
-    spread = graph.constant(gaussian.log_std.exp()[None])
+    if isinstance(gaussian, Gaussian):
+        spread = graph.constant(gaussian.log_std.exp()[None])
+    else:
+        least, most = LOG_STD_RANGE
+        log_std = graph.op("Clip", add_dense(graph, gaussian.log_std, hidden), min=least, max=most)
+        spread = graph.op("Exp", log_std)
     noise = graph.op("Mul", graph.op("RandomNormalLike", mean, dtype=TensorProto.FLOAT), spread)
     for name, raw in (
         ("continuous_actions", graph.op("Add", mean, noise)),
         ("deterministic_continuous_actions", mean),
     ):
-        clipped = graph.op("Clip", raw, min=-ACTION_RANGE, max=ACTION_RANGE)
-        graph.output(name, graph.op("Div", clipped, graph.constant(ACTION_RANGE)), size)
+        if isinstance(gaussian, Gaussian):
+            clipped = graph.op("Clip", raw, min=-ACTION_RANGE, max=ACTION_RANGE)
+            graph.output(name, graph.op("Div", clipped, graph.constant(ACTION_RANGE)), size)
+        else:
+            graph.output(name, graph.op("Tanh", raw), size)
     graph.constant_output("continuous_action_output_shape", [size])
 
 

@@ -26,7 +26,7 @@ def add_body(
 ) -> str:
     """`inputs` are the normalized observations by sensor, less any that are empty."""
     encoded = {}
-    for index in filter(inputs.__contains__, body.fixed_sensors):
+    for index in body.fixed_sizes:
         encoded[index] = inputs[index]
         if str(index) in body.cameras:
             encoded[index] = _camera(graph, body.cameras[str(index)], inputs[index])

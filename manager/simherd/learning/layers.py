@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,10 @@ def seeded(generator: torch.Generator) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(torch.randint(1 << 62, (), generator=generator)))
         yield
+
+
+def noise_like(values: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.randn(values.shape, generator=generator).to(values.device)
 
 
 def layer_norm(values: Tensor) -> Tensor:
@@ -44,17 +48,20 @@ def normal_dense(inputs: int, outputs: int, generator: torch.Generator, gain: fl
     return Dense(torch.randn(outputs, inputs, generator=generator) * gain / math.sqrt(inputs))
 
 
-def xavier_dense(inputs: int, outputs: int, generator: torch.Generator) -> Dense:
-    return Dense(nn.init.xavier_uniform_(torch.empty(outputs, inputs), generator=generator))
+def xavier_dense(inputs: int, outputs: int, generator: torch.Generator, gain: float = 1.0) -> Dense:
+    return Dense(nn.init.xavier_uniform_(torch.empty(outputs, inputs), gain, generator))
 
 
 class DenseStack(nn.Module):
     """Layers of equal width, each followed by Swish."""
 
-    def __init__(self, inputs: int, width: int, depth: int, generator: torch.Generator) -> None:
+    def __init__(
+        self, inputs: int, width: int, depth: int, generator: torch.Generator, gain: float = 1.0
+    ) -> None:
         super().__init__()
         self.dense = [
-            normal_dense(width if index else inputs, width, generator) for index in range(depth)
+            normal_dense(width if index else inputs, width, generator, gain)
+            for index in range(depth)
         ]
         self.layers = nn.ModuleList(self.dense)
 
@@ -62,3 +69,7 @@ class DenseStack(nn.Module):
         for layer in self.dense:
             values = functional.silu(functional.linear(values, layer.weight, layer.bias))
         return values
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), 1)

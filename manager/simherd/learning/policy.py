@@ -21,11 +21,13 @@ from simherd.learning.actions import (
     ACTION_RANGE,
     FORBIDDEN_LOGIT,
     HALF_LOG_2PI,
+    LOG_STD_RANGE,
     PADDING_LOGIT,
     Branches,
     Gaussian,
+    SquashedGaussian,
 )
-from simherd.learning.networks import Actor, Body
+from simherd.learning.networks import Actor
 from simherd.learning.normalizer import CLIP, RunningMoments
 from simherd.specs import Array
 
@@ -35,7 +37,9 @@ class Choices:
     """One row for each deciding agent."""
 
     continuous: Array
-    """Raw samples."""
+    """As they are learned from."""
+    scaled: Array
+    """The same, as the simulator gets them."""
     discrete: Array
     log_probs: Array
     entropy: Array
@@ -43,46 +47,24 @@ class Choices:
     """As it was before this decision."""
     next_memory: Array | None = None
 
-    @property
-    def scaled(self) -> Array:
-        """The continuous actions as the simulator gets them."""
-        return _clip(self.continuous, ACTION_RANGE) / ACTION_RANGE
-
     def only(self, rows: Array) -> Choices:
-        columns = (getattr(self, field.name) for field in fields(self))
-        return Choices(*(column if column is None else column[rows] for column in columns))
+        columns = {field.name: getattr(self, field.name) for field in fields(self)}
+        return Choices(**{name: each[rows] for name, each in columns.items() if each is not None})
 
 
 class Policy:
-    def __init__(
-        self,
-        behavior: str,
-        actor: Actor,
-        seed: int,
-        deterministic: bool,
-        critic_body: Body | None = None,
-    ) -> None:
-        """A critic with memory of its own runs along, so that each agent's is its own."""
+    def __init__(self, behavior: str, actor: Actor, seed: int, deterministic: bool) -> None:
         self.version = 0
         """How many updates lie behind the weights."""
         self._behavior = behavior
         self._actor = copy.deepcopy(actor).requires_grad_(False)
-        self._critic_body = None
         self.memory_size = actor.body.memory_size
-        if critic_body and critic_body.memory:
-            self._critic_body = copy.deepcopy(critic_body).requires_grad_(False)
-            self.memory_size += critic_body.memory_size
         self._device = next(actor.parameters()).device
         self._random = None if deterministic else np.random.default_rng(seed)
         self._prepare()
 
     def load(self, weights: Mapping[str, Tensor], version: int) -> None:
-        """`weights` are those of all the learner's networks."""
-        for prefix, network in (("actor.", self._actor), ("critic.body.", self._critic_body)):
-            if network:
-                network.load_state_dict(
-                    {key: weights[prefix + key] for key in network.state_dict()}
-                )
+        self._actor.load_state_dict(weights)
         self.version = version
         self._prepare()
 
@@ -95,7 +77,8 @@ class Policy:
         ]
         if self._device.type != "cpu":
             inputs = [values.to(self._device) for values in inputs]
-        hidden, next_memory = self._think(inputs, memory)
+        before = None if memory is None else torch.from_numpy(memory).to(self._device)
+        hidden, after = self._body.step(inputs, before)
         outputs = _numpy(functional.linear(hidden, self._head_weight, self._head_bias))
         if not np.isfinite(outputs).all():
             largest = max(float(np.abs(values).max(initial=0)) for values in observations)
@@ -106,32 +89,23 @@ class Policy:
             )
 
         choices = self._sample(outputs, forbidden)
-        choices.memory, choices.next_memory = memory, next_memory
+        choices.memory, choices.next_memory = memory, None if after is None else _numpy(after)
         return choices
 
-    def _think(self, inputs: list[Tensor], memory: Array | None) -> tuple[Tensor, Array | None]:
-        if memory is None:
-            return self._body.step(inputs, None)[0], None
-        before = torch.from_numpy(memory).to(self._device).split(self._body.memory_size, 1)
-        bodies = filter(None, (self._body, self._critic_body))
-        results = [body.step(inputs, own) for body, own in zip(bodies, before, strict=True)]
-        after = [state for _, state in results if state is not None]
-        return results[0][0], _numpy(torch.cat(after, 1))
-
     def _sample(self, outputs: Array, forbidden: Array) -> Choices:
-        rows, size = len(outputs), self._actor.spec.action_spec.continuous_size
-        if not self._branches:
-            assert self._gaussian
-            continuous, log_probs, entropy = self._gaussian.sample(outputs, self._random)
-            return Choices(continuous, np.zeros((rows, 0), np.int64), log_probs, entropy)
-        discrete, log_probs, entropy = self._branches.sample(
-            outputs[:, size:], forbidden, self._random
-        )
-        if not self._gaussian:
-            return Choices(outputs[:, :0], discrete, log_probs, entropy)
-        continuous, first_log_probs, more = self._gaussian.sample(outputs[:, :size], self._random)
-        log_probs = np.concatenate([first_log_probs, log_probs], 1)
-        return Choices(continuous, discrete, log_probs, entropy + more)
+        size, random = self._gaussian_outputs, self._random
+        if self._gaussian:
+            choices = self._gaussian.sample(outputs[:, :size], random)
+        else:
+            none = outputs[:, :0]
+            choices = Choices(none, none, none, none, np.zeros(len(none), np.float32))
+        if self._branches:
+            choices.discrete, log_probs, entropy = self._branches.sample(
+                outputs[:, size:], forbidden, random
+            )
+            choices.log_probs = np.concatenate([choices.log_probs, log_probs], 1)
+            choices.entropy += entropy
+        return choices
 
     def _prepare(self) -> None:
         """Works out once what depends only on the weights."""
@@ -144,10 +118,17 @@ class Policy:
             for moments in actor.normalizer.sensors
         ]
         layers = [head.continuous.mean] if head.continuous else []
+        if isinstance(head.continuous, SquashedGaussian):
+            layers.append(head.continuous.log_std)
+        self._gaussian_outputs = sum(len(layer.bias) for layer in layers)
         layers += [head.discrete.logits] if head.discrete else []
         self._head_weight = torch.cat([layer.weight for layer in layers])
         self._head_bias = torch.cat([layer.bias for layer in layers])
-        self._gaussian = _GaussianSampler(head.continuous) if head.continuous else None
+        self._gaussian: _GaussianSampler | _SquashedSampler | None = None
+        if isinstance(head.continuous, Gaussian):
+            self._gaussian = _GaussianSampler(head.continuous)
+        elif head.continuous:
+            self._gaussian = _SquashedSampler()
         self._branches = _BranchSampler(head.discrete) if head.discrete else None
 
 
@@ -157,11 +138,28 @@ class _GaussianSampler:
         self._peak = -_numpy(gaussian.log_std + HALF_LOG_2PI)
         self._entropy = 0.5 - self._peak.mean()
 
-    def sample(self, mean: Array, random: np.random.Generator | None) -> tuple[Array, Array, Array]:
-        """Actions, log-probabilities and entropy. Without `random`, the likeliest actions."""
-        noise = random.standard_normal(mean.shape, np.float32) if random else np.zeros_like(mean)
-        entropy = np.full(len(mean), self._entropy)
-        return mean + noise * self._std, self._peak - 0.5 * noise * noise, entropy
+    def sample(self, mean: Array, random: np.random.Generator | None) -> Choices:
+        """Without `random`, the likeliest actions."""
+        noise = _noise(mean, random)
+        raw = mean + noise * self._std
+        return Choices(
+            raw,
+            _clip(raw, ACTION_RANGE) / ACTION_RANGE,
+            np.zeros((len(mean), 0), np.int64),
+            self._peak - 0.5 * noise * noise,
+            np.full(len(mean), self._entropy),
+        )
+
+
+class _SquashedSampler:
+    """Gives no log-probabilities, as SAC works out its own."""
+
+    def sample(self, outputs: Array, random: np.random.Generator | None) -> Choices:
+        size = outputs.shape[1] // 2
+        mean, log_std = outputs[:, :size], outputs[:, size:].clip(*LOG_STD_RANGE)
+        actions = np.tanh(mean + _noise(mean, random) * np.exp(log_std))
+        entropy = log_std.mean(1) + (HALF_LOG_2PI + 0.5)
+        return Choices(actions, actions, np.zeros((len(mean), 0), np.int64), mean[:, :0], entropy)
 
 
 class _BranchSampler:
@@ -183,6 +181,10 @@ class _BranchSampler:
         entries = math.prod(actions.shape)
         taken = log_probs.reshape(entries, -1)[np.arange(entries), actions.ravel()]
         return actions, taken.reshape(actions.shape), -(weights / totals * log_probs).sum((1, 2))
+
+
+def _noise(mean: Array, random: np.random.Generator | None) -> Array:
+    return random.standard_normal(mean.shape, np.float32) if random else np.zeros_like(mean)
 
 
 def _clip(values: Array, limit: float) -> Array:

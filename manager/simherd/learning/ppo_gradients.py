@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from simherd.learning.actions import HALF_LOG_2PI, Branches, Gaussian
 from simherd.learning.batch import Batch
-from simherd.learning.layers import Dense
+from simherd.learning.layers import Dense, joined
 from simherd.learning.networks import Actor, Critic
 
 _silu_backward = torch.ops.aten.silu_backward.default
@@ -28,26 +28,23 @@ class DenseGradients:
         self._actor = _Stack(actor.body.stack.dense)
         assert critic.body
         self._critic = _Stack(critic.body.stack.dense)
-        (value_head,) = critic.heads.values()
-        assert isinstance(value_head, Dense)
-        self._value_head = _Layer(value_head)
+        self._value_heads = [_Layer(head) for head in critic.dense_heads]
         head = actor.head
         self._parts: list[_GaussianPart | _BranchesPart] = []
-        if head.continuous:
+        if isinstance(head.continuous, Gaussian):
             self._parts.append(_GaussianPart(head.continuous))
         if head.discrete:
             self._parts.append(_BranchesPart(head.discrete))
 
     def compute(self, batch: Batch, epsilon: float, beta: float) -> tuple[Tensor, Tensor]:
         """Overwrites every `.grad`, and returns the policy loss and the value loss."""
-        sensors = batch.observations
-        inputs = sensors[0] if len(sensors) == 1 else torch.cat(sensors, 1)
+        inputs = joined(batch.observations)
         return self._policy(inputs, batch, epsilon, beta), self._value(inputs, batch.returns)
 
     def _policy(self, inputs: Tensor, batch: Batch, epsilon: float, beta: float) -> Tensor:
         hidden = self._actor.forward(inputs)
         each = [part.log_probs(hidden, batch) for part in self._parts]
-        ratio = (each[0] if len(each) == 1 else torch.cat(each, 1)).sub_(batch.log_probs).exp_()
+        ratio = joined(each).sub_(batch.log_probs).exp_()
         gain = ratio * batch.advantages
         surrogate = torch.minimum(gain, ratio.clamp_(1 - epsilon, 1 + epsilon) * batch.advantages)
         # Where the clipped term is the smaller, it is constant. Elsewhere d gain / d log p = gain.
@@ -61,10 +58,15 @@ class DenseGradients:
         return surrogate.mean().neg_()
 
     def _value(self, inputs: Tensor, returns: Tensor) -> Tensor:
-        values = self._value_head.forward(self._critic.forward(inputs))
+        hidden = self._critic.forward(inputs)
+        values = joined([head.forward(hidden) for head in self._value_heads])
         loss = functional.mse_loss(values, returns)
         slope = values.sub_(returns).mul_(2 * self._value_weight / returns.numel())
-        self._critic.backward(self._value_head.backward(slope))
+        first, *others = self._value_heads
+        to_hidden = first.backward(slope[:, :1] if others else slope)
+        for index, head in enumerate(others, 1):
+            to_hidden += head.backward(slope[:, index : index + 1])
+        self._critic.backward(to_hidden)
         return loss
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from simherd.specs import Array
 
 
@@ -17,6 +19,26 @@ class Episodes:
     group_reward: Array
     length: Array
     """In transitions."""
+
+
+@dataclass(frozen=True)
+class Groupmates:
+    """What the other members of each row's group saw and did.
+
+    The first three are a table with each such decision once. Indices into it are -1 for none.
+    """
+
+    observations: list[Array]
+    continuous: Array
+    discrete: Array
+    of_rows: Array
+    """[rows, most mates]: their decisions that were in force when the row's was made."""
+    of_finals: Array
+    """[trajectories, most mates]: their latest observations when the trajectory ended."""
+    reward: Array
+    """For each row, what its mates earned for themselves meanwhile."""
+    go_on: Array
+    """For each trajectory, whether some mate's episode outlasts it."""
 
 
 @dataclass(frozen=True)
@@ -40,17 +62,29 @@ class Rollout:
     policy_version: Array
 
     lengths: Array
-    """One value for each trajectory, like the next two."""
+    """One value for each trajectory, like the next five."""
     terminated: Array
     """True only for a real ending. After any other, the future still has a value."""
     final_observations: list[Array]
     """What followed the trajectory's last action."""
+    agent: Array
+    begins: Array
+    """Whether it is the first of its episode."""
+    continues: Array
+    """Whether it was cut at `time_horizon`, so that the agent's next one follows on."""
 
     episodes: Episodes
     memory: Array | None = None
-    """Before each row: the actor's, followed by the critic's if that has its own."""
+    """The actor's, before each row."""
     final_memory: Array | None = None
     """After each trajectory."""
+    mates: Groupmates | None = None
+    """Only where groups are tracked: for POCA and self-play."""
 
     def __len__(self) -> int:
         return len(self.reward)
+
+    @property
+    def last_trajectories(self) -> Array:
+        """For each of `episodes`, the trajectory that ends it."""
+        return np.searchsorted(self.lengths.cumsum(), self.episodes.ended_at)

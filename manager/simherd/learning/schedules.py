@@ -10,7 +10,7 @@ BETA_FLOOR = 1e-5
 
 
 def scheduled(schedule: Schedule, start: float, floor: float, progress: float) -> float:
-    """`progress` is step / max_steps. As in ML-Agents, a value below its floor rises to it."""
+    """`progress` runs from 0 to 1. As in ML-Agents, a value below its floor rises to it."""
     if schedule == "constant":
         return start
     return floor + (start - floor) * (1 - min(progress, 1.0))

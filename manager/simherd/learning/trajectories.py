@@ -7,13 +7,13 @@ works on whole arrays.
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
 from simherd.learning.columns import NO_ROW, RowPool
+from simherd.learning.groups import GroupBook, group_keys
 from simherd.learning.policy import Choices
 from simherd.learning.rollout import Episodes, Rollout
 from simherd.specs import Array
@@ -45,18 +45,24 @@ class Arrivals:
 class _Closed:
     first_rows: Array
     lengths: Array
+    agents: Array
     terminated: Array
     final_observations: list[Array]
     episode_totals: Array | None
     """[trajectories, 3] if they end their episodes."""
+    continues: bool
     final_memory: Array | None
 
 
 class TrajectoryAssembler:
-    def __init__(self, time_horizon: int) -> None:
+    """For each step: `end_episodes`, `recall` if there is memory, `record`, `end_step`."""
+
+    def __init__(self, time_horizon: int, tracks_groups: bool = False) -> None:
         self.ready_steps = 0
         """In trajectories that `take` would hand over."""
         self._time_horizon = time_horizon
+        self._tracks_groups = tracks_groups
+        self._groups: GroupBook | None = None
         self._pool: RowPool | None = None
         self._sensors: list[str] = []
         self._last_row: dict[int, int] = {}
@@ -69,7 +75,10 @@ class TrajectoryAssembler:
         known = last != NO_ROW
         if known.any():
             last, ended = last[known], ended.only(known)
-            self._close(last, ended.observations, ~interrupted[known], self._complete(last, ended))
+            totals = self._complete(last, ended)
+            self._close(last, ended.keys, ended.observations, ~interrupted[known], totals)
+            if self._groups:
+                self._groups.note_endings(last, ended.reward, ended.observations)
 
     def recall(self, keys: Array, memory_size: int) -> Array:
         """These agents' memory: zeros at the start of an episode."""
@@ -121,10 +130,17 @@ class TrajectoryAssembler:
         position = columns["position"][last] + 1
         if (full := position == self._time_horizon).any():
             final = [values[full] for values in deciding.observations]
-            self._close(last[full], final, np.zeros(len(final[0]), np.bool_))
+            self._close(last[full], deciding.keys[full], final)
             position[full] = 0
         columns["position"][rows] = position
         columns["first_row"][rows] = np.where(position, columns["first_row"][last], rows)
+        if self._groups:
+            members = group_keys(deciding.keys >> _WORKER_SHIFT, team, group)
+            self._groups.note_decisions(last, deciding.reward, rows, members)
+
+    def end_step(self) -> None:
+        if self._groups:
+            self._groups.settle()
 
     def cut_off(self, worker_id: int) -> None:
         """Keeps what a worker's open episodes have completed, as if a time limit had struck."""
@@ -134,10 +150,10 @@ class TrajectoryAssembler:
             return
         columns = self._pool.columns
         unanswered = np.fromiter(map(self._last_row.pop, keys.tolist()), np.intp)
-        ends = unanswered[columns["position"][unanswered] > 0]
-        if len(ends):
+        if (is_begun := columns["position"][unanswered] > 0).any():
+            ends = unanswered[is_begun]
             final = [columns[sensor][ends] for sensor in self._sensors]
-            self._close(ends, final, np.zeros(len(ends), np.bool_), includes_last=False)
+            self._close(ends, keys[is_begun], final, includes_last=False)
         self._release(unanswered)
 
     def take(self) -> Rollout:
@@ -157,6 +173,8 @@ class TrajectoryAssembler:
 
         finals = zip(*(part.final_observations for part in closed), strict=True)
         plain = ("forbidden", "continuous", "discrete", "log_probs", "entropy", "team", "group")
+        counts = [len(part.lengths) for part in closed]
+        after = [part.final_memory for part in closed if part.final_memory is not None]
         rollout = Rollout(
             observations=[columns[sensor][rows] for sensor in self._sensors],
             reward=columns["outcome"][rows, _OWN],
@@ -165,15 +183,15 @@ class TrajectoryAssembler:
             lengths=lengths,
             terminated=np.concatenate([part.terminated for part in closed]),
             final_observations=[np.concatenate(sensor) for sensor in finals],
+            agent=np.concatenate([part.agents for part in closed]),
+            begins=columns["totals"][rows[ends - lengths], _STEPS] == 0,
+            continues=np.repeat([part.continues for part in closed], counts),
             episodes=_episodes(closed, ends),
+            memory=columns["memory"][rows] if after else None,
+            final_memory=np.concatenate(after) if after else None,
+            mates=self._groups.mates_of(rows, rows[ends - 1]) if self._groups else None,
             **{name: columns[name][rows] for name in plain},
         )
-        if "memory" in columns:
-            after = [part.final_memory for part in closed if part.final_memory is not None]
-            memory = columns["memory"][rows]
-            rollout = dataclasses.replace(
-                rollout, memory=memory, final_memory=np.concatenate(after)
-            )
         self._release(rows)
         return rollout
 
@@ -186,6 +204,8 @@ class TrajectoryAssembler:
             | {"outcome": np.zeros((1, 3), np.float32), "totals": np.zeros((1, 3), np.float64)}
         )
         self._pool.columns["position"][NO_ROW] = -1
+        if self._tracks_groups:
+            self._groups = GroupBook(self._pool, self._sensors)
         return self._pool
 
     def _complete(self, last: Array, arrivals: Arrivals) -> Array:
@@ -200,27 +220,36 @@ class TrajectoryAssembler:
     def _close(
         self,
         last: Array,
+        agents: Array,
         final_observations: list[Array],
-        terminated: Array,
+        terminated: Array | None = None,
         episode_totals: Array | None = None,
         includes_last: bool = True,
     ) -> None:
         assert self._pool
         columns = self._pool.columns
         lengths = columns["position"][last] + includes_last
-        first_rows = columns["first_row"][last]
         memory = columns.get("next_memory" if includes_last else "memory")
-        final_memory = None if memory is None else memory[last]
         self._closed.append(
             _Closed(
-                first_rows, lengths, terminated, final_observations, episode_totals, final_memory
+                columns["first_row"][last],
+                lengths,
+                agents,
+                np.zeros(len(last), np.bool_) if terminated is None else terminated,
+                final_observations,
+                episode_totals,
+                continues=includes_last and episode_totals is None,
+                final_memory=None if memory is None else memory[last],
             )
         )
         self.ready_steps += int(lengths.sum())
 
     def _release(self, rows: Array) -> None:
         assert self._pool
-        self._pool.columns["first_row"][rows] = NO_ROW
+        first_rows = self._pool.columns["first_row"]
+        first_rows[rows] = NO_ROW
+        if self._groups:
+            rows = self._groups.retire(rows, in_use=np.flatnonzero(first_rows))
         self._pool.release(rows)
 
 

@@ -13,6 +13,8 @@ from simherd.specs import Array
 Aggregation = Literal["mean", "latest", "sum", "histogram"]
 
 REWARD = "Environment/Cumulative Reward"
+GROUP_REWARD = "Environment/Group Cumulative Reward"
+ELO = "Self-play/ELO"
 
 
 @dataclass

@@ -53,6 +53,11 @@ def _on_behavior(behavior: BehaviorSettings, given: Mapping[str, Any], path: Key
             "seldom fill and little will be learned. Make buffer_size a multiple of batch_size",
         )
     for name, signal in behavior.reward_signals.items():
+        if isinstance(signal, LearnedRewardSettings) and signal.network_settings.memory:
+            yield (
+                (*path, "reward_signals", name, "network_settings", "memory"),
+                "has no effect: a reward signal sees one step at a time",
+            )
         units = signal.network_settings.hidden_units
         if isinstance(signal, LearnedRewardSettings) and signal.encoding_size not in (None, units):
             yield (

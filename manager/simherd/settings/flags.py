@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,7 +16,7 @@ DETERMINISTIC = "deterministic"
 class Flag(NamedTuple):
     option: str
     path: str
-    kind: Callable[[str], Any]
+    kind: type[Any]
     help: str | None  # None hides the flag.
     metavar: str = "N"
 
@@ -93,6 +92,8 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
              "continue the run if there is one, else start it"),
         Flag("--resume-step", "simherd.resume_step", int,
              "continue from the latest checkpoint at or before this step; later ones move aside"),
+        Flag("--lesson", "simherd.lessons", dict,
+             "put this environment parameter at this lesson, counted from 0; repeatable", "NAME=N"),
         Flag("--checkpoint-minutes", "simherd.checkpoint_minutes", float,
              "also save this often, outside keep_checkpoints; 0 for never (default: 5)", "MINUTES"),
         Flag("--force", "checkpoint_settings.force", bool,
@@ -120,6 +121,16 @@ _PREFIXES = {"--resum": "resume", "--f": "force", "--l": "load_model"}
 _VALUE_PREFIXES = {"--s": "seed", "--c": "capture_frame_rate"}
 
 
+class _NamedNumbers(argparse.Action):
+    def __call__(self, parser: Any, given: Any, value: Any, option: str | None = None) -> None:
+        name, _, number = value.rpartition("=")
+        if not (name and number.isdecimal()):
+            raise argparse.ArgumentError(
+                self, f"takes NAME=N, such as wall_height=2, not {value!r}"
+            )
+        setattr(given, self.dest, (getattr(given, self.dest) or {}) | {name: int(number)})
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """Adds `config` and every flag. Those that are not given parse to None."""
     parser.add_argument(
@@ -133,6 +144,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
                 takes = switch
             elif flag.kind is list:
                 takes = {"nargs": argparse.REMAINDER}
+            elif flag.kind is dict:
+                takes = {"action": _NamedNumbers, "metavar": flag.metavar}
             else:
                 takes = {"type": flag.kind, "metavar": flag.metavar}
             group.add_argument(

@@ -105,6 +105,7 @@ class SimherdSettings(Section):
     start_timeout: PositiveInt32 | None = None
     resume_if_exists: bool = False
     resume_step: Count | None = None
+    lessons: dict[str, Count] = Field(default_factory=dict)
     checkpoint_minutes: NonNegative = 5.0
     threads_per_worker: PositiveCount = 1
     envs_per_worker: PositiveCount = 1
@@ -164,7 +165,7 @@ class RunSettings(Section):
                     update=dict.fromkeys(one_off, False)
                 ),
                 "simherd": self.simherd.model_copy(
-                    update={"resume_if_exists": False, "resume_step": None}
+                    update={"resume_if_exists": False, "resume_step": None, "lessons": {}}
                 ),
             }
         )

@@ -4,28 +4,35 @@ from __future__ import annotations
 
 import json
 import logging
+import time
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
 from mlagents_envs.base_env import BehaviorSpec
 
 from simherd.diagnosis.evidence import Finding
+from simherd.learning.algorithms import LEARNERS
+from simherd.learning.batch import Demonstrations
 from simherd.learning.policy import Policy
-from simherd.learning.ppo import PPO
 from simherd.learning.rollout import Rollout
-from simherd.reporting.stats import StatsWriter
+from simherd.learning.sac import SAC
+from simherd.reporting.stats import ELO, StatsWriter
 from simherd.reporting.summary_line import SummaryLines
 from simherd.reporting.tensorboard import TensorBoardWriter
 from simherd.reporting.timers import Timers
-from simherd.settings import BehaviorSettings, RunSettings
+from simherd.settings import BehaviorSettings, RunSettings, SACHyperparameters
 from simherd.training import restore
 from simherd.training.checkpoint_format import Checkpoint, detached
 from simherd.training.checkpoints import CheckpointFolder, CheckpointWriter
 from simherd.training.compute import Threads
+from simherd.training.curriculum import Curriculum
+from simherd.training.replay_file import load_replay, save_replay
 from simherd.training.results import RunFolder
+from simherd.training.saved_run import Saved
+from simherd.training.self_play import League, SelfPlay
 from simherd.training.status import TrainingStatus
 from simherd.training.stop import StopRequest
 from simherd.training.summaries import Summaries
@@ -33,6 +40,7 @@ from simherd.training.summaries import Summaries
 # ML-Agents updates the normalizer with every trajectory. Small rollouts at first, while it still
 # changes fast, come close to that; later ones are large enough to be cheap.
 _SMALLEST_ROLLOUT, _LARGEST_ROLLOUT, _ROLLOUT_SHARE_OF_STEP = 32, 2048, 8
+_LARGEST_ROLLOUT_IN_A_LESSON = 256
 _log = logging.getLogger(__name__)
 
 
@@ -49,6 +57,8 @@ class RunContext:
     threads: Threads
     timers: Timers
     stop: StopRequest
+    curriculum: Curriculum
+    self_play: SelfPlay
 
 
 class BehaviorTrainer:
@@ -57,9 +67,10 @@ class BehaviorTrainer:
         name: str,
         spec: BehaviorSpec,
         settings: BehaviorSettings,
-        saved: tuple[Checkpoint, Path] | None,
+        demos: Mapping[str, Demonstrations],
         run: RunContext,
     ) -> None:
+        """Then `start` it."""
         self.name = name
         self.settings = settings
         self.step = 0
@@ -67,71 +78,85 @@ class BehaviorTrainer:
         self._run = run
         # By name, since the order in which behaviors appear may vary.
         self._seed = zlib.crc32(f"{run.seed} {name}".encode())
-        self.learner = PPO(spec, settings, self._seed, run.device)
+        learner = LEARNERS[settings.trainer_type](spec, settings, self._seed, run.device, demos)
+        self.learner = learner
+        self.league = settings.self_play and League(
+            settings.self_play, lambda: detached(learner.actor.state_dict()), self._seed
+        )
+        self._files = CheckpointFolder(run.folder.path, name)
+        self._writer = run.status and CheckpointWriter(
+            self._files, name, run.status, settings.keep_checkpoints
+        )
         self._latest_rewards: list[float] = []
         self._saved_step: int | None = None
         self._final_step: int | None = None
+        self._policies = 0
+        self._saves_soon = run.curriculum.was_set
+        """A resume after an early kill must not miss what only this command line says."""
 
-        files = CheckpointFolder(run.folder.path, name)
-        self._writer = run.status and CheckpointWriter(
-            files, name, run.status, settings.keep_checkpoints
-        )
+    def start(self, saved: Saved | None, initial: Saved | None) -> None:
+        """From its own checkpoint, from another run's weights, or else afresh."""
         if saved:
-            restore.require_fit(*saved, spec, settings)
-            self._load(saved[0])
-            self._saved_step = self.step
-            _log.info("%s continues from step %d (%s).", name, self.step, saved[1])
-            if self._writer:
-                self._writer.continue_from(*saved)
-        elif initial := restore.find_initial_weights(name, run.folder, run.settings):
-            restore.load_what_fits(self.learner.networks, *initial, name)
+            self._resume(saved)
+        elif initial:
+            restore.initialize(self.learner, *initial, self.name, self._run.folder.read_only)
+            self._saves_soon = True
+        if self.league and not self.league.snapshots:
+            self.league.take_snapshot()
         self._last_sound = self._checkpoint()
 
-        writers: list[StatsWriter] = [SummaryLines(), run.timers]
+        writers: list[StatsWriter] = [SummaryLines(), self._run.timers]
         if self._writer:
             self._export()  # Better to fail now than after hours.
-            text = json.dumps(settings.model_dump(mode="json"), indent=2)
-            writers.append(TensorBoardWriter(files.path, self.step, text))
-        lessons = {
-            f"Environment/Lesson Number/{parameter}": 0.0
-            for parameter in run.settings.environment_parameters or {}
-        }
-        self.summaries = Summaries(name, settings, self.step, writers, run.timers, lessons)
+            if saved:
+                self._writer.continue_from(self._last_sound, saved[1], saved[0].is_imported)
+            text = json.dumps(self.settings.model_dump(mode="json"), indent=2)
+            writers.append(TensorBoardWriter(self._files.path, self.step, text))
+        self.summaries = Summaries(
+            self.name, self.settings, self.step, writers, self._run.timers, self._gauges
+        )
 
     @property
     def is_training(self) -> bool:
         return self._writer is not None and self.step <= self.settings.max_steps
 
     @property
+    def progress(self) -> float:
+        return self.step / max(self.settings.max_steps, 1)
+
+    @property
     def steps_wanted(self) -> int:
         """How many steps to collect before the next thing that is due."""
+        is_awaited = self._run.curriculum.waits_for(self.name)
+        largest = _LARGEST_ROLLOUT_IN_A_LESSON if is_awaited else _LARGEST_ROLLOUT
         if not self.is_training:
-            return min(self.summaries.steps_until_next, _LARGEST_ROLLOUT)
+            return min(self.summaries.steps_until_next, largest)
         interval = self.settings.checkpoint_interval
         return min(
-            max(_SMALLEST_ROLLOUT, min(self.step // _ROLLOUT_SHARE_OF_STEP, _LARGEST_ROLLOUT)),
-            self.learner.steps_until_update,
+            max(_SMALLEST_ROLLOUT, min(self.step // _ROLLOUT_SHARE_OF_STEP, largest)),
+            max(1, self.learner.steps_until_update),
             self.summaries.steps_until_next,
             interval - self.step % interval,
             self.settings.max_steps + 1 - self.step,
         )
 
     def new_policy(self) -> Policy:
+        self._policies += 1
         deterministic = self.settings.network_settings.deterministic
-        policy = Policy(self.name, self.learner.actor, self._seed + 1, deterministic)
+        policy = Policy(self.name, self.learner.actor, self._seed + self._policies, deterministic)
         policy.version = self.updates
         return policy
 
     def absorb(self, rollout: Rollout) -> None:
         """Past max_steps, and in inference, a rollout is only reported."""
         if not self.is_training:
-            self.summaries.add(rollout, {}, is_training=False)
+            self.summaries.add(rollout, None)
             return
         with self._run.timers.timing("advantages"):
-            per_row = self.learner.add(rollout)
+            absorbed = self.learner.add(rollout)
         step_before, self.step = self.step, self.step + len(rollout)
         self._latest_rewards += rollout.episodes.reward.tolist()
-        self.summaries.add(rollout, per_row, is_training=True)
+        self.summaries.add(rollout, absorbed)
         if self.is_training and self.learner.steps_until_update <= 0:
             self._update()
         interval = self.settings.checkpoint_interval
@@ -139,6 +164,9 @@ class BehaviorTrainer:
             self.save(final=True)
         elif self.step // interval > step_before // interval:
             self.save(final=False)
+        elif self._saves_soon:
+            self.save_by_the_clock()
+        self._saves_soon = False
 
     def save(self, final: bool) -> None:
         """A numbered checkpoint and its model. A `final` one is also `<Behavior>.onnx`."""
@@ -153,8 +181,10 @@ class BehaviorTrainer:
                 float(np.mean(rewards)) if rewards else None,
                 final,
             )
-        self._saved_step, self._final_step = self.step, self.step if final else None
-        _log.info("Exported %s", model)
+            self._saved_step, self._final_step = self.step, self.step if final else None
+            _log.info("Exported %s", model)
+            if (sac := self._sac_with_saved_buffer()) and len(sac.replay):
+                save_replay(sac, self._files.path)
 
     def save_by_the_clock(self) -> None:
         if self._writer and self.step and self.step != self._saved_step:
@@ -167,21 +197,51 @@ class BehaviorTrainer:
     def save_after_failure(self) -> None:
         """The failure may have struck in the middle of an update, or have spoiled the weights."""
         if not self.learner.is_sound():
-            self._load(self._last_sound)
+            sound = self._last_sound
+            self.learner.load(sound.weights, sound.optimizers)
+            self.step, self.updates = sound.step, sound.updates
+            if self.league:
+                self.league.snapshots.clear()
+                self.league.load_state(sound.self_play)
         if self.step:
             self.save(final=True)
 
+    def _resume(self, saved: Saved) -> None:
+        checkpoint, path = saved
+        restore.resume(self.learner, checkpoint, path, self.settings, self._run.folder.read_only)
+        self.step, self.updates = checkpoint.step, checkpoint.updates
+        self._saved_step = self.step
+        _log.info("%s continues from step %d (%s).", self.name, self.step, path)
+        if self.league:
+            self.league.load_state(checkpoint.self_play)
+        if sac := self._sac_with_saved_buffer():
+            load_replay(sac, self._files.path)
+
+    def _sac_with_saved_buffer(self) -> SAC | None:
+        hyper = self.settings.hyperparameters
+        is_saved = isinstance(hyper, SACHyperparameters) and hyper.save_replay_buffer
+        return self.learner if is_saved and isinstance(self.learner, SAC) else None
+
     def _update(self) -> None:
         run, learner = self._run, self.learner
-        progress = self.step / max(self.settings.max_steps, 1)
         with run.timers.timing("learning"), run.threads.for_work(learner.work_per_minibatch):
-            stats = learner.update(progress, run.stop.is_requested)
+            stats = learner.update(self.step, self._between_gradient_steps)
         self._require_sound()
         self.updates += 1
         self._last_sound = self._checkpoint()
         self._latest_rewards = []
-        for tag, value in stats.items():
+        for tag, value in stats.means().items():
             self.summaries.book.add(tag, value)
+
+    def _between_gradient_steps(self) -> bool:
+        """Returns whether to stop."""
+        self._run.threads.adapt()
+        return self._run.stop.is_requested()
+
+    def _gauges(self) -> dict[str, float]:
+        lessons = self._run.curriculum.numbers.items()
+        gauges = {f"Environment/Lesson Number/{name}": float(number) for name, number in lessons}
+        return gauges | ({ELO: self.league.latest.rating} if self.league else {})
 
     def _require_sound(self) -> None:
         if not self.learner.is_sound():
@@ -192,6 +252,7 @@ class BehaviorTrainer:
             )
 
     def _checkpoint(self) -> Checkpoint:
+        optimizers, team = self.learner.optimizers, self._run.self_play.learning_team
         return Checkpoint(
             behavior=self.name,
             step=self.step,
@@ -200,12 +261,11 @@ class BehaviorTrainer:
             trainer_type=self.settings.trainer_type,
             network_settings=self.settings.network_settings.model_dump(mode="json"),
             weights=detached(self.learner.networks.state_dict()),
-            optimizer=detached(self.learner.optimizer.state()),
+            optimizers=detached({name: each.state() for name, each in optimizers.items()}),
+            lessons=dict(self._run.curriculum.numbers),
+            self_play={"learning_team": team} | (self.league.state() if self.league else {}),
+            saved_at=time.time(),
         )
-
-    def _load(self, checkpoint: Checkpoint) -> None:
-        self.learner.load(checkpoint.weights, checkpoint.optimizer)
-        self.step, self.updates = checkpoint.step, checkpoint.updates
 
     def _export(self) -> bytes:
         try:

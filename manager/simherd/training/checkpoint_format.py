@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from mlagents_envs.base_env import (
 )
 
 from simherd.errors import SettingsError
+from simherd.training import mlagents_checkpoint
 from simherd.version import __version__
 
 FORMAT_VERSION = 1
@@ -40,10 +41,18 @@ class Checkpoint:
     network_settings: dict[str, Any]
     weights: dict[str, torch.Tensor]
     """Of every network, with the normalizer's statistics."""
-    optimizer: dict[str, Any]
+    optimizers: dict[str, Any] = field(default_factory=dict)
+    lessons: dict[str, int] = field(default_factory=dict)
+    self_play: dict[str, Any] = field(default_factory=dict)
+    saved_at: float = 0.0
+
+    @property
+    def is_imported(self) -> bool:
+        """One of mlagents-learn says nothing of its sensors or its network's settings."""
+        return not self.network_settings
 
     def to_bytes(self) -> bytes:
-        content = {field.name: getattr(self, field.name) for field in fields(self)}
+        content = {each.name: getattr(self, each.name) for each in fields(self)}
         content |= {
             "spec": _spec_to_data(self.spec),
             "format_version": FORMAT_VERSION,
@@ -74,10 +83,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
     keys = content if isinstance(content, dict) else {}
     if "Policy" in keys:
-        raise SettingsError(
-            f"{path} was written by mlagents-learn, and reading its checkpoints is not yet "
-            "supported. They are untouched; choose another --run-id."
-        )
+        return _imported(keys, path)
     version = keys.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise SettingsError(
@@ -85,11 +91,26 @@ def read_checkpoint(path: Path) -> Checkpoint:
             f"this is simherd {__version__}, which reads up to {FORMAT_VERSION}. Upgrade simherd."
         )
     try:
-        given = {field.name: keys[field.name] for field in fields(Checkpoint)}
+        given = {each.name: keys[each.name] for each in fields(Checkpoint)}
         given["spec"] = _spec_from_data(given["spec"])
         return Checkpoint(**given)
     except (KeyError, TypeError, ValueError) as error:
         raise DamagedCheckpoint(f"it is not a simherd checkpoint: no {error}") from error
+
+
+def _imported(content: Mapping[str, Any], path: Path) -> Checkpoint:
+    try:
+        return Checkpoint(
+            behavior=path.parent.name,
+            step=mlagents_checkpoint.step_of(content),
+            updates=0,
+            spec=BehaviorSpec([], mlagents_checkpoint.actions_of(content)),
+            trainer_type=mlagents_checkpoint.trainer_type_of(content),
+            network_settings={},
+            weights=mlagents_checkpoint.weights_of(content),
+        )
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise DamagedCheckpoint(f"it is not a whole mlagents-learn checkpoint: {error}") from error
 
 
 def _spec_to_data(spec: BehaviorSpec) -> dict[str, Any]:

@@ -84,11 +84,13 @@ class CheckpointWriter:
         self._keep = keep
         self._latest_is_whole = False
 
-    def continue_from(self, checkpoint: Checkpoint, path: Path) -> None:
+    def continue_from(self, checkpoint: Checkpoint, path: Path, is_imported: bool) -> None:
         """Later checkpoints belong to a future that will not happen. They move aside."""
         folder = self._folder
         self._latest_is_whole = True
         remove_partial_files(folder.path)
+        if is_imported:  # What is not on record is never pruned.
+            self._status.section(self._behavior).pop("checkpoints", None)
         if path.name == LATEST:
             return
         later = [p for p in folder.path.iterdir() if (folder.step_of(p) or 0) > checkpoint.step]
@@ -114,6 +116,10 @@ class CheckpointWriter:
         self._latest_is_whole = True
         record = {"steps": checkpoint.step, "file_path": str(latest)}
         self._status.section(self._behavior)["latest_checkpoint"] = record
+        if "elo" in checkpoint.self_play:
+            self._status.section(self._behavior)["elo"] = checkpoint.self_play["elo"]
+        for parameter, number in checkpoint.lessons.items():
+            self._status.section(parameter)["lesson_num"] = number
         self._status.write()
         return data
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from mlagents_envs.base_env import BehaviorSpec
 from torch import Tensor
@@ -13,34 +13,62 @@ from simherd.herd.events import Event
 from simherd.learning.policy import Policy
 from simherd.learning.rollout import Rollout
 from simherd.reporting.stats import Aggregation
+from simherd.settings.parameters import Sampler
+from simherd.specs import Array
+
+
+class Seat(NamedTuple):
+    """The agents that act with one policy."""
+
+    behavior: str
+    team: int | None = None
+    """Only in self-play. Otherwise all teams of a behavior share a seat."""
+
+
+class Newcomer(NamedTuple):
+    """A team of a behavior that a simulator has shown for the first time."""
+
+    behavior: str
+    team: int
+    spec: BehaviorSpec
+    sample: list[Array]
+    """Observations, which show each sensor's type."""
+    package: str | None
+    """The version of Unity's."""
 
 
 @dataclass
 class Harvest:
-    rollouts: dict[str, Rollout] = field(default_factory=dict)
-    new_behaviors: dict[str, BehaviorSpec] = field(default_factory=dict)
-    """Their agents wait until `add_policy` has been called for each."""
+    rollouts: dict[Seat, Rollout] = field(default_factory=dict)
+    newcomers: list[Newcomer] = field(default_factory=list)
+    """Each needs a seat before the next `collect`."""
     exits: list[Event] = field(default_factory=list)
     simulator_stats: list[tuple[str, list[float], Aggregation]] = field(default_factory=list)
+    simulator_steps: int = 0
     acting_s: float = 0.0
     waiting_s: float = 0.0
 
 
 class Collector(Protocol):
-    """A herd, an acting copy of each policy, and the assembly of rollouts.
+    """A herd, an acting copy of each policy, and the assembly of rollouts."""
 
-    Behaviors are named without their team: all teams of one share its policy.
-    """
+    def collect(self, wanted: Mapping[Seat, int]) -> Harvest:
+        """Steps until some seat has its `wanted` steps in closed trajectories.
 
-    def collect(self, wanted: Mapping[str, int]) -> Harvest:
-        """Steps until some behavior has its `wanted` steps in closed trajectories.
-
-        Returns early with a new behavior or an exit, after `wake`, and at least every second.
+        Returns early with a newcomer or an exit, after `wake`, and at least every second. Seats
+        in self-play are handed over together, so that results meet the right opponent.
         """
 
-    def add_policy(self, behavior: str, policy: Policy, time_horizon: int) -> None: ...
+    def add_seat(self, seat: Seat, policy: Policy, time_horizon: int, tracks_groups: bool) -> None:
+        """Groups are tracked only on request, as that takes time."""
 
-    def load_weights(self, behavior: str, weights: Mapping[str, Tensor], version: int) -> None: ...
+    def load_weights(self, seat: Seat, weights: Mapping[str, Tensor], version: int) -> None: ...
+
+    def set_parameters(self, samplers: Mapping[str, Sampler]) -> None:
+        """For every simulator, and for those that will replace them."""
+
+    def restart_episodes(self) -> dict[Seat, Rollout]:
+        """Resets every simulator. Returns all that was collected, cut off as by a time limit."""
 
     def wake(self) -> None:
         """Safe in a signal handler."""

@@ -9,7 +9,7 @@ from statistics import fmean
 
 from simherd.errors import SettingsError
 from simherd.settings import RunSettings
-from simherd.settings.parameters import CompletionCriteria, Lesson
+from simherd.settings.parameters import CompletionCriteria, Lesson, Sampler
 
 _SMOOTHING = 0.25
 _log = logging.getLogger(__name__)
@@ -20,6 +20,8 @@ class Curriculum:
         parameters = settings.environment_parameters or {}
         self._lessons = {name: parameter.curriculum for name, parameter in parameters.items()}
         self._chosen = settings.simherd.lessons
+        self._chosen_only_for_a_new_run = settings.simherd.resume_if_exists
+        self.was_set = bool(self._chosen)
         self.numbers = dict.fromkeys(self._lessons, 0) | self._chosen
         self._smoothed = dict.fromkeys(self._lessons, 0.0)
         self._rewards: dict[str, deque[float]] = {}
@@ -31,14 +33,20 @@ class Curriculum:
                 )
 
     @property
-    def behaviors(self) -> set[str]:
-        """Those that some lesson waits for."""
-        return set(self._rewards)
+    def samplers(self) -> dict[str, Sampler]:
+        return {name: lesson.value for name, lesson in self._current().items()}
+
+    def waits_for(self, behavior: str) -> bool:
+        return any(criteria.behavior == behavior for criteria in self._open_criteria().values())
 
     def resume(self, saved: Mapping[str, int]) -> None:
         for name, lessons in self._lessons.items():
-            if name in self._chosen or len(lessons) == 1:
+            if len(lessons) == 1:
                 continue
+            if name in self._chosen:
+                if not (self._chosen_only_for_a_new_run and name in saved):
+                    continue
+                _log.info("--lesson %s has served: --resume-if-exists keeps the run's own.", name)
             if name not in saved:
                 _log.warning(
                     "The run has no record of the lesson that %s was at, so it starts at the "
@@ -51,11 +59,8 @@ class Curriculum:
                 )
             self.numbers[name] = max(0, min(saved.get(name, 0), len(lessons) - 1))
 
-    def current(self) -> dict[str, Lesson]:
-        return {name: self._lessons[name][number] for name, number in self.numbers.items()}
-
     def announce(self) -> None:
-        for name, lesson in self.current().items():
+        for name, lesson in self._current().items():
             if len(self._lessons[name]) > 1:
                 _announce(name, lesson)
 
@@ -66,16 +71,27 @@ class Curriculum:
     def advance(self, progress: Mapping[str, float], simulator_steps: int) -> tuple[bool, bool]:
         """At most one lesson for each parameter. Returns whether any moved, and if that resets."""
         moved = needs_reset = False
-        for name, lesson in self.current().items():
-            criteria = lesson.completion_criteria
-            is_last = self.numbers[name] == len(self._lessons[name]) - 1
-            if criteria and not is_last and self._is_met(name, criteria, progress, simulator_steps):
+        for name, criteria in self._open_criteria().items():
+            if self._is_met(name, criteria, progress, simulator_steps):
                 self.numbers[name] += 1
                 moved, needs_reset = True, needs_reset or criteria.require_reset
                 _announce(name, self._lessons[name][self.numbers[name]])
-        for rewards in self._rewards.values() if moved else ():
-            rewards.clear()
         return moved, needs_reset
+
+    def forget_episodes(self) -> None:
+        """After any lesson has changed, as they were played under the old one."""
+        for rewards in self._rewards.values():
+            rewards.clear()
+
+    def _current(self) -> dict[str, Lesson]:
+        return {name: self._lessons[name][number] for name, number in self.numbers.items()}
+
+    def _open_criteria(self) -> dict[str, CompletionCriteria]:
+        return {
+            name: lesson.completion_criteria
+            for name, lesson in self._current().items()
+            if lesson.completion_criteria and self.numbers[name] < len(self._lessons[name]) - 1
+        }
 
     def _is_met(
         self, name: str, criteria: CompletionCriteria, progress: Mapping[str, float], steps: int

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from mlagents_envs.base_env import BehaviorSpec, ObservationType
+from mlagents_envs.base_env import BehaviorSpec, DimensionProperty
 
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import SettingsError
+from simherd.herd.system.limits import describe_bytes, memory_limit
+from simherd.learning.attention import HEADS
+from simherd.learning.cameras import SMALLEST_SIDE
+from simherd.learning.replay import replay_bytes
 from simherd.settings import BehaviorSettings
 from simherd.specs import describe_sensor
+from simherd.training.collector import Newcomer
 
 
 def check_behavior(name: str, spec: BehaviorSpec, settings: BehaviorSettings) -> None:
@@ -34,19 +39,48 @@ def check_behavior(name: str, spec: BehaviorSpec, settings: BehaviorSettings) ->
             f"Behavior {name} has no observations.",
             "In Behavior Parameters, set Space Size, or add a sensor component.",
         )
-    if problems := list(_unsupported_sensors(spec, settings)):
+    if problems := list(_misfits(spec, settings)):
         raise SettingsError("\n".join(f"Behavior {name}: {problem}" for problem in problems))
 
 
-def _unsupported_sensors(spec: BehaviorSpec, settings: BehaviorSettings) -> Iterator[str]:
+def check_replay_fits(behavior: Newcomer, settings: BehaviorSettings, taken: int = 0) -> int:
+    """Returns the bytes that its replay buffer will need, beside those `taken` by others'."""
+    if settings.trainer_type != "sac":
+        return 0
+    steps, actions = settings.hyperparameters.buffer_size, behavior.spec.action_spec
+    needed = replay_bytes(steps, behavior.sample, actions)
+    if needed + taken > (limit := memory_limit()):
+        others = f", beside {describe_bytes(taken)} for other behaviors" if taken else ""
+        fitting = steps * (limit - taken) // needed // 2  # The other half is for all else.
+        raise SettingsError(
+            f"Behavior {behavior.behavior}: a replay buffer of {steps:,} steps needs "
+            f"{describe_bytes(needed)}{others}, but there is only {describe_bytes(limit)} of "
+            f"memory. Lower hyperparameters.buffer_size to {fitting:,} or less."
+        )
+    return needed
+
+
+def _misfits(spec: BehaviorSpec, settings: BehaviorSettings) -> Iterator[str]:
+    networks = {"network_settings": settings.network_settings} | {
+        f"reward_signals.{name}.network_settings": signal.network_settings
+        for name, signal in settings.reward_signals.items()
+        if name != "extrinsic"
+    }
     for index, sensor in enumerate(spec.observation_specs):
-        label = f"{describe_sensor(index, sensor.name)} with shape {list(sensor.shape)}"
-        is_goal = sensor.observation_type is ObservationType.GOAL_SIGNAL
-        if len(sensor.shape) != 1:
-            kind = "visual" if len(sensor.shape) == 3 else "variable-length"
-            yield f"{label} is a {kind} observation, which is not yet supported; only vectors are."
-        elif is_goal and settings.network_settings.goal_conditioning_type == "hyper":
-            yield (
-                f"{label} is a goal signal, and `goal_conditioning_type: hyper` is not yet "
-                "supported. Set it to `none` to treat the goal as a plain observation."
-            )
+        shape = sensor.shape
+        label = f"{describe_sensor(index, sensor.name)} with shape {list(shape)}"
+        is_list = DimensionProperty.VARIABLE_SIZE in sensor.dimension_property[:1]
+        if len(shape) not in (1, 3) and not (len(shape) == 2 and is_list):
+            yield f"{label} is no vector, image or list of entities. Send it as a flat vector."
+        for key, network in networks.items() if len(shape) == 3 and 0 not in shape else ():
+            if min(shape[1:]) < (least := SMALLEST_SIDE[network.vis_encode_type]):
+                fitting = [kind for kind, side in SMALLEST_SIDE.items() if side <= min(shape[1:])]
+                yield (
+                    f"{label} is too small for {key}.vis_encode_type {network.vis_encode_type}, "
+                    f"which needs {least} x {least}. Enlarge it, or use {' or '.join(fitting)}."
+                )
+    if (
+        settings.trainer_type == "poca"
+        and (units := settings.network_settings.hidden_units) % HEADS
+    ):
+        yield f"POCA needs network_settings.hidden_units to be a multiple of {HEADS}, not {units}."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,11 +15,14 @@ from simherd.diagnosis.evidence import Finding
 from simherd.herd.events import Event, EventKind
 from simherd.herd.manager import EnvManager
 from simherd.learning.policy import Choices, Policy
+from simherd.learning.rollout import Rollout
 from simherd.learning.trajectories import Arrivals, TrajectoryAssembler, agent_keys
 from simherd.reporting.stats import Aggregation
+from simherd.settings.parameters import Sampler
 from simherd.side_channels import StatsAggregationMethod, StatsSideChannel
 from simherd.specs import Array, action_difference, observation_difference, split_behavior_key
-from simherd.training.collector import Harvest
+from simherd.training.collector import Harvest, Newcomer, Seat
+from simherd.training.parameters import Parameters
 
 _LONGEST_COLLECT_S = 1.0
 _AGGREGATIONS: dict[StatsAggregationMethod, Aggregation] = {
@@ -29,7 +31,6 @@ _AGGREGATIONS: dict[StatsAggregationMethod, Aggregation] = {
     StatsAggregationMethod.SUM: "sum",
     StatsAggregationMethod.HISTOGRAM: "histogram",
 }
-_log = logging.getLogger(__name__)
 
 
 class _Part(NamedTuple):
@@ -43,82 +44,105 @@ class _Part(NamedTuple):
 
 
 class LocalCollector:
-    def __init__(self, herd: EnvManager, stats_channels: Sequence[StatsSideChannel]) -> None:
+    def __init__(
+        self, herd: EnvManager, stats_channels: Sequence[StatsSideChannel], parameters: Parameters
+    ) -> None:
         self._herd = herd
         self._stats_channels = stats_channels
-        self._policies: dict[str, Policy] = {}
-        self._assemblers: dict[str, TrajectoryAssembler] = {}
+        self._parameters = parameters
+        self._policies: dict[Seat, Policy] = {}
+        self._assemblers: dict[Seat, TrajectoryAssembler] = {}
         self._specs: dict[str, BehaviorSpec] = {}
         self._behavior_and_team: dict[str, tuple[str, int]] = {}
         self._held: list[Event] = []
         self._woken = False
 
-    def add_policy(self, behavior: str, policy: Policy, time_horizon: int) -> None:
-        self._policies[behavior] = policy
-        self._assemblers[behavior] = TrajectoryAssembler(time_horizon)
+    def add_seat(self, seat: Seat, policy: Policy, time_horizon: int, tracks_groups: bool) -> None:
+        self._policies[seat] = policy
+        self._assemblers[seat] = TrajectoryAssembler(time_horizon, tracks_groups)
 
-    def load_weights(self, behavior: str, weights: Mapping[str, Tensor], version: int) -> None:
-        self._policies[behavior].load(weights, version)
+    def load_weights(self, seat: Seat, weights: Mapping[str, Tensor], version: int) -> None:
+        self._policies[seat].load(weights, version)
+
+    def set_parameters(self, samplers: Mapping[str, Sampler]) -> None:
+        self._parameters.send(samplers)
+
+    def restart_episodes(self) -> dict[Seat, Rollout]:
+        self._herd.reset()
+        for worker in self._herd.workers:
+            self._cut_off(worker.worker_id)
+        return {seat: each.take() for seat, each in self._assemblers.items() if each.ready_steps}
 
     def wake(self) -> None:
         self._woken = True
         self._herd.wake()
 
-    def collect(self, wanted: Mapping[str, int]) -> Harvest:
+    def collect(self, wanted: Mapping[Seat, int]) -> Harvest:
         harvest = Harvest()
         now = time.perf_counter()
         deadline = now + _LONGEST_COLLECT_S
-        ready: list[str] = []
+        ready: list[Seat] = []
         # Only counts decide when a rollout is handed over, never the clock: a seed repeats a run.
         while now < deadline and not (ready or harvest.exits or self._woken):
             events, self._held = self._held or self._herd.poll(deadline - now), []
             polled = time.perf_counter()
             harvest.waiting_s += polled - now
-            if new_behaviors := self._find_new_behaviors(events):
-                harvest.new_behaviors, self._held = new_behaviors, events
+            if newcomers := self._find_newcomers(events):
+                harvest.newcomers, self._held = newcomers, events
                 break
             self._serve(events, harvest)
             ready = [
-                name
-                for name, assembler in self._assemblers.items()
-                if assembler.ready_steps >= (1 if harvest.exits else wanted[name])
+                seat
+                for seat, assembler in self._assemblers.items()
+                if assembler.ready_steps >= (1 if harvest.exits else wanted[seat])
             ]
             now = time.perf_counter()
             harvest.acting_s += now - polled
         self._woken = False
-        harvest.rollouts = {name: self._assemblers[name].take() for name in ready}
+        is_any_team_ready = any(seat.team is not None for seat in ready)
+        harvest.rollouts = {
+            seat: assembler.take()
+            for seat, assembler in self._assemblers.items()
+            if seat in ready or (is_any_team_ready and seat.team is not None)
+            if assembler.ready_steps
+        }
         harvest.simulator_stats = list(self._take_simulator_stats())
         return harvest
 
-    def _find_new_behaviors(self, events: list[Event]) -> dict[str, BehaviorSpec]:
-        new = {}
+    def _find_newcomers(self, events: list[Event]) -> list[Newcomer]:
+        newcomers = []
         for event in events:
-            for key in event.steps:
+            for key, (decisions, _) in event.steps.items():
                 if key not in self._behavior_and_team:
-                    name, _ = self._behavior_and_team[key] = split_behavior_key(key)
-                    if name in self._specs:
-                        _check_other_team(key, name, self._specs[name], event.specs[key])
-                    else:
-                        new[name] = self._specs[name] = event.specs[key]
-        return new
+                    name, team = self._behavior_and_team[key] = split_behavior_key(key)
+                    spec, package = event.specs[key], self._herd.versions.get("package")
+                    _check_other_team(key, name, self._specs.setdefault(name, spec), spec)
+                    newcomers.append(Newcomer(name, team, spec, decisions.obs, package))
+        return sorted(newcomers, key=lambda newcomer: newcomer.team)
 
     def _serve(self, events: list[Event], harvest: Harvest) -> None:
         steps = [event for event in events if event.kind is EventKind.STEP]
-        parts: defaultdict[str, list[_Part]] = defaultdict(list)
+        harvest.simulator_steps += bool(steps)
+        parts: defaultdict[Seat, list[_Part]] = defaultdict(list)
         for event in steps:
             if event.first:
                 self._cut_off(event.worker_id)
             for key, (decisions, terminals) in event.steps.items():
                 name, team = self._behavior_and_team[key]
-                parts[name].append(_Part(event, key, team, decisions, terminals))
+                seat = Seat(name) if (name, None) in self._policies else Seat(name, team)
+                parts[seat].append(_Part(event, key, team, decisions, terminals))
 
         # The simulators get their actions first, and step while the books are kept.
         answers: dict[Event, dict[str, ActionTuple]] = {event: {} for event in steps}
-        chosen = {name: self._choose(name, group, answers) for name, group in parts.items()}
+        chosen = {seat: self._choose(seat, group, answers) for seat, group in parts.items()}
         for event, actions in answers.items():
             self._herd.act(event, actions)
-        for name, group in parts.items():
-            self._record(name, group, chosen[name])
+        for seat, group in parts.items():
+            if not self._policies[seat].memory_size:
+                self._end_episodes(seat, group)
+            if decided := chosen[seat]:
+                self._record(seat, group, *decided)
+            self._assemblers[seat].end_step()
 
         for event in events:
             if event.kind is EventKind.ENV_EXITED:
@@ -127,8 +151,11 @@ class LocalCollector:
                 harvest.exits.append(event)
 
     def _choose(
-        self, name: str, parts: list[_Part], answers: dict[Event, dict[str, ActionTuple]]
+        self, seat: Seat, parts: list[_Part], answers: dict[Event, dict[str, ActionTuple]]
     ) -> tuple[list[Array], Array, Choices] | None:
+        policy, memory = self._policies[seat], None
+        if policy.memory_size:  # It must forget an episode before it acts in the next.
+            self._end_episodes(seat, parts)
         parts = [part for part in parts if len(part.decisions)]
         if not parts:
             return None
@@ -136,7 +163,10 @@ class LocalCollector:
         forbidden = np.zeros((len(observations[0]), 0), np.bool_)
         if masks := [part.decisions.action_mask for part in parts if part.decisions.action_mask]:
             forbidden = np.concatenate(_joined_sensors(masks), axis=1)
-        choices = self._policies[name].choose(observations, forbidden)
+        if policy.memory_size:
+            keys = [agent_keys(part.event.worker_id, part.decisions.agent_id) for part in parts]
+            memory = self._assemblers[seat].recall(_joined(keys), policy.memory_size)
+        choices = policy.choose(observations, forbidden, memory)
         continuous, discrete = choices.scaled, choices.discrete.astype(np.int32)
         start = 0
         for part in parts:
@@ -144,21 +174,24 @@ class LocalCollector:
             answers[part.event][part.key] = ActionTuple(continuous[rows], discrete[rows])
         return observations, forbidden, choices
 
-    def _record(
-        self, name: str, parts: list[_Part], chosen: tuple[list[Array], Array, Choices] | None
-    ) -> None:
-        assembler = self._assemblers[name]
+    def _end_episodes(self, seat: Seat, parts: list[_Part]) -> None:
         if ended := [part for part in parts if len(part.terminals)]:
             for part in ended:
                 _pass_on_superseded_rewards(part)
             halves = [part.terminals for part in ended]
-            assembler.end_episodes(
+            self._assemblers[seat].end_episodes(
                 _arrivals(ended, halves, _joined_sensors([half.obs for half in halves])),
                 _joined([half.interrupted for half in halves]),
             )
-        if chosen is None:
-            return
-        observations, forbidden, choices = chosen
+
+    def _record(
+        self,
+        seat: Seat,
+        parts: list[_Part],
+        observations: list[Array],
+        forbidden: Array,
+        choices: Choices,
+    ) -> None:
         parts = [part for part in parts if len(part.decisions)]
         arrivals = _arrivals(parts, [part.decisions for part in parts], observations)
         team = np.repeat([part.team for part in parts], [len(part.decisions) for part in parts])
@@ -167,7 +200,8 @@ class LocalCollector:
             live = _joined([_live_rows(part) for part in parts])
             arrivals, choices = arrivals.only(live), choices.only(live)
             forbidden, team, group = forbidden[live], team[live], group[live]
-        assembler.record(arrivals, forbidden, choices, team, group, self._policies[name].version)
+        version = self._policies[seat].version
+        self._assemblers[seat].record(arrivals, forbidden, choices, team, group, version)
 
     def _cut_off(self, worker_id: int) -> None:
         for assembler in self._assemblers.values():
@@ -189,7 +223,6 @@ def _check_other_team(key: str, name: str, known: BehaviorSpec, spec: BehaviorSp
             f"{key} differs from the other team of behavior {name}: {difference}.",
             "Give agents with different sensors or actions different Behavior Names.",
         )
-    _log.info("Behavior %s has several teams. Without self_play they all train one policy.", name)
 
 
 def _arrivals(

@@ -7,13 +7,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from mlagents_envs.base_env import ActionSpec
 from torch import Tensor
 
-_ENCODER = r"network_body\.observation_encoder\."
-_SENSOR = _ENCODER + r"processors\.(\d+)\."
-_LAYERS = r"network_body\._body_endoder\.(?:seq_)?layers\."  # Spelled so there.
+# Each network there calls its body something else.
+_BODY = r"(?:network_body|_state_encoder|_encoder|encoder)\."
+_SENSES = _BODY + r"(?:observation_encoder\.)?"
+_SENSOR = _SENSES + r"processors\.(\d+)\."
+_LAYERS = _BODY + r"(?:_body_endoder|linear_encoder)\.(?:seq_)?layers\."  # Spelled so there.
+_EMBEDDING = r"self_ent_encoder\.seq_layers\.0\."
 _CONTINUOUS = r"action_model\._continuous_distribution\."
-_BRANCH = r"action_model._discrete_distribution.branches.{}.{}"
+_BRANCH = "action_model._discrete_distribution.branches.{}.{}"
 _ATTENTION = {"q": "query", "k": "key", "v": "value", "out": "out"}
 _MOMENTS = {
     "normalization_steps": "count",
@@ -25,24 +29,48 @@ _RENAMES: tuple[tuple[str, Any], ...] = (
     (_SENSOR + r"normalizer\.(\w+)$", lambda m: f"normalizer.sensors.{m[1]}.{_MOMENTS.get(m[2])}"),
     (_SENSOR + r"(?:conv_layers|sequential)\.", r"body.cameras.\1.layers."),
     (_SENSOR + r"dense\.(?:0\.)?", r"body.cameras.\1.dense."),
-    (_SENSOR + r"self_ent_encoder\.seq_layers\.0\.", r"body.attention.embeddings.\1."),
-    (_ENCODER + r"x_self_encoder\.seq_layers\.0\.", "body.attention.own."),
-    (_ENCODER + r"rsa\.fc_(q|k|v|out)\.", lambda m: f"body.attention.{_ATTENTION[m[1]]}."),
+    (_SENSOR + _EMBEDDING, r"body.attention.embeddings.\1."),
+    (_SENSES + r"x_self_encoder\.seq_layers\.0\.", "body.attention.own."),
+    (_SENSES + r"rsa\.fc_(q|k|v|out)\.", lambda m: f"body.attention.{_ATTENTION[m[1]]}."),
     (_LAYERS + r"\d+\.hypernet\.5\.", "body.goal_layer.out."),
     (
         _LAYERS + r"\d+\.hypernet\.(\d)\.",
         lambda m: f"body.goal_layer.stack.layers.{int(m[1]) // 2}.",
     ),
     (_LAYERS + r"(\d+)\.", lambda m: f"body.stack.layers.{int(m[1]) // 2}."),
-    (r"network_body\.lstm\.", "body.memory."),
+    (_BODY + r"lstm\.", "body.memory."),
     (_CONTINUOUS + r"mu\.", "head.continuous.mean."),
-    (_CONTINUOUS + r"log_sigma$", "head.continuous.log_std"),
+    (_CONTINUOUS + r"log_sigma", "head.continuous.log_std"),
     (r"value_heads\.value_heads\.", "heads."),
+    # POCA's critic.
+    (_BODY + r"obs_encoder\." + _EMBEDDING, "body.seeing."),
+    (_BODY + r"obs_action_encoder\." + _EMBEDDING, "body.acting."),
+    (_BODY + r"self_attn\.fc_(q|k|v|out)\.", lambda m: f"body.members.{_ATTENTION[m[1]]}."),
+    (_BODY + r"_current_max_agents", "most_members"),
+    # Curiosity.
+    (r"inverse_model_action_encoding\.0\.seq_", "inverse."),
+    (r"(continuous|discrete)_action_prediction\.", r"\1."),
+    (r"forward_model_next_state_prediction\.0\.seq_", "foresight."),
+    (r"forward_model_next_state_prediction\.1\.", "foreseen."),
+    # GAIL.
+    (r"_estimator\.0\.", "verdict."),
+    (r"_z_mu_layer\.", "bottleneck.mean."),
+    (r"_z_sigma", "bottleneck.std"),
+    (r"_beta", "bottleneck.beta"),
 )
-
-
-def is_from_mlagents(content: Mapping[str, Any]) -> bool:
-    return "Policy" in content and "global_step" in content
+_BODY_AND_HEADS = ("body.", "heads.", "most_members")
+# Their entry and a prefix within it; the parts that we take, and our prefix for them.
+_NETWORKS = (
+    ("Policy", "", ("normalizer.", "body.", "head."), "actor."),
+    ("Optimizer:critic", "", _BODY_AND_HEADS, "critic."),
+    ("Optimizer:value_network", "", _BODY_AND_HEADS, "critic."),
+    ("Optimizer:target_network", "", _BODY_AND_HEADS, "target."),
+    ("Optimizer:q_network", "q1_network.", _BODY_AND_HEADS, "q1."),
+    ("Optimizer:q_network", "q2_network.", _BODY_AND_HEADS, "q2."),
+    ("Module:Curiosity", "", ("",), "signals.curiosity."),
+    ("Module:GAIL", "", ("",), "signals.gail."),
+    ("Module:RND-pred", "", ("",), "signals.rnd."),
+)
 
 
 def step_of(content: Mapping[str, Any]) -> int:
@@ -56,27 +84,35 @@ def trainer_type_of(content: Mapping[str, Any]) -> str:
     return "poca" if "Optimizer:adam" in content else "ppo"
 
 
+def actions_of(content: Mapping[str, Any]) -> ActionSpec:
+    policy = content["Policy"]
+    branches = tuple(len(bias) for bias in _branches(policy, "bias"))
+    return ActionSpec(
+        len(policy.get("action_model._continuous_distribution.mu.bias", ())), branches
+    )
+
+
 def weights_of(content: Mapping[str, Any]) -> dict[str, Tensor]:
-    policy = _renamed(content["Policy"])
-    shares_critic = any(name.startswith("heads.") for name in policy)
-    critic = policy if shares_critic else _renamed(content.get("Optimizer:critic", {}))
-    own_parts = ("heads.",) if shares_critic else ("heads.", "body.")
-    return {
-        **{
-            f"actor.{name}": value
-            for name, value in policy.items()
-            if not name.startswith("heads.")
-        },
-        **{f"critic.{name}": value for name, value in critic.items() if name.startswith(own_parts)},
-    }
+    weights: dict[str, Tensor] = {}
+    for entry, their_prefix, parts, prefix in _NETWORKS:
+        renamed = _renamed(content.get(entry, {}), their_prefix)
+        if prefix == "critic." and "head" in {name.partition(".")[0] for name in renamed}:
+            parts = ("heads.",)  # With shared_critic, that entry is the actor once more.
+        weights |= {prefix + name: each for name, each in renamed.items() if name.startswith(parts)}
+    for name, value in _renamed(content.get("Module:RND-target", {})).items():
+        if name.startswith("body."):
+            weights[name.replace("body.", "signals.rnd.target.", 1)] = value
+    if "Module:Curiosity" in content:
+        weights["signals.curiosity.has_learned"] = torch.ones(())
+    return weights
 
 
-def _renamed(theirs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Constants, and the duplicates of each sensor's layers, match no rule and are left out."""
+def _renamed(theirs: Mapping[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
+    """Constants match no rule, and are left out."""
     ours = {}
-    for name, value in theirs.items():
-        rule = next((rule for rule in _RENAMES if re.match(rule[0], name)), None)
-        if rule:
+    for whole_name, value in theirs.items():
+        name = whole_name.removeprefix(prefix)
+        if rule := next((rule for rule in _RENAMES if re.match(rule[0], name)), None):
             ours[re.sub(*rule, name, count=1)] = value
     for name in [name for name in ours if name.startswith("body.stack.")]:
         if name.endswith(".bias") and name.removesuffix("bias") + "weight" not in ours:
@@ -84,9 +120,13 @@ def _renamed(theirs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     if "head.continuous.log_std" in ours:
         ours["head.continuous.log_std"] = ours["head.continuous.log_std"].flatten()
     for part in ("weight", "bias"):
-        branches: list[Tensor] = []
-        while (name := _BRANCH.format(len(branches), part)) in theirs:
-            branches.append(theirs[name])
-        if branches:
+        if branches := _branches(theirs, part):
             ours[f"head.discrete.logits.{part}"] = torch.cat(branches)
     return ours
+
+
+def _branches(theirs: Mapping[str, Tensor], part: str) -> list[Tensor]:
+    branches: list[Tensor] = []
+    while (name := _BRANCH.format(len(branches), part)) in theirs:
+        branches.append(theirs[name])
+    return branches

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from simherd.settings import RunSettings
 from simherd.settings.parameters import (
     ConstantParameters,
@@ -12,23 +14,31 @@ from simherd.settings.parameters import (
 from simherd.side_channels import EnvironmentParametersChannel
 
 
-def parameters_channel(settings: RunSettings, run_seed: int) -> EnvironmentParametersChannel:
-    channel = EnvironmentParametersChannel()
-    for index, (name, parameter) in enumerate((settings.environment_parameters or {}).items()):
-        _send(channel, name, parameter.curriculum[0].value, run_seed + index)
-    return channel
+class Parameters:
+    """Starts with the first lesson of each."""
 
+    def __init__(self, settings: RunSettings, run_seed: int) -> None:
+        self.channel = EnvironmentParametersChannel()
+        given = settings.environment_parameters or {}
+        self._seeds = {name: run_seed + index for index, name in enumerate(given)}
+        self._sent: dict[str, Sampler] = {}
+        self.send({name: parameter.curriculum[0].value for name, parameter in given.items()})
 
-def _send(
-    channel: EnvironmentParametersChannel, name: str, sampler: Sampler, default_seed: int
-) -> None:
-    given = sampler.sampler_parameters
-    seed = default_seed if given.seed == -1 else given.seed
-    if isinstance(given, ConstantParameters):
-        channel.set_float_parameter(name, given.value)
-    elif isinstance(given, UniformParameters):
-        channel.set_uniform_sampler_parameters(name, given.min_value, given.max_value, seed)
-    elif isinstance(given, GaussianParameters):
-        channel.set_gaussian_sampler_parameters(name, given.mean, given.st_dev, seed)
-    else:
-        channel.set_multirangeuniform_sampler_parameters(name, given.intervals, seed)
+    def send(self, samplers: Mapping[str, Sampler]) -> None:
+        """Only what has changed: a sampler that is sent again would repeat its values."""
+        for name, sampler in samplers.items():
+            if self._sent.get(name) != sampler:
+                self._sent[name] = sampler
+                self._send(name, sampler)
+
+    def _send(self, name: str, sampler: Sampler) -> None:
+        given, channel = sampler.sampler_parameters, self.channel
+        seed = self._seeds[name] if given.seed == -1 else given.seed
+        if isinstance(given, ConstantParameters):
+            channel.set_float_parameter(name, given.value)
+        elif isinstance(given, UniformParameters):
+            channel.set_uniform_sampler_parameters(name, given.min_value, given.max_value, seed)
+        elif isinstance(given, GaussianParameters):
+            channel.set_gaussian_sampler_parameters(name, given.mean, given.st_dev, seed)
+        else:
+            channel.set_multirangeuniform_sampler_parameters(name, given.intervals, seed)

@@ -4,46 +4,71 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from mlagents_envs.base_env import BehaviorSpec
-from torch import nn
+from torch import Tensor
 
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import SettingsError
+from simherd.learning.learner import Learner
 from simherd.settings import BehaviorSettings, RunSettings
 from simherd.specs import action_difference, observation_difference
 from simherd.training.checkpoint_format import Checkpoint, DamagedCheckpoint, read_checkpoint
 from simherd.training.checkpoints import CheckpointFolder
 from simherd.training.results import RunFolder, behaviors_with_checkpoints, file_name
 
-_SHAPING_KEYS = ("normalize", "hidden_units", "num_layers")
+Weights = Mapping[str, Tensor]
+
 _log = logging.getLogger(__name__)
 
 
-def require_fit(
-    checkpoint: Checkpoint, path: Path, spec: BehaviorSpec, settings: BehaviorSettings
+def resume(
+    learner: Learner, saved: Checkpoint, path: Path, settings: BehaviorSettings, only_acts: bool
 ) -> None:
-    if changes := list(_changes(checkpoint, spec, settings)):
+    """The actor must fit whole. Reward signals and critics may come and go."""
+    own = learner.networks.state_dict()
+    if changes := list(_changes(learner, saved, settings)):
         raise Finding(
             "resume-mismatch",
-            f"Behavior {checkpoint.behavior} no longer fits {path}: {'; '.join(changes)}.",
+            f"Behavior {saved.behavior} no longer fits {path}: {'; '.join(changes)}.",
         )
+    fitting, left_out = _what_fits(own, saved.weights, whole_signals=True)
+    kept = {key.split(".")[1] for key in fitting if key.startswith("signals.")} | {
+        "main",
+        "cloning",
+    }
+    learner.load(fitting, {name: each for name, each in saved.optimizers.items() if name in kept})
+    if left_out and not only_acts:
+        _log.warning("These parts of %s start afresh: %s.", saved.behavior, ", ".join(left_out))
 
 
-def _changes(
-    checkpoint: Checkpoint, spec: BehaviorSpec, settings: BehaviorSettings
-) -> Iterator[str]:
-    for difference in (observation_difference, action_difference):
-        if change := difference(checkpoint.spec, spec):
-            yield f"the build now has {change}"
-    if settings.trainer_type != checkpoint.trainer_type:
-        yield f"trainer_type is now {settings.trainer_type}, not {checkpoint.trainer_type}"
-    for key in _SHAPING_KEYS:
-        before, now = checkpoint.network_settings[key], getattr(settings.network_settings, key)
-        if before != now:
-            yield f"network_settings.{key} is now {now}, not {before}"
+def _changes(learner: Learner, saved: Checkpoint, settings: BehaviorSettings) -> Iterator[str]:
+    spec = learner.actor.spec
+    sensors = None if saved.is_imported else observation_difference(saved.spec, spec)
+    if in_build := list(filter(None, (sensors, action_difference(saved.spec, spec)))):
+        yield from (f"the build now has {change}" for change in in_build)
+    if settings.trainer_type != saved.trainer_type:
+        yield f"trainer_type is now {settings.trainer_type}, not {saved.trainer_type}"
+        return
+    before, now = (
+        {key: list(value.shape) for key, value in weights.items() if key.startswith("actor.")}
+        for weights in (saved.weights, learner.networks.state_dict())
+    )
+    if before == now:
+        return
+    network = settings.network_settings.model_dump(mode="json", exclude={"deterministic"})
+    changed = [
+        key for key in network if saved.network_settings.get(key, network[key]) != network[key]
+    ]
+    for key in changed:
+        yield f"network_settings.{key} is now {network[key]}, not {saved.network_settings[key]}"
+    if not changed and not in_build:
+        key = next(key for key in (*now, *before) if now.get(key) != before.get(key))
+        yield (
+            f"its sensors or network_settings have changed, since {key} is now "
+            f"{now.get(key, 'absent')}, and was {before.get(key, 'absent')}"
+        )
 
 
 def find_initial_weights(
@@ -77,14 +102,33 @@ def find_initial_weights(
     return None
 
 
-def load_what_fits(networks: nn.Module, checkpoint: Checkpoint, path: Path, name: str) -> None:
+def initialize(learner: Learner, saved: Checkpoint, path: Path, name: str, only_acts: bool) -> None:
+    own, weights = learner.networks.state_dict(), dict(saved.weights)
+    if saved.spec.action_spec.discrete_branches != learner.actor.spec.action_spec.discrete_branches:
+        weights.pop("actor.head.discrete.logits.weight", None)  # Its rows mean other actions.
+    fitting, left_out = _what_fits(own, weights, whole_signals=False)
+    unused = _layers(saved.weights).keys() - _layers(own).keys()
+    if only_acts:
+        left_out = [part for part in left_out if part.startswith("actor.")]
+        unused = {part for part in unused if part.startswith("actor.")}
+    if not any(key.startswith("actor.") and key.endswith(".weight") for key in fitting):
+        raise Finding(
+            "resume-mismatch",
+            f"No layer in {path} fits the policy of behavior {name}: {', '.join(left_out)}.",
+            "Use the network_settings of that run, or start without its weights.",
+        )
+    learner.load(fitting, {})
+    _log.info("%s starts from the weights in %s.", name, path)
+    if left_out:
+        _log.warning("These parts of %s start afresh: %s.", name, ", ".join(left_out))
+    if unused:
+        _log.warning("These saved parts have no place in %s: %s.", name, ", ".join(sorted(unused)))
+
+
+def _what_fits(own: Weights, saved: Weights, whole_signals: bool) -> tuple[Weights, list[str]]:
     """Layer by layer: a bias without its weights, or a count without its mean, would mislead."""
-    own, saved = networks.state_dict(), checkpoint.weights
-    keys_by_layer = defaultdict(list)
-    for key in own:
-        keys_by_layer[key.rpartition(".")[0]].append(key)
     fitting, left_out = {}, []
-    for layer, keys in keys_by_layer.items():
+    for layer, keys in _layers(own, whole_signals).items():
         misfit = next((k for k in keys if k not in saved or saved[k].shape != own[k].shape), None)
         if misfit is None:
             fitting.update({key: saved[key] for key in keys})
@@ -93,15 +137,13 @@ def load_what_fits(networks: nn.Module, checkpoint: Checkpoint, path: Path, name
             left_out.append(f"{layer} (saved {shapes[0]}, needed {shapes[1]})")
         else:
             left_out.append(f"{layer} (not saved)")
-    if not any(key.startswith("actor.") and key.endswith(".weight") for key in fitting):
-        raise Finding(
-            "resume-mismatch",
-            f"No layer in {path} fits the policy of behavior {name}: {', '.join(left_out)}.",
-            "Use the network_settings of that run, or start without its weights.",
-        )
-    networks.load_state_dict(fitting, strict=False)
-    _log.info("%s starts from the weights in %s.", name, path)
-    if left_out:
-        _log.warning("These parts of %s start afresh: %s.", name, ", ".join(left_out))
-    if unused := sorted({key.rpartition(".")[0] for key in saved} - keys_by_layer.keys()):
-        _log.warning("These saved parts have no place in %s: %s.", name, ", ".join(unused))
+    return fitting, left_out
+
+
+def _layers(keys: Iterable[str], whole_signals: bool = False) -> dict[str, list[str]]:
+    by_layer = defaultdict(list)
+    for key in keys:
+        path = key.split(".")
+        is_whole = whole_signals and path[0] == "signals"
+        by_layer[".".join(path[:2] if is_whole else path[:-1])].append(key)
+    return by_layer

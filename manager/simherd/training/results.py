@@ -18,12 +18,14 @@ import filelock
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import SettingsError
 from simherd.files import set_aside, write_atomically
+from simherd.training.mlagents_folder import keep_originals
 
 if TYPE_CHECKING:
     from simherd.settings import RunSettings
 
 CONFIGURATION_FILE = "configuration.yaml"
 LOG_FOLDER = "run_logs"
+_LOCK_FILE = ".lock"
 _UNSAFE_IN_NAMES = re.compile(
     r'[\x00-\x1f/\\:*?"<>|]|[. ]$' if sys.platform == "win32" else r"[\x00-\x1f/]|^\.(?=\.?$)"
 )
@@ -109,12 +111,17 @@ def _claim_run_folder(settings: RunSettings, seed: int, held: contextlib.ExitSta
                 f"The run id {run.run_id!r} is in use: {path} holds a run. Continue it "
                 "with --resume, move it aside with --force, or choose another --run-id."
             )
+        for inner in path.glob(f"*/**/{LOG_FOLDER}/{_LOCK_FILE}"):  # Such as sweep/run1.
+            with _locked(inner.parent.parent):
+                pass
         if sys.platform == "win32":  # It cannot rename a folder with an open file.
             held.close()
         moved = _move_aside(path)
         source = moved if source and source.resolve() == path.resolve() else source
         held.close()
         held.enter_context(_locked(path))
+    if resumes:
+        keep_originals(path)
     replaced = _write_configuration(path, dump_yaml(settings.for_record(seed)).encode())
     was_trained = bool(behaviors_with_checkpoints(path))
     return RunFolder(path, resumes, source, earlier_configuration=replaced if was_trained else None)
@@ -159,7 +166,7 @@ def _is_used(path: Path) -> bool:
 def _locked(path: Path) -> Iterator[None]:
     """The system drops the lock when its holder dies, so none is ever stale."""
     (path / LOG_FOLDER).mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(path / LOG_FOLDER / ".lock", timeout=0)
+    lock = filelock.FileLock(path / LOG_FOLDER / _LOCK_FILE, timeout=0)
     try:
         lock.acquire()
     except filelock.Timeout:

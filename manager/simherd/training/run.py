@@ -6,23 +6,20 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping
 
-from mlagents_envs.base_env import BehaviorSpec
-
-from simherd.errors import EnvExitedError, SettingsError
-from simherd.files import EVENTS_FILE, append_event, write_atomically
-from simherd.herd.events import Event, Outcome
+from simherd.errors import SettingsError
+from simherd.files import write_atomically
+from simherd.learning.rollout import Rollout
 from simherd.reporting.failures import FailureReports
-from simherd.settings import BehaviorSettings, NetworkSettings
+from simherd.training import behavior_settings, restore, saved_run
 from simherd.training.behavior import BehaviorTrainer, RunContext
 from simherd.training.checkpoint_format import Checkpoint
-from simherd.training.checkpoints import CheckpointFolder
-from simherd.training.collector import Collector, Harvest
-from simherd.training.first_contact import check_behavior
+from simherd.training.collector import Collector, Harvest, Newcomer, Seat
+from simherd.training.demos import load_demos
+from simherd.training.exits import handle_exit
+from simherd.training.first_contact import check_behavior, check_replay_fits
 from simherd.training.results import behaviors_with_checkpoints, file_name
-from simherd.training.support import check_defaults_supported
 
 _log = logging.getLogger(__name__)
 
@@ -38,8 +35,17 @@ class Run:
         self._collector = collector
         self._on_first_step = on_first_step
         self._failures = FailureReports()
-        self._saved = self._read_checkpoints()
+        self._seats: list[Seat] = []
+        self._replay_bytes = 0
+        self._unjudged_steps = 0
+        """The simulators', since the curriculum was last asked."""
+        self._saved = saved_run.read_saved(context.folder, self._settings.simherd.resume_step)
         """Of behaviors that have not appeared yet, by folder name."""
+        if newest := saved_run.newest(self._saved):
+            context.curriculum.resume(newest.lessons)
+            context.self_play.resumed_team = newest.self_play.get("learning_team")
+        context.curriculum.announce()
+        collector.set_parameters(context.curriculum.samplers)
         self._first_contact = self._clock_save = time.monotonic()
 
     def train(self) -> None:
@@ -49,39 +55,93 @@ class Run:
         try:
             with self._context.threads.for_work(0):
                 while not stop.is_requested() and not self._is_finished():
-                    wanted = {name: each.steps_wanted for name, each in self.trainers.items()}
+                    wanted = {seat: self._steps_wanted(seat) for seat in self._seats}
                     self._process(self._collector.collect(wanted))
             if stop.error:
                 raise stop.error
-            self._save_all()
+            for trainer in self.trainers.values():
+                trainer.save(final=True)
         except BaseException:
             self._save_after_failure()
             raise
         finally:
             self._close()
 
+    def _steps_wanted(self, seat: Seat) -> int:
+        self_play, own = self._context.self_play, self.trainers[seat.behavior].steps_wanted
+        if seat.team is None:
+            return own
+        due = self_play.steps_until_due(seat)
+        return due if self_play.is_opponent(seat) else min(own, due)
+
     def _process(self, harvest: Harvest) -> None:
         self._context.timers.add("simulators", harvest.waiting_s)
         self._context.timers.add("acting", harvest.acting_s)
-        for name, spec in harvest.new_behaviors.items():
-            self._add_behavior(name, spec)
+        for newcomer in harvest.newcomers:
+            self._seat(newcomer)
+        if harvest.newcomers:
+            self._field_opponents()
         for trainer in self.trainers.values():
             for tag, values, aggregation in harvest.simulator_stats:
                 trainer.summaries.book.add(tag, values, aggregation)
-        for name, rollout in harvest.rollouts.items():
-            trainer = self.trainers[name]
-            self.has_collected = True
-            trainer.absorb(rollout)
-            self._collector.load_weights(name, trainer.learner.actor.state_dict(), trainer.updates)
+        self._unjudged_steps += harvest.simulator_steps
+        self._absorb(harvest.rollouts)
+        if harvest.rollouts and not self._context.folder.read_only:
+            self._advance_lessons()
+            self._advance_self_play()
         if not self._context.stop.is_requested():  # Else the same signal ended the simulators.
+            is_alone = self._settings.env_settings.num_envs == 1
             for event in harvest.exits:
-                self._on_exit(event)
+                handle_exit(event, is_alone, self._failures, self.trainers.values())
         self._failures.flush()
         period = self._settings.simherd.checkpoint_minutes * 60
         if period and time.monotonic() - self._clock_save >= period:
             for trainer in self.trainers.values():
                 trainer.save_by_the_clock()
             self._clock_save = time.monotonic()
+
+    def _absorb(self, rollouts: Mapping[Seat, Rollout]) -> None:
+        self_play = self._context.self_play
+        for seat, rollout in rollouts.items():
+            self.has_collected = True
+            if self_play.is_opponent(seat):
+                self_play.note_opponent(seat, rollout)
+                continue
+            if seat.team is not None:
+                self_play.note_learner(seat, rollout)
+            self._context.curriculum.note_episodes(seat.behavior, rollout.episodes.reward.tolist())
+            self.trainers[seat.behavior].absorb(rollout)
+            self._send_weights(seat)
+
+    def _send_weights(self, seat: Seat) -> None:
+        trainer = self.trainers[seat.behavior]
+        self._collector.load_weights(seat, trainer.learner.actor.state_dict(), trainer.updates)
+
+    def _advance_lessons(self) -> None:
+        curriculum = self._context.curriculum
+        progress = {name: trainer.progress for name, trainer in self.trainers.items()}
+        moved, needs_reset = curriculum.advance(progress, self._unjudged_steps)
+        self._unjudged_steps = 0
+        if moved:
+            self._collector.set_parameters(curriculum.samplers)
+            if needs_reset:
+                self._absorb(self._collector.restart_episodes())
+            curriculum.forget_episodes()
+
+    def _advance_self_play(self) -> None:
+        self_play = self._context.self_play
+        training = [name for name, trainer in self.trainers.items() if trainer.is_training]
+        if (team := self_play.next_team(training)) is not None:
+            self._absorb(self._collector.restart_episodes())  # Still in their old roles.
+            self_play.change_team(team)
+            for seat in self._seats:
+                if seat.team == team:
+                    self._send_weights(seat)
+        self._field_opponents()
+
+    def _field_opponents(self) -> None:
+        for seat, weights in self._context.self_play.swaps():
+            self._collector.load_weights(seat, weights, version=-1)
 
     def _is_finished(self) -> bool:
         if self._context.folder.read_only or not self.trainers:
@@ -99,25 +159,47 @@ class Run:
             return checkpoint.step <= self._settings.for_behavior(checkpoint.behavior).max_steps
         return False
 
-    def _read_checkpoints(self) -> dict[str, tuple[Checkpoint, Path]]:
-        folder = self._context.folder
-        names = behaviors_with_checkpoints(folder.path) if folder.resumes else []
-        step = self._settings.simherd.resume_step
-        found = {name: CheckpointFolder(folder.path, name).load(step) for name in names}
-        return {name: saved for name, saved in found.items() if saved}
-
-    def _add_behavior(self, name: str, spec: BehaviorSpec) -> None:
-        if not self.trainers:
-            self._first_contact = time.monotonic()
-            self._on_first_step()
-        saved = self._saved.pop(file_name(name), None)
-        settings = self._settings_for(name, saved and saved[0])
-        check_behavior(name, spec, settings)
-        trainer = BehaviorTrainer(name, spec, settings, saved, self._context)
-        self.trainers[name] = trainer
-        self._collector.add_policy(name, trainer.new_policy(), settings.time_horizon)
-        if self._context.folder.read_only:
+    def _seat(self, newcomer: Newcomer) -> None:
+        name = newcomer.behavior
+        if name not in self.trainers:
+            is_first = not self.trainers
+            self.trainers[name] = self._new_trainer(newcomer)
+            if is_first:
+                self._first_contact = time.monotonic()
+                self._on_first_step()
+        trainer = self.trainers[name]
+        seat = Seat(name, newcomer.team if trainer.league else None)
+        if seat in self._seats:
+            _log.info("Behavior %s has several teams. They all act with one policy.", name)
             return
+        if trainer.league:
+            self._context.self_play.join(name, trainer.league, newcomer.team)
+        self._seats.append(seat)
+        settings = trainer.settings
+        tracks_groups = settings.trainer_type == "poca" or settings.self_play is not None
+        self._collector.add_seat(seat, trainer.new_policy(), settings.time_horizon, tracks_groups)
+
+    def _new_trainer(self, newcomer: Newcomer) -> BehaviorTrainer:
+        name, folder = newcomer.behavior, self._context.folder
+        settings = behavior_settings.configured(name, self._settings, folder)
+        saved = self._saved.pop(file_name(name), None)
+        initial = None if saved else restore.find_initial_weights(name, folder, self._settings)
+        if folder.read_only:
+            if not (played := saved or initial):
+                raise SettingsError(
+                    f"--inference: {folder.path} has no checkpoint of behavior {name}, only of "
+                    f"{', '.join(behaviors_with_checkpoints(folder.path))}. Check --run-id and "
+                    "--env."
+                )
+            settings = behavior_settings.for_inference(name, settings, played[0])
+        check_behavior(name, newcomer.spec, settings)
+        if not folder.read_only:
+            self._replay_bytes += check_replay_fits(newcomer, settings, self._replay_bytes)
+        demos = load_demos(newcomer, settings, self._settings.simherd.float_image_order)
+        trainer = BehaviorTrainer(name, newcomer.spec, settings, demos, self._context)
+        trainer.start(saved, initial)
+        if folder.read_only:
+            return trainer
         if settings.threaded:
             _log.info("%s has `threaded: true`; this release collects and learns in turn.", name)
         if not trainer.is_training:
@@ -125,64 +207,9 @@ class Run:
                 "%s is past its max_steps (%d) already. Raise that to train it further.",
                 *(name, settings.max_steps),
             )
-        elif self._context.folder.resumes and not saved and (self._saved or len(self.trainers) > 1):
+        elif folder.resumes and not saved and (self._saved or self.trainers):
             _log.info("%s has no checkpoint in this run, and starts at step 0.", name)
-
-    def _settings_for(self, name: str, saved: Checkpoint | None) -> BehaviorSettings:
-        folder = self._context.folder
-        try:
-            settings = self._settings.for_behavior(name)
-        except SettingsError as error:
-            if not folder.read_only:
-                details = {"code": "bad-behavior", "message": str(error)}
-                append_event(folder.log_dir / EVENTS_FILE, "REFUSED", details)
-            raise SettingsError(f"{error} [bad-behavior]") from None
-        if self._settings.entry_for(name) is None:
-            check_defaults_supported(settings)
-            _log.warning("Behavior %s is not in the config, so it gets the default settings.", name)
-        if not folder.read_only or folder.initialize_from or settings.init_path:
-            return settings
-        if saved is None:
-            raise SettingsError(
-                f"--inference: {folder.path} has no checkpoint of behavior {name}, only of "
-                f"{', '.join(behaviors_with_checkpoints(folder.path))}. Check --run-id and --env."
-            )
-        return _with_saved_network(name, settings, saved)
-
-    def _on_exit(self, event: Event) -> None:
-        cause, env = event.cause, self._settings.env_settings
-        assert cause
-        if event.outcome is Outcome.FATAL:
-            if cause.restartable and (event.specs or event.generation):
-                _log.warning("No worker is left to restart (see --max-lifetime-restarts).")
-            raise EnvExitedError(cause)
-        if event.outcome is Outcome.WAITING:
-            is_editor = env.num_envs == 1
-            what_next = "Press Play to continue." if is_editor else "Start that player again."
-            if is_editor and cause.code == "sim-quit":
-                _log.info("The Editor left Play mode.")
-            else:
-                self._failures.report(event.worker_id, cause, what_next)
-            if is_editor:
-                self._save_all()
-                _log.info("%s Ctrl-C ends the run.", what_next)
-            return
-        if event.outcome is Outcome.RETIRED:
-            what_next = "This worker is retired (see --max-lifetime-restarts); the others go on."
-        elif event.env_index is not None:
-            what_next = f"Replacing its environment {event.env_index}."
-        elif event.restart_in:
-            what_next = f"Restarting it in {event.restart_in:.0f} s (see --restarts-rate-limit-n)."
-        else:
-            what_next = "Restarting it."
-        self._failures.report(event.worker_id, cause, what_next)
-        if cause.code == "sim-quit":  # Someone may be about to end the whole run.
-            for trainer in self.trainers.values():
-                trainer.save_by_the_clock()
-
-    def _save_all(self) -> None:
-        for trainer in self.trainers.values():
-            trainer.save(final=True)
+        return trainer
 
     def _save_after_failure(self) -> None:
         for trainer in self.trainers.values():
@@ -199,14 +226,3 @@ class Run:
             timers = json.dumps(self._context.timers.to_dict(), indent=4).encode()
             with contextlib.suppress(OSError):
                 write_atomically(self._context.folder.log_dir / "timers.json", timers)
-
-
-def _with_saved_network(
-    name: str, settings: BehaviorSettings, saved: Checkpoint
-) -> BehaviorSettings:
-    """Inference plays the network that was trained, with or without its config."""
-    chosen = {"deterministic": settings.network_settings.deterministic}
-    network = NetworkSettings.model_validate(saved.network_settings | chosen)
-    if network != settings.network_settings:
-        _log.info("%s plays with the network_settings of its checkpoint.", name)
-    return settings.model_copy(update={"network_settings": network})

@@ -13,14 +13,18 @@ from simherd.herd.source import Source
 from simherd.hosts.unity_sources import UnityEditor, UnityListener, UnityPlayer
 from simherd.settings import RunSettings
 from simherd.side_channels import EngineConfigurationChannel, StatsSideChannel
-from simherd.training.parameters import parameters_channel
+from simherd.training.parameters import Parameters
 from simherd.training.python_envs import factory_for
 
 _log = logging.getLogger(__name__)
 
 
 def launch_herd(
-    settings: RunSettings, seed: int, log_dir: Path | None, stats: Sequence[StatsSideChannel]
+    settings: RunSettings,
+    seed: int,
+    log_dir: Path | None,
+    stats: Sequence[StatsSideChannel],
+    parameters: Parameters,
 ) -> EnvManager:
     """One simulator for each channel in `stats`."""
     env, own = settings.env_settings, settings.simherd
@@ -32,7 +36,7 @@ def launch_herd(
     herd = EnvManager(
         [factory or _source(settings, index, channel) for index, channel in enumerate(stats)],
         seed=seed,
-        side_channels=[] if factory else [engine, parameters_channel(settings, seed)],
+        side_channels=[] if factory else [engine, parameters.channel],
         envs_per_worker=own.envs_per_worker,
         in_process=own.in_process,
         timeout=env.timeout_wait,

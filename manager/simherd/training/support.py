@@ -1,4 +1,4 @@
-"""Settings that this release cannot honour are refused or warned about by name."""
+"""What can be checked before anything starts. A setting with no effect is warned about by name."""
 
 from __future__ import annotations
 
@@ -6,26 +6,20 @@ import logging
 from collections.abc import Iterator
 
 from simherd.errors import SettingsError
-from simherd.settings import BehaviorSettings, PPOHyperparameters, RunSettings
+from simherd.settings import RunSettings
+from simherd.training.curriculum import check_chosen_lessons
+from simherd.training.demo_paths import demo_files, demo_paths
 from simherd.training.python_envs import is_python_env
 
 _log = logging.getLogger(__name__)
 
 
 def check_supported(settings: RunSettings) -> None:
-    sections = {f"behaviors.{name}": behavior for name, behavior in settings.behaviors.items()}
-    # Beside listed behaviors, the defaults are checked only if a behavior turns out to need them.
-    if settings.default_settings and not sections:
-        sections["default_settings"] = settings.default_settings
-    refused = [
-        f"{section}.{key}" for section, behavior in sections.items() for key in _refused(behavior)
-    ]
-    refused += [
-        f"environment_parameters.{name}.curriculum"
-        for name, parameter in (settings.environment_parameters or {}).items()
-        if len(parameter.curriculum) > 1
-    ]
-    _refuse(refused)
+    check_chosen_lessons(settings)
+    trained = {} if settings.checkpoint_settings.inference else settings.behaviors
+    for name, behavior in trained.items():
+        for key, demo_path in demo_paths(behavior):
+            demo_files(f"behaviors.{name}.{key}", demo_path)
     own = settings.simherd
     if (own.in_process or own.envs_per_worker > 1) and not is_python_env(
         settings.env_settings.env_path
@@ -34,33 +28,6 @@ def check_supported(settings: RunSettings) -> None:
         raise SettingsError(f"{flag} is for --env gym:ID and py:MODULE:FUNCTION, not for Unity.")
     for note in _without_effect(settings):
         _log.warning("%s", note)
-
-
-def check_defaults_supported(defaults: BehaviorSettings) -> None:
-    _refuse([f"default_settings.{key}" for key in _refused(defaults)])
-
-
-def _refuse(keys: list[str]) -> None:
-    if keys:
-        listed = "".join(f"\n  {key}" for key in keys)
-        raise SettingsError(
-            f"These settings are not yet supported:{listed}\nThis release trains PPO with the "
-            "extrinsic reward. Remove them, or use mlagents-learn for this config."
-        )
-
-
-def _refused(behavior: BehaviorSettings) -> Iterator[str]:
-    if not isinstance(behavior.hyperparameters, PPOHyperparameters):
-        yield f"trainer_type: {behavior.trainer_type}"
-    elif behavior.hyperparameters.shared_critic:
-        yield "hyperparameters.shared_critic"
-    if behavior.network_settings.memory:
-        yield "network_settings.memory"
-    yield from (f"reward_signals.{name}" for name in behavior.reward_signals if name != "extrinsic")
-    if behavior.self_play:
-        yield "self_play"
-    if behavior.behavioral_cloning:
-        yield "behavioral_cloning"
 
 
 def _without_effect(settings: RunSettings) -> Iterator[str]:

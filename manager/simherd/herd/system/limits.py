@@ -15,10 +15,15 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _SHM_NEARLY_FULL = 1 << 20
 
 
-def usable_cpus() -> int:
-    cpus = os.cpu_count() or 1
+def allowed_cores() -> list[int]:
     if sys.platform == "linux":
-        cpus = len(os.sched_getaffinity(0))
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def usable_cpus() -> int:
+    cpus = len(allowed_cores())
+    if sys.platform == "linux":
     for folder in _cgroup_folders("cpu"):
         quota = _words(folder / "cpu.max") or [
             *_words(folder / "cpu.cfs_quota_us"),

@@ -1,0 +1,19 @@
+# simherd learn config/ppo/maze-curiosity.yaml --env stub:maze
+behaviors:
+  Maze:
+    trainer_type: ppo
+    max_steps: 120000
+    summary_freq: 10000
+    hyperparameters:
+      buffer_size: 1024
+      batch_size: 128
+      learning_rate: 1.0e-3
+      learning_rate_schedule: constant
+      beta: 1.0e-2
+    network_settings: {hidden_units: 64}
+    reward_signals:
+      extrinsic: {gamma: 0.95}
+      curiosity:
+        gamma: 0.95
+        strength: 0.1
+        network_settings: {hidden_units: 64}

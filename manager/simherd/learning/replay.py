@@ -1,0 +1,145 @@
+"""SAC's replay buffer: the newest transitions, with each observation held once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from mlagents_envs.base_env import ActionSpec
+
+from simherd.learning.batch import Transitions
+from simherd.learning.carryover import Carryover, links
+from simherd.learning.columns import NO_ROW, RowPool
+from simherd.learning.memory import cut_into_sequences
+from simherd.learning.rollout import Rollout
+from simherd.learning.rows import tensors
+from simherd.specs import Array
+
+_BOOKKEEPING_BYTES = 24
+_STEP_COLUMNS = ("forbidden", "continuous", "discrete", "reward", "ended", "terminated")
+
+
+class ReplayBuffer:
+    """A ring of sequences, each a single step unless there is memory. Padding counts.
+
+    Observations lie in a pool, and each step has the row of its own and of the next.
+    """
+
+    def __init__(self, steps: int, sequence_length: int) -> None:
+        self._length = sequence_length
+        self._capacity = math.ceil(steps / sequence_length)
+        self._ring: dict[str, Array] = {}
+        self._pool: RowPool | None = None
+        self._added = 0
+        self._awaited: Carryover[int] = Carryover()
+        """The row of the observation with which an agent's next trajectory will begin."""
+
+    def __len__(self) -> int:
+        return min(self._added, self._capacity) * self._length
+
+    def add(self, rollout: Rollout, transitions: Transitions, memory: Array | None) -> None:
+        """`memory` is that before each row."""
+        now, following = self._store_observations(rollout)
+        is_last = np.zeros(len(rollout), np.bool_)
+        is_last[(rollout.lengths.cumsum() - 1)[~rollout.continues]] = True
+        steps = {name: getattr(transitions, name).cpu().numpy() for name in _STEP_COLUMNS}
+        steps |= {"now": now, "following": following, "is_last": is_last}
+        rows, real = cut_into_sequences(rollout.lengths, self._length)
+        sequences = {name: column[rows] for name, column in steps.items()} | {"real": real}
+        if memory is not None:
+            sequences["memory"] = memory[rows[:, 0]]
+        self._append(sequences)
+
+    def sample(self, steps: int, generator: torch.Generator, device: torch.device) -> Transitions:
+        """Uniformly, with replacement."""
+        assert self._pool
+        count = max(1, steps // self._length)
+        chosen = torch.randint(len(self) // self._length, (count,), generator=generator).numpy()
+
+        def column(name: str) -> Array:
+            values: Array = self._ring[name][chosen]
+            return values.reshape(count * self._length, *values.shape[2:])
+
+        now, following = (
+            tensors([sensor[rows] for sensor in self._pool.columns.values()], device)
+            for rows in (column("now"), column("following"))
+        )
+        batch = Transitions(now, following, *tensors(map(column, _STEP_COLUMNS), device))
+        if "memory" in self._ring:
+            batch.memory, batch.real = tensors(
+                [self._ring["memory"][chosen], column("real")], device
+            )
+        return batch
+
+    def state(self) -> dict[str, Array]:
+        """Not copied. Sequences are in the ring's order, in which `oldest` comes first."""
+        held = min(self._added, self._capacity)
+        sensors = self._pool.columns if self._pool else {}
+        state = {name: column[:held] for name, column in self._ring.items()} | sensors
+        return state | {"oldest": np.array((self._added - held) % self._capacity)}
+
+    def load_state(self, state: Mapping[str, Array]) -> None:
+        """Into an empty buffer, of any size. Takes over the arrays."""
+        sensors = {name: state[name] for name in state if name.startswith("sensor ")}
+        if (length := state["real"].shape[1]) != self._length:
+            raise ValueError(f"its sequence_length is {length}, not {self._length}")
+        order = np.roll(np.arange(len(state["real"])), -int(state["oldest"]))[-self._capacity :]
+        ring = {name: state[name][order] for name in state if name not in (*sensors, "oldest")}
+        # What would have continued a trajectory is gone with the simulators.
+        ring["is_last"] |= ~np.isin(ring["following"], ring["now"])
+        self._pool = RowPool.holding(sensors, np.union1d(ring["now"], ring["following"]))
+        self._append(ring)
+
+    def _store_observations(self, rollout: Rollout) -> tuple[Array, Array]:
+        """Returns the pool's row of each step's observation, and of the one after."""
+        names = [f"sensor {index}" for index in range(len(rollout.observations))]
+        pool = self._pool = self._pool or RowPool(
+            dict(zip(names, rollout.observations, strict=True))
+        )
+        ends = rollout.lengths.cumsum()
+        finals = pool.claim(len(ends))
+        now = np.full(len(rollout), NO_ROW)
+        for index, (agent, begins, continues) in enumerate(links(rollout)):
+            now[ends[index] - rollout.lengths[index]] = self._awaited.take(agent, begins) or NO_ROW
+            if continues:
+                self._awaited.keep(agent, int(finals[index]))
+        is_new = now == NO_ROW
+        now[is_new] = pool.claim(int(is_new.sum()))
+        for name, values, final in zip(
+            names, rollout.observations, rollout.final_observations, strict=True
+        ):
+            if pool.columns[name].dtype != values.dtype:  # The build has changed since a save.
+                scale = 255 if pool.columns[name].dtype == np.uint8 else 1 / 255
+                values, final = (np.clip(each * scale, 0, 255) for each in (values, final))
+            pool.columns[name][now], pool.columns[name][finals] = values, final
+        following = np.roll(now, -1)
+        following[ends - 1] = finals
+        return now, following
+
+    def _append(self, sequences: Mapping[str, Array]) -> None:
+        assert self._pool
+        ring = self._ring = self._ring or {
+            name: np.zeros((self._capacity, *column.shape[1:]), column.dtype)
+            for name, column in sequences.items()
+        }
+        for start in range(0, len(sequences["real"]), self._capacity):
+            part = slice(start, start + self._capacity)
+            count = len(sequences["real"][part])
+            places = np.arange(self._added, self._added + count) % self._capacity
+            real, is_last = ring["real"][places], ring["is_last"][places]
+            self._pool.release(ring["now"][places][real])
+            self._pool.release(ring["following"][places][real & is_last])
+            for name, column in ring.items():
+                column[places] = sequences[name][part]
+            self._added += count
+
+
+def replay_bytes(steps: int, sample: Sequence[Array], actions: ActionSpec) -> int:
+    """For a full buffer, from a `sample` of each sensor. Every episode adds one observation."""
+    observation = sum(values.itemsize * math.prod(values.shape[1:]) for values in sample)
+    action = (
+        4 * actions.continuous_size + 8 * actions.discrete_size + sum(actions.discrete_branches)
+    )
+    return steps * (observation + action + _BOOKKEEPING_BYTES)

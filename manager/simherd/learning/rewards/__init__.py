@@ -1,0 +1,1 @@
+"""`reward_signals`: rewards that a network works out, beside the simulator's own."""

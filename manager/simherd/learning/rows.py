@@ -1,0 +1,106 @@
+"""Columns of tensors that are joined, cut and shuffled together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from simherd.learning.memory import cut_into_sequences
+from simherd.specs import Array
+
+_VALUES_AT_ONCE = 1 << 22
+"""Of observations. Bounds the memory that turning frames into floats takes."""
+
+
+@dataclass
+class Rows:
+    """Every field is a tensor with one entry a row, a list of those, or None."""
+
+    observations: list[Tensor]
+    memory: Tensor | None = field(default=None, kw_only=True)
+    """With memory the rows are equally long sequences, and this has the start of each."""
+    real: Tensor | None = field(default=None, kw_only=True)
+    """Which rows of those sequences are no padding."""
+
+    def __len__(self) -> int:
+        return len(self.observations[0])
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        """Any `memory` must have one entry a row."""
+        return self._like(column[rows] for column in self._columns())
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        columns = zip(*(part._columns() for part in parts), strict=True)
+        return parts[0]._like(torch.cat(each) for each in columns)
+
+    def to(self, device: torch.device) -> Self:
+        return self._like(column.to(device) for column in self._columns())
+
+    def in_sequences(self, lengths: Array, sequence_length: int, memory: Tensor) -> Self:
+        """From trajectories of these lengths, and the memory before each row."""
+        rows, real = (
+            torch.from_numpy(part).to(memory.device)
+            for part in cut_into_sequences(lengths, sequence_length)
+        )
+        sequences = self[rows.flatten()]
+        sequences.memory, sequences.real = memory[rows[:, 0]], real.flatten()
+        return sequences
+
+    def only_real(self, values: Tensor) -> Tensor:
+        return values if self.real is None else values[self.real]
+
+    def without_sequences(self) -> Self:
+        if self.real is None:
+            return self
+        plain = self._like(self._columns())
+        plain.memory = plain.real = None
+        return plain[self.real]
+
+    def shuffled_minibatches(self, size: int, generator: torch.Generator) -> Iterator[Self]:
+        """One epoch, with sequences kept whole. What does not fill a minibatch sits it out."""
+        sequences = len(self) if self.memory is None else len(self.memory)
+        each = min(max(1, size // (len(self) // sequences)), sequences)
+        count = sequences // each
+        order = torch.randperm(sequences, generator=generator)[: count * each]
+        order = order.to(self.observations[0].device)
+        # One gather an epoch; a minibatch is then a view.
+        pieces = [
+            column.unflatten(0, (sequences, len(column) // sequences))[order]
+            .flatten(0, 1)
+            .chunk(count)
+            for column in self._columns()
+        ]
+        for minibatch in zip(*pieces, strict=True):
+            yield self._like(minibatch)
+
+    def _columns(self) -> Iterator[Tensor]:
+        for value in vars(self).values():
+            if isinstance(value, list):
+                yield from value
+            elif value is not None:
+                yield value
+
+    def _like(self, columns: Iterable[Tensor]) -> Self:
+        remaining = iter(columns)
+        values: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, list):
+                values[name] = [next(remaining) for _ in value]
+            elif value is not None:
+                values[name] = next(remaining)
+        return type(self)(**values)
+
+
+def in_parts(observations: Sequence[Tensor], copies: int = 1) -> Iterator[slice]:
+    """Slices that are small enough for one forward pass, if each row is seen `copies` times."""
+    size = max(1, _VALUES_AT_ONCE // copies // sum(each[0].numel() for each in observations))
+    return (slice(start, start + size) for start in range(0, len(observations[0]), size))
+
+
+def tensors(arrays: Iterable[Array], device: torch.device) -> list[Tensor]:
+    return [torch.from_numpy(values).to(device) for values in arrays]

@@ -1,0 +1,108 @@
+"""From a `demo_path` to an expert's transitions that fit a behavior."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from mlagents_envs.base_env import BehaviorSpec
+
+from simherd.errors import SettingsError
+from simherd.learning.batch import Demonstrations, Transitions
+from simherd.learning.cameras import as_floats
+from simherd.learning.rows import tensors
+from simherd.settings import BehaviorSettings
+from simherd.specs import Array, describe_actions, observation_difference
+from simherd.training.collector import Newcomer
+from simherd.training.demo_paths import demo_files, demo_paths
+from simherd.unity.demo import Demo, DemoError, read_demo
+from simherd.unity.images import FloatOrder, ImageLayout
+
+
+def load_demos(
+    behavior: Newcomer, settings: BehaviorSettings, order: FloatOrder
+) -> dict[str, Demonstrations]:
+    """By `demo_path`. A file names no package version, so it is taken to be the simulator's."""
+    channels_first = ImageLayout.of_package(behavior.package or "", order).floats_are_channels_first
+    loaded = {}
+    for key, demo_path in demo_paths(settings):
+        if demo_path not in loaded:
+            where = f"behaviors.{behavior.behavior}.{key}"
+            files = demo_files(where, demo_path)
+            demos = (_read(where, file, behavior.spec, channels_first) for file in files)
+            loaded[demo_path] = _joined(where, demos)
+    return loaded
+
+
+def _read(where: str, file: Path, spec: BehaviorSpec, floats_are_channels_first: bool) -> Demo:
+    try:
+        demo = read_demo(file, floats_are_channels_first)
+    except DemoError as error:
+        raise SettingsError(f"{where}: {error}") from error
+    # Old recorders wrote an empty vector sensor, which today's Unity leaves out.
+    if len(demo.observations) > len(spec.observation_specs):
+        for index in reversed(range(len(demo.observations))):
+            if not demo.observations[index].size:
+                del demo.observations[index], demo.spec.observation_specs[index]
+    if difference := observation_difference(spec, demo.spec) or _action_difference(demo, spec):
+        raise SettingsError(
+            f"{where}: {file} does not fit the behavior: it has {difference}. Record it again "
+            "with the agent's present sensors and actions."
+        )
+    return demo
+
+
+def _action_difference(demo: Demo, spec: BehaviorSpec) -> str | None:
+    """By the records, since a demo's header leaves out actuator components."""
+    wanted, declared = spec.action_spec, demo.spec.action_spec
+    recorded = demo.continuous.shape[1], demo.discrete.shape[1]
+    instead = f"instead of {describe_actions(wanted)}"
+    if not demo.has_action.any():
+        return None
+    if recorded == (declared.continuous_size, declared.discrete_size):
+        is_same = describe_actions(declared) == describe_actions(wanted)
+        if not is_same:
+            return f"{describe_actions(declared)} {instead}"
+    if recorded != (wanted.continuous_size, wanted.discrete_size):
+        return f"{recorded[0]} continuous actions and {recorded[1]} discrete branches {instead}"
+    for index, size in enumerate(wanted.discrete_branches):
+        if outside := [a for a in np.unique(demo.discrete[:, index]) if not 0 <= a < size]:
+            return f"action {outside[0]} in branch {index}, whose size is {size}"
+    return None
+
+
+def _joined(where: str, demos: Iterator[Demo]) -> Demonstrations:
+    cpu, parts, lengths = torch.device("cpu"), [], []
+    for demo in demos:
+        # A record holds the action that led to it, so what was done at row i is in row i + 1.
+        rows = np.flatnonzero(~demo.done[:-1] & demo.has_action[1:])
+        if not len(rows):
+            continue
+        taken, ended = (demo.continuous[rows + 1], demo.discrete[rows + 1]), demo.done[rows + 1]
+        others = (taken[0], taken[1].astype(np.int64), demo.reward[rows + 1], ended, ended)
+        observations = tensors([_compact(values[rows]) for values in demo.observations], cpu)
+        no_masks = np.zeros((len(rows), 0), np.bool_)
+        parts.append(Transitions(observations, [], *tensors([no_masks, *others], cpu)))
+        lengths.append(np.diff(np.flatnonzero(np.diff(rows, prepend=-2, append=-2) != 1)))
+    if not parts:
+        raise SettingsError(f"{where} holds no step with an action. Record for longer.")
+    _share_types(parts)
+    return Demonstrations(Transitions.join(parts), np.concatenate(lengths))
+
+
+def _compact(values: Array) -> Array:
+    """Images as bytes, where that loses nothing."""
+    if values.ndim == 4:
+        as_bytes: Array = np.rint(values.clip(0, 1) * 255).astype(np.uint8)
+        if np.allclose(as_bytes / np.float32(255), values, rtol=0, atol=1e-6):
+            return as_bytes
+    return values
+
+
+def _share_types(parts: list[Transitions]) -> None:
+    for sensor in range(len(parts[0].observations)):
+        if len({part.observations[sensor].dtype for part in parts}) > 1:
+            for part in parts:
+                part.observations[sensor] = as_floats(part.observations[sensor])
