@@ -114,9 +114,10 @@ def gradient_steps_in(checkpoint: bytes) -> int:
     import torch  # Only after all runs: pages shared with us would lower simherd's PSS.
 
     content = torch.load(io.BytesIO(checkpoint), map_location="cpu", weights_only=True)
-    if "optimizer" in content:
-        return int(content["optimizer"]["steps"])
-    states = content["Optimizer:value_optimizer"]["state"].values()
+    if "optimizers" in content:
+        return int(content["optimizers"]["main"]["steps"])
+    adam = content.get("Optimizer:value_optimizer") or content["Optimizer:adam"]
+    states = adam["state"].values()
     return max((int(state["step"]) for state in states), default=0)
 
 

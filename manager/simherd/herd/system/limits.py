@@ -23,7 +23,6 @@ def allowed_cores() -> list[int]:
 
 def usable_cpus() -> int:
     cpus = len(allowed_cores())
-    if sys.platform == "linux":
     for folder in _cgroup_folders("cpu"):
         quota = _words(folder / "cpu.max") or [
             *_words(folder / "cpu.cfs_quota_us"),
