@@ -115,7 +115,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         run = stack.enter_context(
             training(
                 SIMHERD,
-                read_config(CONFIGS / "balance.yaml", ENDLESS),
+                read_config(CONFIGS / "ppo" / "balance.yaml", ENDLESS),
                 simulators=options.simulators,
                 seed=options.seed,
                 env=write_player(folder),

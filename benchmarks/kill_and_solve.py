@@ -14,7 +14,7 @@ _STEPS_BETWEEN = 20_000
 
 
 def kill_and_solve() -> list[Bar]:
-    config = read_config(CONFIGS / "balance.yaml", ENDLESS)
+    config = read_config(CONFIGS / "ppo" / "balance.yaml", ENDLESS)
     with training(SIMHERD, config, simulators=_SIMULATORS, stub_flags=["--report-episodes"]) as run:
         run.require_stepping(_SIMULATORS)
         bars = _kill(run, 1, "simulator", signal.SIGSEGV) + _kill(run, 2, "worker", signal.SIGKILL)

@@ -92,7 +92,7 @@ def observe(trainer: Trainer, fault: Fault, patience_s: float) -> Outcome:
         run = stack.enter_context(
             training(
                 trainer,
-                read_config(CONFIGS / "balance.yaml", ENDLESS),
+                read_config(CONFIGS / "ppo" / "balance.yaml", ENDLESS),
                 simulators=SIMULATORS,
                 env=fault.player(folder),
                 flags=[f"--timeout-wait={TIMEOUT_WAIT_S}"],

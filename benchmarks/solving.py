@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Mapping
 from statistics import fmean
+from typing import NamedTuple
 
 from benchmarks.command import Bar
 from benchmarks.records import Record
@@ -20,8 +21,19 @@ def solved_rewards(scene: str) -> dict[str, float]:
     return {behavior: marks.solved for behavior, marks in baselines.measure(scene).items()}
 
 
+class Solved(NamedTuple):
+    steps: int
+    """Agent steps of all simulators."""
+    time: float
+
+
 def steps_when_solved(episodes: Iterable[Record], thresholds: Mapping[str, float]) -> int | None:
-    """Agent steps of all simulators when every behavior's window first stands at its threshold.
+    solved = when_solved(episodes, thresholds)
+    return solved and solved.steps
+
+
+def when_solved(episodes: Iterable[Record], thresholds: Mapping[str, float]) -> Solved | None:
+    """When every behavior's window first stands at its threshold.
 
     Episodes come in the order in which they ended. Only a full window counts.
     """
@@ -31,7 +43,7 @@ def steps_when_solved(episodes: Iterable[Record], thresholds: Mapping[str, float
         windows[episode["behavior"]].append(episode["reward"])
         steps[episode["source"]] = episode["agent_steps"]
         if all(len(w) == WINDOW and fmean(w) >= thresholds[name] for name, w in windows.items()):
-            return sum(steps.values())
+            return Solved(sum(steps.values()), episode["time"])
     return None
 
 

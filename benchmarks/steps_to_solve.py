@@ -78,7 +78,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--reuse", type=Path, metavar="FILE", help="the other's earlier --json")
     options = parser.parse_args(argv)
 
-    config = read_config(options.config or CONFIGS / f"{options.scene}.yaml", options.max_steps)
+    config = read_config(
+        options.config or CONFIGS / "ppo" / f"{options.scene}.yaml", options.max_steps
+    )
     seeds = list(range(1, options.seeds + 1))
     thresholds = solved_rewards(options.scene)
     setup = {"scene": options.scene, "config": config, "seeds": seeds, "thresholds": thresholds}

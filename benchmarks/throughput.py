@@ -45,7 +45,9 @@ class Workload(NamedTuple):
     least_speedup: float
 
 
-WORKLOADS = (Workload("balance-4", CONFIGS / "balance.yaml", 4, ("--scene", "balance"), 4.0),)
+WORKLOADS = (
+    Workload("balance-4", CONFIGS / "ppo" / "balance.yaml", 4, ("--scene", "balance"), 4.0),
+)
 
 
 @dataclass

@@ -18,7 +18,7 @@ from ruamel.yaml import YAML
 from benchmarks.records import Record, RecordFollower
 from tests.support import free_ports, is_gone
 
-CONFIGS = Path(__file__).resolve().parent.parent / "config" / "ppo"
+CONFIGS = Path(__file__).resolve().parent.parent / "config"
 _SCRIPTS = Path(sysconfig.get_path("scripts"))
 STUB = _SCRIPTS / "unity-stub"
 ENDLESS = 10**9

@@ -41,6 +41,14 @@ def peers():
     return _folder_from("SIMHERD_PEERS", "the official ML-Agents and an old gRPC client")
 
 
+@pytest.fixture(scope="session")
+def official_trainer(peers):
+    program = peers.absolute() / "mlagents" / "bin" / "mlagents-learn"
+    if not program.exists():
+        pytest.skip(f"the peer has no trainer; run `install-peers {peers} --trainer`")
+    return program
+
+
 @pytest.fixture
 def free_port():
     return free_ports(1)

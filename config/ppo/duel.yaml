@@ -2,7 +2,7 @@
 behaviors:
   Duel:
     trainer_type: ppo
-    max_steps: 200000
+    max_steps: 150000
     summary_freq: 10000
     checkpoint_interval: 10000
     keep_checkpoints: 20

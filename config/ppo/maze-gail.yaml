@@ -16,7 +16,7 @@ behaviors:
     reward_signals:
       gail:
         demo_path: maze.demo
-        gamma: 0.9
+        gamma: 0.5  # with more, staying alive for long pays better than reaching the goal
         use_actions: true
         learning_rate: 1.0e-3
         network_settings: {hidden_units: 64}

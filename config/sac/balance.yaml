@@ -2,7 +2,7 @@
 behaviors:
   3DBall:
     trainer_type: sac
-    max_steps: 200000
+    max_steps: 100000
     time_horizon: 1000
     summary_freq: 12000
     hyperparameters:

@@ -14,6 +14,7 @@ def episodes(rewards: list[float]) -> list[Record]:
         {
             "behavior": "Ball",
             "reward": reward,
+            "time": n,
             "source": str(n % 2),
             "agent_steps": 10 * (n // 2 + 1),
         }

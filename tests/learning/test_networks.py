@@ -12,24 +12,24 @@ from simherd.learning.batch import Batch
 from simherd.learning.export import export_onnx
 from simherd.learning.memory import cut_into_sequences
 from simherd.learning.policy import Policy
-from simherd.learning.trajectories import Arrivals, TrajectoryAssembler
 from simherd.training.mlagents_checkpoint import weights_of
-from tests.learning.builders import new_ppo, random_inputs
+from tests.learning.builders import Scene, new_learner, random_inputs
 from tests.learning.network_cases import BRANCHES, CASES, CONTINUOUS, MEMORY, case, sensor
 from tests.learning.test_policy import KNOWN_GOOD_OPERATORS, interface
 
 ROWS = 8
 
 
-def ppo_for(case, actions=(CONTINUOUS, BRANCHES), **hyper):
+def ppo_for(case, actions=(CONTINUOUS, BRANCHES), trainer_type="ppo"):
     sensors = [
         ObservationSpec(each["shape"], each["properties"], ObservationType(int(each["goal"])), "")
         for each in case["sensors"]
     ]
-    return new_ppo(
+    return new_learner(
         BehaviorSpec(sensors, ActionSpec(*actions)),
         network_settings=case["network"],
-        hyperparameters={"shared_critic": case["shared_critic"], **hyper},
+        trainer_type=trainer_type,
+        hyperparameters={"shared_critic": case["shared_critic"]} if trainer_type == "ppo" else {},
     )
 
 
@@ -45,9 +45,7 @@ def inputs_for(ppo, seed=0):
 
 
 @pytest.fixture(scope="module")
-def official(peers, tmp_path_factory):
-    if not (peers / "mlagents" / "bin" / "mlagents-learn").exists():
-        pytest.skip("the peers were installed without --trainer")
+def official(official_trainer, tmp_path_factory):
     folder = tmp_path_factory.mktemp("official")
     for name, each in CASES.items():
         ppo = ppo_for(each)
@@ -59,7 +57,7 @@ def official(peers, tmp_path_factory):
         }
         torch.save(given, folder / f"{name}.inputs")
     script = Path(__file__).with_name("official_networks.py")
-    subprocess.run([peers / "mlagents" / "bin" / "python", script, folder], check=True, env={})
+    subprocess.run([official_trainer.with_name("python"), "-B", script, folder], check=True, env={})
     return folder
 
 
@@ -80,15 +78,17 @@ def test_outputs_equal_the_official_networks_from_their_weights(official, name):
         "mean": head.continuous.mean(hidden),
         "std": head.continuous.log_std.exp(),
         "chances": torch.cat([branch.softmax(1) for branch in logits], 1),
-        "values": ppo.critic(ppo.critic.body(inputs, memory) if ppo.critic.body else hidden)[:, 0],
+        "values": ppo._values(inputs, memory)[:, 0],
         **({} if after is None else {"memory": after}),
     }
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_export_matches_torch_with_memory_carried_over_steps(name):
-    ppo = ppo_for(CASES[name])
+@pytest.mark.parametrize(
+    ("name", "trainer_type"), [*((name, "ppo") for name in CASES), ("everything", "sac")]
+)
+def test_the_export_matches_torch_with_memory_carried_over_steps(name, trainer_type):
+    ppo = ppo_for(CASES[name], trainer_type=trainer_type)
     generator = torch.Generator().manual_seed(1)
     ppo.optimizer.weights += 0.03 * torch.randn(len(ppo.optimizer.weights), generator=generator)
     data = export_onnx(ppo.actor)
@@ -160,32 +160,43 @@ def test_minibatches_keep_sequences_whole_with_their_memory():
 def test_learning_replays_each_agents_memory_as_it_acted(shared_critic):
     """Episodes of 7 and 10 steps, a time horizon of 6, sequences of 4, and then a crash."""
     ppo = ppo_for(case(sensor(3), memory=MEMORY, normalize=False, shared_critic=shared_critic))
-    policy = Policy("B", ppo.actor, 0, False, ppo.critic.body)
-    assembler, keys, zeros = TrajectoryAssembler(6), np.array([0, 1]), np.zeros(2, np.float32)
+    scene = Scene(ppo, time_horizon=6)
     for step in range(11):
-        observations, forbidden = random_inputs(ppo.actor.spec, 2, step)
-        arrivals = Arrivals(keys, observations, zeros, zeros)
-        if step == 7:
-            assembler.end_episodes(arrivals.only(keys == 0), np.array([True]))
-        memory = assembler.recall(keys, policy.memory_size)
-        assert memory.any(1).tolist() == [step not in (0, 7), step != 0]
-        choices = policy.choose(observations, forbidden, memory)
-        assembler.record(arrivals, forbidden, choices, keys, keys, 0)
-    assembler.cut_off(0)
-    values = ppo.add(assembler.take())["Policy/Extrinsic Value Estimate"]
+        scene.step(ended=[0] if step == 7 else [], interrupted=True)
+    scene.assembler.cut_off(0)
+    rollout = scene.assembler.take()
+    assert rollout.lengths.tolist() == [6, 6, 1, 4, 3]
+    firsts = rollout.lengths.cumsum() - rollout.lengths
+    assert rollout.memory[firsts].any(1).tolist() == [False, False, True, True, False]
+    values = ppo.add(rollout).estimates["Policy/Extrinsic Value Estimate"]
 
     batch = ppo._take_buffer()
     assert (len(values), len(batch), int(batch.real.sum())) == (20, 28, 20)
     hidden = ppo.actor.body(batch.observations, batch.memory[:, :6])
     judged = ppo.actor.head.judge(hidden, batch.forbidden, batch.continuous, batch.discrete)
     torch.testing.assert_close(judged.log_probs[batch.real], batch.log_probs[batch.real])
-    in_sequences = ppo._critic_values(batch.observations, batch.memory)[batch.real, 0]
+    in_sequences = ppo._values(batch.observations, batch.memory[:, 6:])[batch.real, 0]
     torch.testing.assert_close(in_sequences, torch.from_numpy(values))
 
     before = ppo.losses(batch, 0.2, 0.01).total
     for column in (batch.observations[0], batch.returns, batch.advantages):
         column[~batch.real] = 99
     assert ppo.losses(batch, 0.2, 0.01).total == before, "padding must not count"
+
+
+def test_a_critics_memory_does_not_depend_on_where_rollouts_are_cut():
+    estimates = []
+    for every_step in (False, True):
+        ppo = ppo_for(case(sensor(3), memory=MEMORY, normalize=False))
+        scene, values = Scene(ppo, agents=3, time_horizon=2), []
+        for step in range(12):
+            scene.step(ended=[1] if step in (5, 6) else [])
+            if step == 8:
+                scene.assembler.cut_off(0)  # Just after a horizon; the ids are used again.
+            if scene.assembler.ready_steps and (every_step or step == 11):
+                values += ppo.add(scene.assembler.take()).estimates.values()
+        estimates.append(np.concatenate(values))
+    np.testing.assert_allclose(*estimates, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["everything", "resnet", "memory"])

@@ -7,7 +7,7 @@ import torch
 from simherd.diagnosis.evidence import Finding
 from simherd.learning.export import export_onnx
 from simherd.learning.policy import Policy
-from tests.learning.builders import ACTIONS, new_ppo, random_inputs, spec_of, trained_looking_ppo
+from tests.learning.builders import ACTIONS, new_learner, random_inputs, spec_of, trained_looking
 
 KNOWN_GOOD_OPERATORS = {
     *("Add", "ArgMax", "Cast", "Clip", "Concat", "Constant", "Conv", "Div", "Exp", "Gemm"),
@@ -40,7 +40,7 @@ def interface(model):
 
 @pytest.mark.parametrize("actions", ACTIONS)
 def test_acting_and_learning_agree_on_probabilities(actions):
-    actor = trained_looking_ppo(spec_of(ACTIONS[actions])).actor
+    actor = trained_looking(spec_of(ACTIONS[actions])).actor
     observations, forbidden = random_inputs(actor.spec, 30)
     choices = Policy("B", actor, 1, deterministic=False).choose(observations, forbidden)
     with torch.no_grad():
@@ -53,7 +53,7 @@ def test_acting_and_learning_agree_on_probabilities(actions):
 
 @pytest.mark.parametrize("actions", ACTIONS)
 def test_exported_model_takes_the_policys_deterministic_actions(actions):
-    actor = trained_looking_ppo(spec_of(ACTIONS[actions])).actor
+    actor = trained_looking(spec_of(ACTIONS[actions])).actor
     observations, forbidden = random_inputs(actor.spec, 200)
     choices = Policy("B", actor, 1, deterministic=True).choose(observations, forbidden)
     outputs = run_model(export_onnx(actor), observations, forbidden)
@@ -64,7 +64,7 @@ def test_exported_model_takes_the_policys_deterministic_actions(actions):
 
 
 def test_policy_and_model_sample_from_the_learners_distribution():
-    actor = trained_looking_ppo(spec_of(ACTIONS["hybrid"])).actor
+    actor = trained_looking(spec_of(ACTIONS["hybrid"])).actor
     one, _ = random_inputs(actor.spec, 1)
     observations = [values.repeat(20_000, 0) for values in one]
     forbidden = np.tile(np.array([0, 0, 0, 1, 0, 1, 0, 0], bool), (20_000, 1))
@@ -87,7 +87,7 @@ def test_policy_and_model_sample_from_the_learners_distribution():
 
 
 def test_model_keeps_unitys_contract():
-    actor = trained_looking_ppo(spec_of(ACTIONS["hybrid"])).actor
+    actor = trained_looking(spec_of(ACTIONS["hybrid"])).actor
     data = export_onnx(actor)
     model = onnx.load_from_string(data)
     assert (model.ir_version, [opset.version for opset in model.opset_import]) == (4, [9])
@@ -119,13 +119,13 @@ def test_model_keeps_unitys_contract():
 )
 def test_interface_equals_that_of_real_exports(corpus, file, sizes, actions):
     spec = spec_of(ACTIONS["continuous"]._make(actions), sizes)
-    ours = onnx.load_from_string(export_onnx(new_ppo(spec).actor))
+    ours = onnx.load_from_string(export_onnx(new_learner(spec).actor))
     assert interface(ours) == interface(onnx.load(corpus / "models" / f"{file}.onnx"))
 
 
 @pytest.mark.parametrize("actions", ["continuous", "one branch"])
 def test_a_policy_gone_nan_is_blamed_before_anything_is_sent(actions):
-    ppo = new_ppo(spec_of(ACTIONS[actions]))
+    ppo = new_learner(spec_of(ACTIONS[actions]))
     assert ppo.is_sound()
     ppo.optimizer.weights[0] = float("nan")
     assert not ppo.is_sound()

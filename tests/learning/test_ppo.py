@@ -10,9 +10,15 @@ from simherd.learning.advantages import estimate_advantages
 from simherd.learning.batch import Batch
 from simherd.learning.normalizer import RunningMoments
 from simherd.learning.policy import Policy
-from simherd.learning.rollout import Episodes, Rollout
 from simherd.learning.schedules import scheduled
-from tests.learning.builders import ACTIONS, new_ppo, random_inputs, spec_of, trained_looking_ppo
+from tests.learning.builders import (
+    ACTIONS,
+    Scene,
+    new_learner,
+    random_inputs,
+    spec_of,
+    trained_looking,
+)
 
 
 def batch_for(ppo, rows=40):
@@ -31,42 +37,25 @@ def batch_for(ppo, rows=40):
     return Batch(inputs, *map(torch.from_numpy, columns))
 
 
-def rollout_for(ppo, rewards, lengths, terminated):
-    spec, rows = ppo.actor.spec, len(rewards)
-    observations, forbidden = random_inputs(spec, rows)
-    choices = Policy("B", ppo.actor, 0, deterministic=False).choose(observations, forbidden)
-    zeros = np.zeros(rows, np.float32)
-    return Rollout(
-        observations,
-        forbidden,
-        *(choices.continuous, choices.discrete, choices.log_probs, choices.entropy),
-        np.array(rewards, np.float32),
-        *(zeros + 0.5, zeros, zeros, zeros),
-        np.array(lengths),
-        np.array(terminated),
-        random_inputs(spec, len(lengths), seed=9)[0],
-        Episodes(*np.zeros((4, 0))),
-    )
-
-
+@pytest.mark.parametrize("signals", [["extrinsic"], ["rnd", "extrinsic", "curiosity"]])
 @pytest.mark.parametrize("actions", ACTIONS)
-def test_written_out_gradients_equal_autograds(actions):
-    ppo = trained_looking_ppo(spec_of(ACTIONS[actions]))
+def test_written_out_gradients_equal_autograds(actions, signals):
+    ppo = trained_looking(spec_of(ACTIONS[actions]), reward_signals={name: {} for name in signals})
     batch = batch_for(ppo)
+    batch.returns = batch.returns + torch.arange(len(signals))
     losses = ppo.losses(batch, epsilon=0.2, beta=0.05)
     ppo.optimizer.backward(losses.total)
     expected = ppo.optimizer.gradient.clone()
-    assert losses.policy != ppo.losses(batch, epsilon=100.0, beta=0.05).policy, "nothing clipped"
+    assert losses.total != ppo.losses(batch, epsilon=100.0, beta=0.05).total, "nothing clipped"
 
     ppo.optimizer.gradient.fill_(math.nan)
-    policy_loss, value_loss = ppo.compute_gradients(batch, epsilon=0.2, beta=0.05)
+    parts = ppo.compute_gradients(batch, epsilon=0.2, beta=0.05)
     torch.testing.assert_close(ppo.optimizer.gradient, expected, rtol=1e-4, atol=1e-6)
-    torch.testing.assert_close(policy_loss, losses.policy.detach())
-    torch.testing.assert_close(value_loss, losses.value.detach())
+    torch.testing.assert_close(parts, losses.parts)
 
 
 def test_loss_on_a_case_worked_out_by_hand():
-    ppo = new_ppo(spec_of(ActionSpec(1, (2,)), sizes=(1,)))
+    ppo = new_learner(spec_of(ActionSpec(1, (2,)), sizes=(1,)))
     ppo.optimizer.weights.zero_()  # A standard normal, a fair coin, and a value of 0.
     now = torch.tensor([[-0.5 - 0.5 * math.log(2 * math.pi), math.log(0.5)]])
     batch = Batch(
@@ -82,7 +71,7 @@ def test_loss_on_a_case_worked_out_by_hand():
     # Each ratio is clipped on its own: 2 becomes 1.2, while 0.5 stays. Their product is 1.
     policy = -(1.2 * 3 + 0.5 * 3) / 2
     entropy = 0.5 * math.log(2 * math.pi * math.e) + math.log(2)
-    assert losses.policy.item() == pytest.approx(policy)
+    assert losses.parts["Losses/Policy Loss"].item() == pytest.approx(-policy)
     assert losses.total.item() == pytest.approx(policy + 0.5 * 4 - 0.1 * entropy, abs=1e-6)
 
 
@@ -115,21 +104,24 @@ def test_advantages_of_long_trajectories_equal_the_plain_recursion():
 
 def test_only_a_real_ending_has_no_future_value():
     signal = {"extrinsic": {"gamma": 0.5, "strength": 2.0}}
-    ppo = new_ppo(spec_of(ACTIONS["continuous"]), reward_signals=signal)
+    ppo = new_learner(spec_of(ACTIONS["continuous"]), reward_signals=signal)
     ppo.optimizer.weights.zero_()
     ppo.critic.heads["extrinsic"].bias.data.fill_(10.0)
-    ppo.add(rollout_for(ppo, rewards=[1, 1], lengths=[1, 1], terminated=[True, False]))
+    for interrupted in (False, True):
+        rollout = Scene(ppo, agents=1).episodes(1, reward=1, interrupted=interrupted)
+        rollout.group_reward[:] = 0.5
+        ppo.add(rollout)
     reward = 2.0 * (1 + 0.5)  # Own and group reward, times strength.
     assert ppo._take_buffer().returns.flatten().tolist() == [reward, reward + 0.5 * 10]
 
 
 def test_an_update_needs_more_than_buffer_size_and_runs_every_full_minibatch():
     hyper = {"buffer_size": 100, "batch_size": 16, "num_epoch": 3}
-    ppo = new_ppo(spec_of(ACTIONS["hybrid"]), hyperparameters=hyper)
-    ppo.add(rollout_for(ppo, [1] * 100, [100], [True]))
+    ppo = new_learner(spec_of(ACTIONS["hybrid"]), hyperparameters=hyper)
+    ppo.add(Scene(ppo).episodes(50))
     assert ppo.steps_until_update == 1
-    ppo.add(rollout_for(ppo, [1] * 20, [20], [True]))
-    stats = ppo.update(progress=0.5, should_stop=lambda: False)
+    ppo.add(Scene(ppo).episodes(10))
+    stats = ppo.update(step=250_000, should_stop=lambda: False).means()
     assert ppo.optimizer.steps == 3 * (120 // 16)
     assert ppo.steps_until_update == 101
     assert stats["Policy/Learning Rate"] == pytest.approx(1.5e-4)
@@ -169,5 +161,5 @@ def test_normalizer_starts_from_one_imagined_zero_and_does_not_depend_on_batchin
 
 def test_building_networks_leaves_the_global_generator_alone():
     before = torch.random.get_rng_state()
-    new_ppo(spec_of(ACTIONS["hybrid"]))
+    new_learner(spec_of(ACTIONS["hybrid"]))
     assert torch.equal(before, torch.random.get_rng_state())

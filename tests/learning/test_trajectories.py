@@ -20,7 +20,7 @@ class Driver:
     def decide(self, worker, entries):
         arrivals, rows = self.arrivals(worker, entries), len(entries)
         numbers, zeros = arrivals.observations[0], np.zeros(rows, np.int32)
-        choices = Choices(numbers, np.zeros((rows, 0), np.int64), numbers, numbers[:, 0])
+        choices = Choices(numbers, numbers, np.zeros((rows, 0), np.int64), numbers, numbers[:, 0])
         self.assembler.record(arrivals, np.zeros((rows, 0), bool), choices, zeros, zeros, 7)
 
     def end(self, worker, entries, interrupted=False):
@@ -86,7 +86,7 @@ def test_ever_new_ids_take_no_more_memory():
         driver.decide(0, {agent: 1})
         driver.end(0, {agent: 2})
         driver.take()
-    assert driver.assembler._pool.capacity == 256
+    assert driver.assembler._pool.capacity == 257
     assert not driver.assembler._last_row
 
 

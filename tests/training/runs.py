@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -102,6 +103,8 @@ class Command:
                 stdout=out,
                 stderr=err,
                 start_new_session=True,
+                # Under nohup, this process ignores it, and would hand that down.
+                preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
             )
         self.seen = set()
 

@@ -2,6 +2,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from mlagents_envs.base_env import ActionSpec
@@ -15,6 +16,7 @@ from tests.learning.builders import spec_of
 from tests.support import stub_reports
 from tests.training.runs import FOREVER
 from unity_stub.baselines import measure
+from unity_stub.record import record_demo
 
 CONFIGS = Path(__file__).parents[2] / "config" / "ppo"
 
@@ -114,29 +116,60 @@ def test_unusable_behaviors_are_refused_at_first_contact(actions, sizes, message
     assert raised.value.code == "bad-behavior"
 
 
-def test_sensors_that_cannot_be_trained_yet_are_refused_by_name(project):
-    project.configure(name=None)
-    with pytest.raises(SettingsError, match=r"Probe: sensor \d \(\w+\).* visual observation"):
+def test_sensors_that_do_not_fit_their_encoder_are_refused_by_name(project):
+    project.configure(
+        name=None, network_settings={"vis_encode_type": "match3"}, reward_signals={"rnd": {}}
+    )
+    wanted = r"Probe: sensor 0 \(Camera\).* reward_signals.rnd.* needs 20 x 20.* use match3 or"
+    with pytest.raises(SettingsError, match=wanted):
         project.train(scene="probe")
 
 
-@pytest.mark.parametrize(
-    ("behavior", "key"),
-    [
-        ({"trainer_type": "sac"}, "trainer_type: sac"),
-        ({"trainer_type": "poca"}, "trainer_type: poca"),
-        ({"self_play": {"window": 3}}, "self_play"),
-        ({"reward_signals": {"curiosity": {}}}, "reward_signals.curiosity"),
-        ({"behavioral_cloning": {"demo_path": "a.demo"}}, "behavioral_cloning"),
-        ({"network_settings": {"memory": {"memory_size": 4}}}, "network_settings.memory"),
-        ({"hyperparameters": {"shared_critic": True}}, "hyperparameters.shared_critic"),
-    ],
-)
-def test_settings_that_cannot_be_trained_yet_are_refused_by_name(project, behavior, key):
-    project.configure(**behavior)
-    with pytest.raises(SettingsError, match=f"behaviors.3DBall.{key}"):
-        project.train()
-    assert not project.results.exists()
+@pytest.mark.parametrize("trainer_type", ["ppo", "poca", "sac"])
+def test_every_feature_composes_with_every_trainer(project, trainer_type, said):
+    demo = str(record_demo("probe", project.folder / "expert.demo", episodes=4))
+    small = {"hidden_units": 4, "vis_encode_type": "fully_connected", "normalize": True}
+    own = {"network_settings": small}
+    sac = {"steps_per_update": 30, "save_replay_buffer": True} if trainer_type == "sac" else {}
+    settings = {
+        "name": None,
+        "trainer_type": trainer_type,
+        "summary_freq": 50,
+        "time_horizon": 3,
+        "hyperparameters": {"buffer_size": 40, "batch_size": 16, **sac},
+        "network_settings": small | {"memory": {"sequence_length": 2, "memory_size": 4}},
+        "reward_signals": {
+            "extrinsic": {},
+            "curiosity": own,
+            "rnd": own,
+            "gail": own | {"demo_path": demo, "use_actions": True, "use_vail": True},
+        },
+        "behavioral_cloning": {"demo_path": demo, "num_epoch": 1},
+        "self_play": {"save_steps": 20, "swap_steps": 20, "team_change": 60},
+    }
+    if not sac:
+        settings["hyperparameters"]["num_epoch"] = 1
+    for max_steps in (600 if sac else 100, 630 if sac else 130):
+        project.configure(max_steps=max_steps, **settings)
+        project.train("--resume-if-exists", scene="probe")
+    optimizers = project.checkpoint("Probe")["optimizers"]
+    assert {name for name, state in optimizers.items() if state["steps"]} == {
+        *("main", "curiosity", "rnd", "gail", "cloning")
+    }
+    assert "afresh" not in said.text
+    assert ("The replay buffer continues with 40 steps" in said.text) == bool(sac)
+    onnxruntime.InferenceSession(project.run / "Probe.onnx")
+
+    said.clear()
+    project.configure(name=None)  # Playing needs neither those settings nor the demo.
+    project.train("--inference", scene="probe", until=lambda: "Not Training" in said.text)
+
+
+def test_a_replay_buffer_that_cannot_fit_is_refused_with_its_size(project):
+    project.configure(name=None, trainer_type="sac", hyperparameters={"buffer_size": 10**9})
+    with pytest.raises(SettingsError, match=r"1,000,000,000 steps needs 19744\.\d GiB"):
+        project.train(scene="load", stub=["--observations", 0, "--camera", "84x84"])
+    assert not (project.run / "Load").exists()
 
 
 def test_an_unusable_device_is_refused_by_name(project):

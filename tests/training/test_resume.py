@@ -15,10 +15,12 @@ def test_resume_restores_everything_even_with_nothing_left_to_do(trained, first_
     before, after = first_run.checkpoint(), trained.checkpoint()
     assert "past its max_steps" in said.text
     assert (after["step"], after["updates"]) == (before["step"], before["updates"])
-    assert after["optimizer"]["steps"] == before["optimizer"]["steps"] > 0
+    assert after["optimizers"]["main"]["steps"] == before["optimizers"]["main"]["steps"] > 0
     assert same_weights(after["weights"], before["weights"])
     for moment in ("mean", "square"):
-        assert same_weights(after["optimizer"][moment], before["optimizer"][moment])
+        assert same_weights(
+            after["optimizers"]["main"][moment], before["optimizers"]["main"][moment]
+        )
 
 
 def test_a_copied_run_prunes_its_own_checkpoints_only(trained, first_run):
@@ -102,7 +104,7 @@ def test_initialize_from_loads_what_fits_and_lists_the_rest(trained, said):
     old, new = trained.checkpoint(), trained.checkpoint(run=trained.results / "next")
     layer = "actor.body.stack.layers.1.weight"
     assert torch.equal(new["weights"][layer], old["weights"][layer])
-    assert (new["step"] < 200, new["optimizer"]["steps"]) == (True, 0)
+    assert (new["step"] < 200, new["optimizers"]["main"]["steps"]) == (True, 0)
     assert "start afresh: actor.body.stack.layers.2 (not saved)" in said.text
 
 
@@ -119,11 +121,31 @@ def test_init_path_names_one_file_of_that_run(trained, said):
     assert f"from the weights in {trained.run / '3DBall' / file}" in said.text
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [({"format_version": 2}, "Upgrade simherd"), ({"Policy": {}}, "written by mlagents-learn")],
-)
-def test_checkpoints_of_other_programs_are_named(trained, content, message):
-    torch.save(content, trained.run / "3DBall" / "checkpoint.pt")
-    with pytest.raises(SettingsError, match=message):
+def test_a_checkpoint_of_a_later_release_is_named(trained):
+    torch.save({"format_version": 2}, trained.run / "3DBall" / "checkpoint.pt")
+    with pytest.raises(SettingsError, match="Upgrade simherd"):
         trained.train("--resume")
+
+
+def test_reward_signals_may_come_go_and_change(trained, said):
+    def resume(steps, **signals):
+        trained.configure(max_steps=steps, reward_signals=signals)
+        said.clear()
+        trained.train("--resume")
+        return trained.checkpoint()["optimizers"]
+
+    first = resume(1500, extrinsic={}, curiosity={}, rnd={})
+    assert "critic.heads.curiosity (not saved)" in said.text
+    second = resume(1800, curiosity={}, rnd={"network_settings": {"hidden_units": 4}})
+    assert "afresh: signals.rnd (saved [128, 8], needed [4, 8])." in said.text
+    assert second["curiosity"]["steps"] == first["curiosity"]["steps"] + second["rnd"]["steps"]
+
+
+def test_a_run_that_starts_from_other_weights_saves_them_at_once(trained, monkeypatch):
+    def killed(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("simherd.training.behavior.BehaviorTrainer.save", killed)
+    with pytest.raises(KeyboardInterrupt):
+        trained.train("--run-id", "next", "--initialize-from", "ppo")
+    assert trained.checkpoint(run=trained.results / "next")["updates"] == 0

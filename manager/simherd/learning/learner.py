@@ -69,6 +69,7 @@ class Learner(ABC):
             optimizer = self.optimizers["cloning"] = self.optimizer.another_for("actor.")
             expert = demos[cloning.demo_path]
             self._cloning = Cloning(self.actor, optimizer, settings, expert, generator)
+        self._prepare()
 
     @property
     @abstractmethod
@@ -83,6 +84,10 @@ class Learner(ABC):
 
     @abstractmethod
     def _build_critics(self) -> dict[str, nn.Module]: ...
+
+    @abstractmethod
+    def _prepare(self) -> None:
+        """Sets up the algorithm's own state, once all networks and optimizers exist."""
 
     @property
     def work_per_minibatch(self) -> int:

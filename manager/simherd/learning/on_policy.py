@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -40,8 +40,7 @@ class Appraisal(NamedTuple):
 
 
 class OnPolicy(Learner):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def _prepare(self) -> None:
         assert isinstance(self._settings.hyperparameters, OnPolicyHyperparameters)
         self._hyper = self._settings.hyperparameters
         self._buffer: list[Batch] = []

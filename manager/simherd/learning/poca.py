@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -41,8 +40,8 @@ class _MateTable(Rows):
 
 
 class POCA(OnPolicy):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def _prepare(self) -> None:
+        super()._prepare()
         layer = self.critic.body.memory
         self._memories = [CriticMemory(layer), CriticMemory(layer)] if layer else []
         self._tables: list[_MateTable] = []
@@ -116,9 +115,9 @@ class POCA(OnPolicy):
         parts = {POLICY_LOSS: policy.abs(), VALUE_LOSS: value, "Losses/Baseline Loss": baseline}
         return Losses(with_entropy + VALUE_WEIGHT * (value + _BASELINE_WEIGHT * baseline), parts)
 
-    def update(self, *arguments: Any) -> Stats:
+    def update(self, step: int, should_stop: Callable[[], bool]) -> Stats:
         try:
-            return super().update(*arguments)
+            return super().update(step, should_stop)
         finally:
             self._table = None
 

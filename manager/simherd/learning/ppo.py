@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,8 +27,8 @@ from simherd.settings import PPOHyperparameters
 
 
 class PPO(OnPolicy):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def _prepare(self) -> None:
+        super()._prepare()
         body = self.critic.body
         self._memory = CriticMemory(body.memory) if body and body.memory else None
         self._dense_gradients = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from mlagents_envs.base_env import ActionSpec
@@ -54,8 +54,7 @@ class EntropyWeights(nn.Module):
 class SAC(Learner):
     squashes_actions = True
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def _prepare(self) -> None:
         hyper, body = self._hyper, self.critic.body
         self.replay = ReplayBuffer(max(hyper.buffer_size, hyper.batch_size), self._sequence_length)
         self._memory = CriticMemory(body.memory) if body and body.memory else None
@@ -111,13 +110,11 @@ class SAC(Learner):
 
     def update(self, step: int, should_stop: Callable[[], bool]) -> Stats:
         """Catches up to one gradient step for every `steps_per_update` steps."""
-        hyper, stats, learning_rate = self._hyper, Stats(), self._learning_rate(step)
-        stats.set("Policy/Learning Rate", learning_rate)
+        hyper, stats = self._hyper, Stats()
+        stats.set("Policy/Learning Rate", self._learning_rate(step))
         steps = self._steps_seen - hyper.buffer_init_steps
         while self._gradient_steps + 1 <= steps / hyper.steps_per_update and not should_stop():
-            stats.add(self.compute_gradients(self._sample()))
-            self.optimizer.step(learning_rate)
-            self.move_target()
+            stats.add(self.gradient_step(self._sample(), step))
             self._gradient_steps += 1
             if self._cloning:
                 self._cloning.update(step, stats, should_stop)
@@ -129,11 +126,13 @@ class SAC(Learner):
             self._signal_steps += 1
         return stats
 
-    def compute_gradients(self, batch: Transitions) -> dict[str, Tensor]:
+    def gradient_step(self, batch: Transitions, step: int) -> dict[str, Tensor]:
         """One Adam serves for ML-Agents' three, as no parameter gets two losses' gradients."""
         losses = self.losses(batch)
         self.optimizer.backward(losses.q1 + losses.q2 + losses.value + losses.entropy)
         losses.policy.backward(inputs=list(self.actor.parameters()))
+        self.optimizer.step(self._learning_rate(step))
+        self._move_target()
         stats = {
             "Losses/Policy Loss": losses.policy,
             "Losses/Value Loss": losses.value,
@@ -196,7 +195,7 @@ class SAC(Learner):
         )
 
     @torch.no_grad()
-    def move_target(self) -> None:
+    def _move_target(self) -> None:
         for target, source in zip(self.target.parameters(), self.critic.parameters(), strict=True):
             target.lerp_(source, self._hyper.tau)
 

@@ -84,5 +84,7 @@ class IdleCores:
 
     def _seconds_of_others(self) -> float:
         times = psutil.cpu_times(percpu=True)
-        busy = sum(times[core].user + times[core].system for core in self._cores if core < len(times))
+        busy = sum(
+            times[core].user + times[core].system for core in self._cores if core < len(times)
+        )
         return float(busy - time.process_time())

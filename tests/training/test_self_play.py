@@ -1,0 +1,109 @@
+import itertools
+
+import pytest
+
+from simherd.settings.behavior import SelfPlaySettings
+from simherd.training.collector import Seat
+from simherd.training.self_play import League, SelfPlay, scores
+from tests.learning.builders import ACTIONS, Scene, new_learner, spec_of
+from tests.support import stub_reports
+from tests.training.runs import same_weights
+
+LEARNER = new_learner(spec_of(ACTIONS["one branch"]))
+
+
+def games(reward, steps=1, interrupted=False):
+    return Scene(LEARNER, agents=1).episodes(steps, reward, interrupted)
+
+
+def league(**settings):
+    """Its weights are a number that rises each time they are copied."""
+    made = League(SelfPlaySettings(**settings), itertools.count().__next__, seed=0)
+    made.take_snapshot()
+    return made
+
+
+def self_play(*members):
+    play = SelfPlay()
+    for member in members:
+        play.join(*member)
+    list(play.swaps())
+    return play
+
+
+def test_only_a_game_played_to_its_end_by_the_whole_group_has_a_score():
+    assert [scores(games(reward)).tolist() for reward in (0.1, 0, -5)] == [[1], [0.5], [0]]
+    assert not len(scores(games(1, interrupted=True)))
+    scene = Scene(LEARNER, agents=2, group=1)
+    scene.step()
+    scene.step(reward=1, ended=[0], absent=[0])
+    scene.step(reward=1, absent=[0])
+    scene.assembler.cut_off(0)  # A crash.
+    assert not len(scores(scene.assembler.take()))
+
+
+def test_a_rating_moves_by_the_surprise_and_the_opponents_by_as_much():
+    own = league(play_against_latest_model_ratio=0)
+    play = self_play(("A", own, 0), ("A", own, 1))
+    own.latest.rating = 1600
+    play.note_learner(Seat("A", 0), games(-1))
+    assert own.latest.rating == pytest.approx(1600 - 10 / 11)
+    assert own.snapshots[0].rating == pytest.approx(1200 + 10 / 11)
+
+
+def test_beating_ones_own_latest_weights_proves_nothing():
+    own = league(play_against_latest_model_ratio=1)
+    self_play(("A", own, 0), ("A", own, 1)).note_learner(Seat("A", 0), games(1))
+    assert own.latest.rating == 1200
+
+
+def test_snapshots_swaps_and_turns_come_after_more_than_their_steps():
+    own = league(
+        save_steps=2, swap_steps=3, team_change=7, window=2, play_against_latest_model_ratio=0
+    )
+    play = self_play(("A", own, 0), ("A", own, 1))
+    turns = []
+    for _ in range(8):
+        play.note_learner(Seat("A", 0), games(0))
+        play.note_opponent(Seat("A", 1), games(0))
+        turns.append((play.next_team(["A"]), [seat.team for seat, _ in play.swaps()]))
+    assert turns == [*[(None, [])] * 3, (None, [1]), *[(None, [])] * 3, (1, [1])]
+    assert [snapshot.weights for snapshot in own.snapshots] == [1, 2]
+
+
+def test_a_team_that_has_finished_hands_over_for_good():
+    play = self_play(("A", league(team_change=1), 0), ("B", league(team_change=1), 1))
+    assert play.next_team(["B"]) == 1
+    play.change_team(1)
+    play.note_learner(Seat("B", 1), games(0, steps=5))
+    assert play.next_team(["B"]) is None
+
+
+SETTINGS = {"save_steps": 700, "swap_steps": 600, "team_change": 1500, "window": 3}
+SETTINGS["play_against_latest_model_ratio"] = 0
+
+
+def test_only_the_learning_team_counts_and_the_league_survives_a_resume(project, said):
+    project.configure(name="Duel", max_steps=2500, self_play=SETTINGS)
+    project.train("--seed", 1, scene="duel")
+    before = project.checkpoint("Duel")["self_play"]
+    assert stub_reports(project.reports, "progress")[-1]["agent_steps"] > 2 * 2500
+    assert len(stub_reports(project.reports, "reset")) == said.text.count("learns now") == 1
+    assert (len(before["snapshots"]), before["learning_team"]) == (3, 1)
+    assert project.status()["Duel"]["elo"] == before["elo"] != 1200
+    assert "Training. ELO: 1" in said.text
+
+    project.train("--resume", scene="duel")
+    after = project.checkpoint("Duel")["self_play"]
+    for old, new in zip(before.pop("snapshots"), after.pop("snapshots"), strict=True):
+        assert same_weights(old["weights"], new["weights"])
+        assert old["rating"] == new["rating"]
+    del before["steps_since"]["swap"], after["steps_since"]["swap"]  # Opponents are drawn anew.
+    assert after == before
+
+
+def test_in_an_asymmetric_game_both_behaviors_get_their_turns(project, said):
+    project.configure(name=None, max_steps=2000, self_play=SETTINGS)
+    result = project.train(scene="duel", stub=["--behavior-name", "A", "--behavior-name", "B"])
+    assert min(result.steps["A"], result.steps["B"]) > 2000
+    assert said.text.count("learns now") == 3
