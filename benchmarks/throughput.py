@@ -1,7 +1,7 @@
 """Agent steps per second of whole training, and the memory that it takes.
 
 Both trainers run in turn on the same stub and YAML, with max_steps set to `--updates` buffers and
-a half. The simulators count the steps. The clock runs from the first step of any of them to their
+a half. The simulators count the steps. The clock runs from the first answered step of any to their
 last count, which they write four times a second: updates are included, start-up and the final
 export are not. Gradient steps come from Adam's state in each trainer's checkpoint. Memory is the
 PSS of the whole process tree, simulators included, sampled once a second. With `--repeats`, each
@@ -29,25 +29,55 @@ from benchmarks.command import (
     required_peer,
 )
 from benchmarks.records import Record
-from benchmarks.trainers import CONFIGS, SIMHERD, Run, Trainer, read_config, training
+from benchmarks.trainers import SIMHERD, Run, Trainer, read_config, training
 
 FEWEST_UPDATES = 10
 GRADIENT_STEP_TOLERANCE = 0.05
+MOST_WORKER_MB = 50
 _SAMPLE_EVERY_S = 1.0
 _MB = 1e6
 
 
 class Workload(NamedTuple):
     name: str
-    config: Path
+    config: str
+    """In benchmarks/workloads.yaml."""
     simulators: int
-    stub_flags: tuple[str, ...]
+    stub_flags: str
     least_speedup: float
+    updates: int = FEWEST_UPDATES + 2
 
 
+_SMALL = "--scene load --agents 12 --observations 8 --continuous 2"
+_BLOCKS = "--scene load --observations 32 --branches 3,3 --agents"
 WORKLOADS = (
-    Workload("balance-4", CONFIGS / "ppo" / "balance.yaml", 4, ("--scene", "balance"), 4.0),
+    Workload("balance", "3DBall", 4, "--scene balance", 4.0),
+    Workload("small-1", "3DBall", 1, _SMALL, 6.0),
+    Workload("small-4", "3DBall", 4, _SMALL, 8.0),
+    Workload("slow-16", "3DBall", 16, f"{_SMALL} --step-delay 0.01", 6.0),
+    Workload("crowded", "PushBlock", 2, f"{_BLOCKS} 128", 5.0, updates=60),
+    Workload(
+        "large", "Crawler", 4, "--scene load --agents 10 --observations 243 --continuous 39", 2.2
+    ),
+    Workload(
+        "camera",
+        "GridWorld",
+        2,
+        "--scene load --agents 8 --observations 0 --camera 84x84 --branches 5",
+        1.8,
+        updates=40,
+    ),
+    Workload("sac", "3DBall-SAC", 4, _SMALL, 3.0, updates=30),
+    Workload("poca", "PushBlockCollab", 2, f"{_BLOCKS} 48 --group-size 3", 3.0),
 )
+
+
+def config_of(workload: Workload, updates: int) -> dict[str, Any]:
+    """SAC has no buffer to fill, so for it an update is 100 gradient steps."""
+    behavior = read_config(Path(__file__).with_name("workloads.yaml"))[workload.config]
+    hyper = behavior["hyperparameters"]
+    each = 100 * hyper["steps_per_update"] if "steps_per_update" in hyper else hyper["buffer_size"]
+    return {"default_settings": behavior | {"max_steps": updates * each + each // 2}}
 
 
 @dataclass
@@ -55,6 +85,7 @@ class Figures:
     steps_per_s: float
     agent_steps: float
     first_step_s: float
+    first_action_s: float
     peak_mb: float
     worker_mb: float
     gradient_steps: float = 0
@@ -70,11 +101,12 @@ def stepping_rate(progress: Sequence[Record]) -> float:
     for record in progress:
         by_simulator.setdefault(record["source"], []).append(record)
     # The last record is written on exit, after the trainer has saved and exported.
-    spans = [(records[0], records[-2]) for records in by_simulator.values() if len(records) > 2]
+    # The first is written before the trainer has loaded its networks.
+    spans = [(records[1], records[-2]) for records in by_simulator.values() if len(records) > 3]
     if not spans:
         raise ValueError("the run was too short to time; raise --updates")
     steps = sum(last["agent_steps"] - first["agent_steps"] for first, last in spans)
-    seconds = max(last["time"] for _, last in spans) - progress[0]["time"]
+    seconds = max(last["time"] for _, last in spans) - min(first["time"] for first, _ in spans)
     return float(steps / seconds)
 
 
@@ -82,7 +114,7 @@ def measure(
     trainer: Trainer, workload: Workload, config: dict[str, Any], seed: int
 ) -> tuple[Figures, bytes]:
     """The figures, and the checkpoint that holds the one still missing."""
-    simulators, stub_flags = workload.simulators, workload.stub_flags
+    simulators, stub_flags = workload.simulators, workload.stub_flags.split()
     with training(trainer, config, simulators=simulators, seed=seed, stub_flags=stub_flags) as run:
         samples = []
         while not run.watch(run.has_ended, _SAMPLE_EVERY_S):
@@ -96,6 +128,7 @@ def measure(
             steps_per_s=stepping_rate(progress),
             agent_steps=run.agent_steps(),
             first_step_s=progress[0]["time"] - run.started,
+            first_action_s=next(r for r in progress if r["exchanges"] > 1)["time"] - run.started,
             peak_mb=max(sum(sample.values()) for sample in samples) / _MB,
             worker_mb=median(s[pid] for s in samples for pid in workers if pid in s) / _MB,
         )
@@ -127,11 +160,28 @@ def compare(
     workload: Workload, behavior: dict[str, Any], ours: Figures, theirs: Figures
 ) -> list[Bar]:
     hyper = behavior["hyperparameters"]
-    per_update = hyper["num_epoch"] * (hyper["buffer_size"] // hyper["batch_size"])
+    per_update = 100
+    if "num_epoch" in hyper:
+        per_update = hyper["num_epoch"] * (hyper["buffer_size"] // hyper["batch_size"])
     updates = min(ours.gradient_steps, theirs.gradient_steps) / per_update
     speedup = ours.steps_per_s / theirs.steps_per_s
     work = ours.gradient_steps_per_step / (theirs.gradient_steps_per_step or float("nan"))
-    return [
+    start = ours.first_step_s / theirs.first_step_s
+    starts = [
+        Bar(
+            f"{workload.name}: time to the first step, simherd / peer",
+            f"{start:.2f}x",
+            "under 0.5x",
+            start < 0.5,
+        )
+    ]
+    return (starts if workload.simulators == 1 else []) + [
+        Bar(
+            f"{workload.name}: PSS of a worker",
+            f"{ours.worker_mb:.0f} MB",
+            f"at most {MOST_WORKER_MB} MB",
+            ours.worker_mb <= MOST_WORKER_MB,
+        ),
         Bar(
             f"{workload.name}: agent steps/s, simherd / peer",
             f"{speedup:.2f}x",
@@ -165,7 +215,7 @@ def _medians(repeats: Sequence[Figures]) -> Figures:
 
 def _print_figures(figures: dict[tuple[str, str], Figures]) -> None:
     header = ["Workload", "Trainer", "Agent steps/s", "Gradient steps per 1,000 agent steps"]
-    header += ["Peak PSS, all (MB)", "PSS of a worker (MB)", "First step (s)"]
+    header += ["Peak PSS, all (MB)", "PSS of a worker (MB)", "First step (s)", "First action (s)"]
     rows = [
         [
             *names,
@@ -174,6 +224,7 @@ def _print_figures(figures: dict[tuple[str, str], Figures]) -> None:
             f"{each.peak_mb:,.0f}",
             f"{each.worker_mb:.0f}",
             f"{each.first_step_s:.1f}",
+            f"{each.first_action_s:.1f}",
         ]
         for names, each in figures.items()
     ]
@@ -184,9 +235,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("throughput", __doc__)
     names = [workload.name for workload in WORKLOADS]
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
-    parser.add_argument("--config", type=Path, help="in place of the workloads' own YAML")
-    # Steps left in the last buffer are never learned from. Of 20 buffers, that is under 5%.
-    parser.add_argument("--updates", type=positive_int, default=20, help="default: 20")
+    parser.add_argument("--updates", type=positive_int, help="default: each workload's own")
     parser.add_argument("--repeats", type=positive_int, default=1)
     options = parser.parse_args(argv)
     peer = required_peer(parser, options.peer)
@@ -196,11 +245,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     runs: dict[tuple[str, str], list[Figures]] = {}
     checkpoints = []
     for workload in workloads:
-        config = read_config(options.config or workload.config)
-        (behavior,) = config["behaviors"].values()
-        buffer_size = behavior["hyperparameters"]["buffer_size"]
-        behavior["max_steps"] = options.updates * buffer_size + buffer_size // 2
-        behaviors[workload.name] = behavior
+        config = config_of(workload, options.updates or workload.updates)
+        behaviors[workload.name] = config["default_settings"]
         for seed in range(1, options.repeats + 1):
             for trainer in (peer, SIMHERD):
                 figures, checkpoint = measure(trainer, workload, config, seed)

@@ -121,6 +121,7 @@ class _Training:
     def _train(self) -> dict[str, int]:
         from simherd.reporting.timers import Timers
         from simherd.side_channels import StatsSideChannel
+        from simherd.training.head_start import poll_while_importing
         from simherd.training.parameters import Parameters
         from simherd.training.simulators import launch_herd
 
@@ -130,7 +131,12 @@ class _Training:
         stats = [StatsSideChannel() for _ in range(settings.env_settings.num_envs)]
         parameters, log_dir = Parameters(settings, seed), folder.log_dir if status else None
         with launch_herd(settings, seed, log_dir, stats, parameters) as herd:
-            # Only now, so that the simulators start while torch loads.
+            # The lessons of a resumed run are in its checkpoints, which it takes torch to read.
+            curriculum = Curriculum(settings)
+            parameters.send(curriculum.samplers)
+            must_wait = settings.simherd.in_process or (folder.resumes and curriculum.has_lessons)
+            early = [] if must_wait else poll_while_importing(herd, "simherd.training.run")
+
             from simherd.training.behavior import RunContext
             from simherd.training.compute import Threads, choose_device
             from simherd.training.local_collector import LocalCollector
@@ -142,9 +148,10 @@ class _Training:
             threads = Threads(is_repeatable=env.seed != -1 and env.num_envs == 1)
             context = RunContext(
                 *(settings, seed, folder, status, device, threads, timers, self._stop),
-                *(Curriculum(settings), SelfPlay()),
+                *(curriculum, SelfPlay()),
             )
             collector = LocalCollector(herd, stats, parameters)
+            collector.hold(early)
             run = self._run = Run(context, collector, self._note_first_step)
             run.train()
         return {name: trainer.step for name, trainer in run.trainers.items()}

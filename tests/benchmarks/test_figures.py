@@ -40,7 +40,7 @@ def test_unsolved_seeds_count_against_their_trainer() -> None:
 def test_the_rate_counts_pauses_but_not_the_wait_for_the_exit() -> None:
     progress = [
         {"source": source, "time": time, "agent_steps": steps}
-        for time, steps in [(100, 12), (101, 512), (104, 1012), (160, 1020)]
+        for time, steps in [(90, 6), (100, 12), (101, 512), (104, 1012), (160, 1020)]
         for source in "ab"
     ]
     assert stepping_rate(progress) == 2 * 1000 / 4

@@ -128,6 +128,14 @@ def test_an_update_needs_more_than_buffer_size_and_runs_every_full_minibatch():
     assert stats["Policy/Epsilon"] == pytest.approx(0.15)
 
 
+def test_padding_counts_towards_the_buffer():
+    network = {"memory": {"sequence_length": 8, "memory_size": 2}}
+    hyper = {"buffer_size": 79, "batch_size": 8}
+    ppo = new_learner(spec_of(ACTIONS["hybrid"]), network_settings=network, hyperparameters=hyper)
+    ppo.add(Scene(ppo).episodes(2))
+    assert (ppo.steps_between_updates, ppo.steps_until_update) == (20, 16)
+
+
 def test_schedules_end_at_their_floor_even_from_below():
     assert scheduled("linear", 0.05, 0.1, 0.5) == pytest.approx(0.075)
     assert scheduled("linear", 0.3, 0.1, 1.7) == pytest.approx(0.1)

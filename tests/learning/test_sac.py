@@ -138,7 +138,7 @@ def test_the_buffer_has_the_newest_steps_and_each_observation_once(horizon, size
     assert len(set(pool._free)) == len(pool._free)
     in_use = np.delete(pool.columns["sensor 0"][:, 0], [0, *pool._free]).tolist()
     assert len(in_use) == len(set(in_use))
-    assert len(in_use) <= len({*now, *following}) + 2 * (1 + script.count("fail"))
+    assert len(in_use) <= len({*now, *following}) + 2  # Each agent may have one waiting.
 
 
 def test_frames_stay_bytes():
@@ -161,6 +161,7 @@ def test_a_saved_buffer_continues_at_any_size_and_a_bad_one_is_named(tmp_path, c
         load_replay(other, tmp_path)
         assert set(everything_in(other.replay).reward.tolist()) == rewards
         assert other.steps_until_update == 16
+        assert size > 8 or other.replay._pool.capacity == 1 + 8 + 2
         other.add(Scene(other).episodes(200))  # It must be able to grow.
 
     load_replay(new_sac(memory={"sequence_length": 2}), tmp_path)

@@ -56,6 +56,17 @@ def test_progress_moves_one_lesson_at_a_time_and_only_for_its_behavior():
     assert [after(course, [], progress) for progress in (0.1, 0.9, 0.9)] == [[0, 0], [1, 0], [2, 0]]
 
 
+def test_a_team_suffix_is_ignored_and_an_absent_behavior_is_named_once(said):
+    names = {"a": "3DBall?team=0", "b": "3dball"}
+    course = curriculum(
+        **{k: lessons({"threshold": 0}, behavior=name) for k, name in names.items()}
+    )
+    assert after(course, [1]) == [1, 0]
+    for _ in range(2):
+        course.warn_of_absent(["3DBall"])
+    assert said.text.count("waits for behavior '3dball', but so far there is only 3DBall") == 1
+
+
 def values_by_simulator(project):
     seen = {}
     for file in sorted(project.reports.glob("*.jsonl"), key=lambda path: path.stat().st_mtime):

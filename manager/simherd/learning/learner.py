@@ -75,6 +75,10 @@ class Learner(ABC):
     @abstractmethod
     def steps_until_update(self) -> int: ...
 
+    @property
+    @abstractmethod
+    def steps_between_updates(self) -> int: ...
+
     @abstractmethod
     def add(self, rollout: Rollout) -> Absorbed: ...
 

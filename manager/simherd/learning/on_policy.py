@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
@@ -46,11 +47,17 @@ class OnPolicy(Learner):
         self._buffer: list[Batch] = []
         self._for_signals: list[Transitions] = []
         self._buffered = 0
+        # An update needs *more* than `buffer_size` rows, padding included, and one minibatch.
+        self._rows_for_update = max(self._hyper.buffer_size + 1, self._hyper.batch_size)
+        self._rows_per_step = 1.0
 
     @property
     def steps_until_update(self) -> int:
-        """An update needs *more* than `buffer_size` rows, padding included, and one minibatch."""
-        return max(self._hyper.buffer_size + 1, self._hyper.batch_size) - self._buffered
+        return math.ceil((self._rows_for_update - self._buffered) / self._rows_per_step)
+
+    @property
+    def steps_between_updates(self) -> int:
+        return math.ceil(self._rows_for_update / self._rows_per_step)
 
     @torch.no_grad()
     def add(self, rollout: Rollout) -> Absorbed:
@@ -62,6 +69,7 @@ class OnPolicy(Learner):
             batch = batch.in_sequences(rollout.lengths, self._sequence_length, memory)
         self._buffer.append(batch)
         self._buffered += len(batch)
+        self._rows_per_step = len(batch) / len(rollout)
         if self.signals.optimizers:
             self._for_signals.append(transitions)
         return absorbed

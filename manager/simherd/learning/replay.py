@@ -10,7 +10,7 @@ import torch
 from mlagents_envs.base_env import ActionSpec
 
 from simherd.learning.batch import Transitions
-from simherd.learning.carryover import Carryover, links
+from simherd.learning.carryover import links
 from simherd.learning.columns import NO_ROW, RowPool
 from simherd.learning.memory import cut_into_sequences
 from simherd.learning.rollout import Rollout
@@ -33,7 +33,7 @@ class ReplayBuffer:
         self._ring: dict[str, Array] = {}
         self._pool: RowPool | None = None
         self._added = 0
-        self._awaited: Carryover[int] = Carryover()
+        self._awaited: dict[int, int] = {}
         """The row of the observation with which an agent's next trajectory will begin."""
 
     def __len__(self) -> int:
@@ -41,7 +41,7 @@ class ReplayBuffer:
 
     def add(self, rollout: Rollout, transitions: Transitions, memory: Array | None) -> None:
         """`memory` is that before each row."""
-        now, following = self._store_observations(rollout)
+        now, following, orphans = self._store_observations(rollout)
         is_last = np.zeros(len(rollout), np.bool_)
         is_last[(rollout.lengths.cumsum() - 1)[~rollout.continues]] = True
         steps = {name: getattr(transitions, name).cpu().numpy() for name in _STEP_COLUMNS}
@@ -51,6 +51,10 @@ class ReplayBuffer:
         if memory is not None:
             sequences["memory"] = memory[rows[:, 0]]
         self._append(sequences)
+        if orphans and self._pool:
+            leads_there = np.isin(self._ring["following"], orphans)
+            self._ring["is_last"] |= leads_there
+            self._pool.release(np.setdiff1d(orphans, self._ring["following"][leads_there]))
 
     def sample(self, steps: int, generator: torch.Generator, device: torch.device) -> Transitions:
         """Uniformly, with replacement."""
@@ -89,22 +93,35 @@ class ReplayBuffer:
         ring = {name: state[name][order] for name in state if name not in (*sensors, "oldest")}
         # What would have continued a trajectory is gone with the simulators.
         ring["is_last"] |= ~np.isin(ring["following"], ring["now"])
-        self._pool = RowPool.holding(sensors, np.union1d(ring["now"], ring["following"]))
+        in_use = np.union1d(ring["now"], ring["following"])
+        if len(order) < len(state["real"]):  # A smaller buffer is to take less memory.
+            kept = np.concatenate([[NO_ROW], in_use])
+            sensors = {name: column[kept] for name, column in sensors.items()}
+            ring |= {name: np.searchsorted(kept, ring[name]) for name in ("now", "following")}
+            in_use = np.arange(len(kept))
+        self._pool = RowPool.holding(sensors, in_use)
         self._append(ring)
 
-    def _store_observations(self, rollout: Rollout) -> tuple[Array, Array]:
-        """Returns the pool's row of each step's observation, and of the one after."""
+    def _store_observations(self, rollout: Rollout) -> tuple[Array, Array, list[int]]:
+        """Returns the pool's row of each step's observation, and of the one after.
+
+        Also those that were to begin a trajectory, but whose simulator has failed or been reset.
+        """
         names = [f"sensor {index}" for index in range(len(rollout.observations))]
         pool = self._pool = self._pool or RowPool(
             dict(zip(names, rollout.observations, strict=True))
         )
         ends = rollout.lengths.cumsum()
         finals = pool.claim(len(ends))
-        now = np.full(len(rollout), NO_ROW)
+        now, orphans = np.full(len(rollout), NO_ROW), []
         for index, (agent, begins, continues) in enumerate(links(rollout)):
-            now[ends[index] - rollout.lengths[index]] = self._awaited.take(agent, begins) or NO_ROW
+            awaited = self._awaited.pop(agent, NO_ROW)
+            if not begins:
+                now[ends[index] - rollout.lengths[index]] = awaited
+            elif awaited != NO_ROW:
+                orphans.append(awaited)
             if continues:
-                self._awaited.keep(agent, int(finals[index]))
+                self._awaited[agent] = int(finals[index])
         is_new = now == NO_ROW
         now[is_new] = pool.claim(int(is_new.sum()))
         for name, values, final in zip(
@@ -116,7 +133,7 @@ class ReplayBuffer:
             pool.columns[name][now], pool.columns[name][finals] = values, final
         following = np.roll(now, -1)
         following[ends - 1] = finals
-        return now, following
+        return now, following, orphans
 
     def _append(self, sequences: Mapping[str, Array]) -> None:
         assert self._pool

@@ -12,6 +12,7 @@ from torch import Tensor
 from simherd.learning.memory import cut_into_sequences
 from simherd.specs import Array
 
+_BYTES_AT_ONCE = 1 << 20
 _VALUES_AT_ONCE = 1 << 22
 """Of observations. Bounds the memory that turning frames into floats takes."""
 
@@ -68,15 +69,16 @@ class Rows:
         count = sequences // each
         order = torch.randperm(sequences, generator=generator)[: count * each]
         order = order.to(self.observations[0].device)
-        # One gather an epoch; a minibatch is then a view.
-        pieces = [
-            column.unflatten(0, (sequences, len(column) // sequences))[order]
-            .flatten(0, 1)
-            .chunk(count)
-            for column in self._columns()
-        ]
-        for minibatch in zip(*pieces, strict=True):
-            yield self._like(minibatch)
+        columns = [c.unflatten(0, (sequences, len(c) // sequences)) for c in self._columns()]
+        minibatch_bytes = each * sum(column[0].nbytes for column in columns)
+        # One gather serves many small minibatches, each of which is then a view.
+        for chosen in order.split(each * max(1, _BYTES_AT_ONCE // minibatch_bytes)):
+            pieces = [
+                column.index_select(0, chosen).flatten(0, 1).chunk(len(chosen) // each)
+                for column in columns
+            ]
+            for minibatch in zip(*pieces, strict=True):
+                yield self._like(minibatch)
 
     def _columns(self) -> Iterator[Tensor]:
         for value in vars(self).values():

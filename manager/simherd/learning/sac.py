@@ -73,10 +73,14 @@ class SAC(Learner):
     @property
     def steps_until_update(self) -> int:
         hyper = self._hyper
-        pause = min(_GRADIENT_STEPS_AT_ONCE * hyper.steps_per_update, _LONGEST_PAUSE)
-        due = self._gradient_steps * hyper.steps_per_update + max(pause, hyper.steps_per_update)
+        due = self._gradient_steps * hyper.steps_per_update + self.steps_between_updates
         waiting = math.ceil(hyper.buffer_init_steps + due) - self._steps_seen
         return max(waiting, hyper.batch_size - len(self.replay))
+
+    @property
+    def steps_between_updates(self) -> int:
+        each = self._hyper.steps_per_update
+        return math.ceil(max(each, min(_GRADIENT_STEPS_AT_ONCE * each, _LONGEST_PAUSE)))
 
     def load_replay(self, state: Mapping[str, Array]) -> None:
         """Its steps count towards `buffer_init_steps`, but no gradient step is owed for them."""

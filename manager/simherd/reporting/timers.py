@@ -27,6 +27,9 @@ class Timers:
     def elapsed_s(self) -> float:
         return time.perf_counter() - self._started
 
+    def seconds(self, name: str) -> float:
+        return self._seconds.get(name, 0.0)
+
     def add(self, name: str, seconds: float, count: int = 1) -> None:
         self._seconds[name] += seconds
         self._counts[name] += count

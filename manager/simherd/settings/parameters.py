@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from simherd.settings.section import Conflict, Count, Float32, Int32, Section, Text, Variant
+from simherd.specs import split_behavior_key
 
 
 class ConstantParameters(Section):
@@ -85,6 +86,10 @@ class CompletionCriteria(Section):
     signal_smoothing: bool = True
     threshold: float = 0.0
     require_reset: bool = False
+
+    @property
+    def behavior_name(self) -> str:
+        return split_behavior_key(self.behavior)[0]
 
     @model_validator(mode="after")
     def _check_progress(self) -> Self:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import time
@@ -19,6 +20,7 @@ from simherd.learning.batch import Demonstrations
 from simherd.learning.policy import Policy
 from simherd.learning.rollout import Rollout
 from simherd.learning.sac import SAC
+from simherd.learning.stats import Stats
 from simherd.reporting.stats import ELO, StatsWriter
 from simherd.reporting.summary_line import SummaryLines
 from simherd.reporting.tensorboard import TensorBoardWriter
@@ -29,6 +31,7 @@ from simherd.training.checkpoint_format import Checkpoint, detached
 from simherd.training.checkpoints import CheckpointFolder, CheckpointWriter
 from simherd.training.compute import Threads
 from simherd.training.curriculum import Curriculum
+from simherd.training.overlap import Overlap
 from simherd.training.replay_file import load_replay, save_replay
 from simherd.training.results import RunFolder
 from simherd.training.saved_run import Saved
@@ -81,15 +84,18 @@ class BehaviorTrainer:
         learner = LEARNERS[settings.trainer_type](spec, settings, self._seed, run.device, demos)
         self.learner = learner
         self.league = settings.self_play and League(
-            settings.self_play, lambda: detached(learner.actor.state_dict()), self._seed
+            settings.self_play, lambda: detached(self.acting_weights), self._seed
         )
+        self._overlap = Overlap(lambda: run.stop.wake())
+        self._weights_before_update: Mapping[str, torch.Tensor] = {}
+        self._is_abandoned = False
         self._files = CheckpointFolder(run.folder.path, name)
         self._writer = run.status and CheckpointWriter(
             self._files, name, run.status, settings.keep_checkpoints
         )
         self._latest_rewards: list[float] = []
-        self._saved_step: int | None = None
-        self._final_step: int | None = None
+        self._saved_at: object = None
+        self._finally_saved_at: object = None
         self._policies = 0
         self._saves_soon = run.curriculum.was_set
         """A resume after an early kill must not miss what only this command line says."""
@@ -125,12 +131,21 @@ class BehaviorTrainer:
         return self.step / max(self.settings.max_steps, 1)
 
     @property
+    def acting_weights(self) -> Mapping[str, torch.Tensor]:
+        """Those of version `updates`."""
+        if self._overlap.is_updating:
+            return self._weights_before_update
+        return self.learner.actor.state_dict()
+
+    @property
     def steps_wanted(self) -> int:
         """How many steps to collect before the next thing that is due."""
         is_awaited = self._run.curriculum.waits_for(self.name)
         largest = _LARGEST_ROLLOUT_IN_A_LESSON if is_awaited else _LARGEST_ROLLOUT
         if not self.is_training:
             return min(self.summaries.steps_until_next, largest)
+        if self._overlap.is_updating:
+            return max(1, min(self._overlap.room_left, largest))
         interval = self.settings.checkpoint_interval
         return min(
             max(_SMALLEST_ROLLOUT, min(self.step // _ROLLOUT_SHARE_OF_STEP, largest)),
@@ -148,12 +163,29 @@ class BehaviorTrainer:
         return policy
 
     def absorb(self, rollout: Rollout) -> None:
+        """Then call `catch_up`."""
+        self._overlap.waiting.append(rollout)
+
+    def catch_up(self) -> bool:
+        """Learns from what it was given. Returns whether `acting_weights` may have changed."""
+        overlap = self._overlap
+        if overlap.is_updating and not overlap.is_due:
+            return False
+        has_news = overlap.is_updating or bool(overlap.waiting)
+        self._finish_overlap()
+        while overlap.waiting and not overlap.is_updating:
+            self._learn_from(overlap.waiting.popleft())
+        return has_news
+
+    def _learn_from(self, rollout: Rollout) -> None:
         """Past max_steps, and in inference, a rollout is only reported."""
         if not self.is_training:
             self.summaries.add(rollout, None)
             return
         with self._run.timers.timing("advantages"):
             absorbed = self.learner.add(rollout)
+        if self.settings.threaded:
+            absorbed.estimates["Policy/Version Lag"] = self.updates - rollout.policy_version
         step_before, self.step = self.step, self.step + len(rollout)
         self._latest_rewards += rollout.episodes.reward.tolist()
         self.summaries.add(rollout, absorbed)
@@ -170,7 +202,8 @@ class BehaviorTrainer:
 
     def save(self, final: bool) -> None:
         """A numbered checkpoint and its model. A `final` one is also `<Behavior>.onnx`."""
-        if not self._writer or self.step == self._final_step:
+        self._finish_overlap()
+        if not self._writer or self._moment == self._finally_saved_at:
             return
         self._require_sound()
         rewards, self._last_sound = self._latest_rewards, self._checkpoint()
@@ -181,21 +214,25 @@ class BehaviorTrainer:
                 float(np.mean(rewards)) if rewards else None,
                 final,
             )
-            self._saved_step, self._final_step = self.step, self.step if final else None
+            self._saved_at, self._finally_saved_at = self._moment, self._moment if final else None
             _log.info("Exported %s", model)
             if (sac := self._sac_with_saved_buffer()) and len(sac.replay):
                 save_replay(sac, self._files.path)
 
     def save_by_the_clock(self) -> None:
-        if self._writer and self.step and self.step != self._saved_step:
+        self._finish_overlap()
+        if self._writer and self.step and self._moment != self._saved_at:
             self._require_sound()
             self._last_sound = self._checkpoint()
             with self._run.timers.timing("saving"):
                 self._writer.write_latest(self._last_sound)
-            self._saved_step = self.step
+            self._saved_at = self._moment
 
     def save_after_failure(self) -> None:
         """The failure may have struck in the middle of an update, or have spoiled the weights."""
+        self._is_abandoned = True
+        with contextlib.suppress(Exception):
+            self._finish_overlap()
         if not self.learner.is_sound():
             sound = self._last_sound
             self.learner.load(sound.weights, sound.optimizers)
@@ -206,14 +243,19 @@ class BehaviorTrainer:
         if self.step:
             self.save(final=True)
 
+    @property
+    def _moment(self) -> object:
+        """Differs if there is something new to save. Ratings move even while its step rests."""
+        return self.step, self.league and [each.rating for each in self.league.players]
+
     def _resume(self, saved: Saved) -> None:
         checkpoint, path = saved
         restore.resume(self.learner, checkpoint, path, self.settings, self._run.folder.read_only)
         self.step, self.updates = checkpoint.step, checkpoint.updates
-        self._saved_step = self.step
         _log.info("%s continues from step %d (%s).", self.name, self.step, path)
         if self.league:
             self.league.load_state(checkpoint.self_play)
+        self._saved_at = self._moment
         if sac := self._sac_with_saved_buffer():
             load_replay(sac, self._files.path)
 
@@ -223,20 +265,37 @@ class BehaviorTrainer:
         return self.learner if is_saved and isinstance(self.learner, SAC) else None
 
     def _update(self) -> None:
-        run, learner = self._run, self.learner
-        with run.timers.timing("learning"), run.threads.for_work(learner.work_per_minibatch):
-            stats = learner.update(self.step, self._between_gradient_steps)
+        if self.settings.threaded:
+            self._weights_before_update = detached(self.learner.actor.state_dict())
+            self._overlap.start(self._gradient_steps, self.learner.steps_between_updates)
+            return
+        with self._run.timers.timing("learning"):
+            stats = self._gradient_steps()
+        self._note_update(stats)
+
+    def _gradient_steps(self) -> Stats:
+        work, threads = self.learner.work_per_minibatch, self._run.threads
+        with threads.for_work(work, beside_acting=self.settings.threaded) as adapt_threads:
+
+            def should_stop() -> bool:
+                adapt_threads()
+                return self._is_abandoned or self._run.stop.is_requested()
+
+            return self.learner.update(self.step, should_stop)
+
+    def _finish_overlap(self) -> None:
+        if self._overlap.is_updating:
+            with self._run.timers.timing("learning"):
+                stats = self._overlap.finish()
+            self._note_update(stats)
+
+    def _note_update(self, stats: Stats) -> None:
         self._require_sound()
         self.updates += 1
         self._last_sound = self._checkpoint()
         self._latest_rewards = []
         for tag, value in stats.means().items():
             self.summaries.book.add(tag, value)
-
-    def _between_gradient_steps(self) -> bool:
-        """Returns whether to stop."""
-        self._run.threads.adapt()
-        return self._run.stop.is_requested()
 
     def _gauges(self) -> dict[str, float]:
         lessons = self._run.curriculum.numbers.items()

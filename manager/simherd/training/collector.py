@@ -45,6 +45,7 @@ class Harvest:
     exits: list[Event] = field(default_factory=list)
     simulator_stats: list[tuple[str, list[float], Aggregation]] = field(default_factory=list)
     simulator_steps: int = 0
+    decisions: int = 0
     acting_s: float = 0.0
     waiting_s: float = 0.0
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import psutil
 import torch
@@ -44,27 +44,26 @@ class Threads:
         # torch's own count follows OMP_NUM_THREADS, but knows nothing of a container's quota.
         self._most = self._free = min(torch.get_num_threads(), usable_cpus())
         self._is_repeatable = is_repeatable
-        self._wanted = 1
-        self._idle: IdleCores | None = None
 
     @contextlib.contextmanager
-    def for_work(self, multiplications: int) -> Iterator[None]:
+    def for_work(
+        self, multiplications: int, beside_acting: bool = False
+    ) -> Iterator[Callable[[], None]]:
+        """Gives a function to call between gradient steps."""
         before = torch.get_num_threads()
-        self._wanted = max(1, min(self._most, multiplications // _WORK_PER_THREAD))
-        if self._wanted > 1 and not self._is_repeatable:
-            self._idle = IdleCores()
-        torch.set_num_threads(min(self._wanted, self._free))
-        try:
-            yield
-        finally:
-            self._idle = None
-            torch.set_num_threads(before)
+        wanted = max(1, min(self._most - beside_acting, multiplications // _WORK_PER_THREAD))
+        idle = IdleCores() if wanted > 1 and (beside_acting or not self._is_repeatable) else None
 
-    def adapt(self) -> None:
-        """Call between gradient steps."""
-        if self._idle and (free := self._idle.left_by_others()) is not None:
-            self._free = max(1, min(self._most, round(free)))
-            torch.set_num_threads(min(self._wanted, self._free))
+        def adapt() -> None:
+            if idle and (free := idle.left_by_others()) is not None:
+                self._free = max(1, round(free) - beside_acting)
+                torch.set_num_threads(min(wanted, self._free))
+
+        torch.set_num_threads(min(wanted, self._free))
+        try:
+            yield adapt
+        finally:
+            torch.set_num_threads(before)
 
 
 class IdleCores:
@@ -81,6 +80,10 @@ class IdleCores:
         before, self._others_s = self._others_s, self._seconds_of_others()
         self._since += elapsed
         return len(self._cores) - (self._others_s - before) / elapsed
+
+    def spare_within(self, seconds: float) -> float:
+        """If others have run only for that part of the time so far, while we waited for them."""
+        return usable_cpus() - (self._seconds_of_others() - self._others_s) / seconds
 
     def _seconds_of_others(self) -> float:
         times = psutil.cpu_times(percpu=True)

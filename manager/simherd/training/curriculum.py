@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from statistics import fmean
 
 from simherd.errors import SettingsError
@@ -24,11 +24,12 @@ class Curriculum:
         self.was_set = bool(self._chosen)
         self.numbers = dict.fromkeys(self._lessons, 0) | self._chosen
         self._smoothed = dict.fromkeys(self._lessons, 0.0)
+        self._warned_of: set[str] = set()
         self._rewards: dict[str, deque[float]] = {}
         for lessons in self._lessons.values():
             for criteria in filter(None, (lesson.completion_criteria for lesson in lessons[:-1])):
-                kept = self._rewards.get(criteria.behavior, deque(maxlen=1)).maxlen or 1
-                self._rewards[criteria.behavior] = deque(
+                kept = self._rewards.get(criteria.behavior_name, deque(maxlen=1)).maxlen or 1
+                self._rewards[criteria.behavior_name] = deque(
                     maxlen=max(kept, criteria.min_lesson_length)
                 )
 
@@ -36,8 +37,14 @@ class Curriculum:
     def samplers(self) -> dict[str, Sampler]:
         return {name: lesson.value for name, lesson in self._current().items()}
 
+    @property
+    def has_lessons(self) -> bool:
+        return any(len(lessons) > 1 for lessons in self._lessons.values())
+
     def waits_for(self, behavior: str) -> bool:
-        return any(criteria.behavior == behavior for criteria in self._open_criteria().values())
+        return any(
+            criteria.behavior_name == behavior for criteria in self._open_criteria().values()
+        )
 
     def resume(self, saved: Mapping[str, int]) -> None:
         for name, lessons in self._lessons.items():
@@ -59,6 +66,15 @@ class Curriculum:
                 )
             self.numbers[name] = max(0, min(saved.get(name, 0), len(lessons) - 1))
 
+    def warn_of_absent(self, present: Collection[str]) -> None:
+        for name, criteria in self._open_criteria().items():
+            if criteria.behavior_name not in (*present, *self._warned_of):
+                self._warned_of.add(criteria.behavior_name)
+                _log.warning(
+                    "The lesson of %s waits for behavior %r, but so far there is only %s.",
+                    *(name, criteria.behavior, ", ".join(present)),
+                )
+
     def announce(self) -> None:
         for name, lesson in self._current().items():
             if len(self._lessons[name]) > 1:
@@ -68,7 +84,7 @@ class Curriculum:
         if behavior in self._rewards:
             self._rewards[behavior].extend(rewards)
 
-    def advance(self, progress: Mapping[str, float], simulator_steps: int) -> tuple[bool, bool]:
+    def advance(self, progress: Mapping[str, float], simulator_steps: float) -> tuple[bool, bool]:
         """At most one lesson for each parameter. Returns whether any moved, and if that resets."""
         moved = needs_reset = False
         for name, criteria in self._open_criteria().items():
@@ -94,13 +110,13 @@ class Curriculum:
         }
 
     def _is_met(
-        self, name: str, criteria: CompletionCriteria, progress: Mapping[str, float], steps: int
+        self, name: str, criteria: CompletionCriteria, progress: Mapping[str, float], steps: float
     ) -> bool:
-        rewards = self._rewards[criteria.behavior]
-        if criteria.behavior not in progress or len(rewards) < criteria.min_lesson_length:
+        rewards = self._rewards[criteria.behavior_name]
+        if criteria.behavior_name not in progress or len(rewards) < criteria.min_lesson_length:
             return False
         if criteria.measure == "progress":
-            return progress[criteria.behavior] > criteria.threshold
+            return progress[criteria.behavior_name] > criteria.threshold
         if not rewards:
             return False
         measure = fmean(rewards)

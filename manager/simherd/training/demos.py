@@ -82,7 +82,7 @@ def _joined(where: str, demos: Iterator[Demo]) -> Demonstrations:
             continue
         taken, ended = (demo.continuous[rows + 1], demo.discrete[rows + 1]), demo.done[rows + 1]
         others = (taken[0], taken[1].astype(np.int64), demo.reward[rows + 1], ended, ended)
-        observations = tensors([_compact(values[rows]) for values in demo.observations], cpu)
+        observations = tensors([_compact(values)[rows] for values in demo.observations], cpu)
         no_masks = np.zeros((len(rows), 0), np.bool_)
         parts.append(Transitions(observations, [], *tensors([no_masks, *others], cpu)))
         lengths.append(np.diff(np.flatnonzero(np.diff(rows, prepend=-2, append=-2) != 1)))
@@ -94,11 +94,14 @@ def _joined(where: str, demos: Iterator[Demo]) -> Demonstrations:
 
 def _compact(values: Array) -> Array:
     """Images as bytes, where that loses nothing."""
-    if values.ndim == 4:
-        as_bytes: Array = np.rint(values.clip(0, 1) * 255).astype(np.uint8)
-        if np.allclose(as_bytes / np.float32(255), values, rtol=0, atol=1e-6):
-            return as_bytes
-    return values
+    if values.ndim != 4:
+        return values
+    as_bytes = np.empty(values.shape, np.uint8)
+    for index, image in enumerate(values):  # One by one, as a recording may be gigabytes.
+        as_bytes[index] = np.rint(image.clip(0, 1) * 255)
+        if np.abs(as_bytes[index] / np.float32(255) - image).max(initial=0) > 1e-6:
+            return values
+    return as_bytes
 
 
 def _share_types(parts: list[Transitions]) -> None:

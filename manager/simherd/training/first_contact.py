@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 
 from mlagents_envs.base_env import BehaviorSpec, DimensionProperty
@@ -15,6 +16,11 @@ from simherd.learning.replay import replay_bytes
 from simherd.settings import BehaviorSettings
 from simherd.specs import describe_sensor
 from simherd.training.collector import Newcomer
+from simherd.unity.images import ImageLayout
+
+_MOST_OF_MEMORY = 0.75
+"""A buffer grows in eighths, holds an extra observation an episode, and is not alone."""
+_log = logging.getLogger(__name__)
 
 
 def check_behavior(name: str, spec: BehaviorSpec, settings: BehaviorSettings) -> None:
@@ -49,15 +55,33 @@ def check_replay_fits(behavior: Newcomer, settings: BehaviorSettings, taken: int
         return 0
     steps, actions = settings.hyperparameters.buffer_size, behavior.spec.action_spec
     needed = replay_bytes(steps, behavior.sample, actions)
-    if needed + taken > (limit := memory_limit()):
+    if memory := settings.network_settings.memory:  # The actor's and the critic's, as floats.
+        needed += steps // memory.sequence_length * memory.memory_size * 8
+    if needed + taken > _MOST_OF_MEMORY * (limit := memory_limit()):
         others = f", beside {describe_bytes(taken)} for other behaviors" if taken else ""
         fitting = steps * (limit - taken) // needed // 2  # The other half is for all else.
         raise SettingsError(
             f"Behavior {behavior.behavior}: a replay buffer of {steps:,} steps needs "
-            f"{describe_bytes(needed)}{others}, but there is only {describe_bytes(limit)} of "
-            f"memory. Lower hyperparameters.buffer_size to {fitting:,} or less."
+            f"{describe_bytes(needed)}{others}, which is over {_MOST_OF_MEMORY:.0%} of the "
+            f"{describe_bytes(limit)} of memory. Lower hyperparameters.buffer_size to "
+            f"{fitting:,} or less."
         )
     return needed
+
+
+def warn_of_scrambled_images(behavior: Newcomer) -> None:
+    """For weights from mlagents-learn, which misreads what some packages send."""
+    has_floats = any(
+        v.ndim == 4 and v.shape[1] > 1 and v.dtype.kind == "f" for v in behavior.sample
+    )
+    layout = ImageLayout.of_package(behavior.package or "")
+    if has_floats and layout.shape_is_channels_first and not layout.floats_are_channels_first:
+        _log.warning(
+            "If %s has uncompressed images, mlagents-learn has trained it on scrambled pixels, "
+            "as it misreads those of package %s. Add --float-image-order chw to go on with "
+            "those; without it, the policy must learn to see anew.",
+            *(behavior.behavior, behavior.package),
+        )
 
 
 def _misfits(spec: BehaviorSpec, settings: BehaviorSettings) -> Iterator[str]:

@@ -57,6 +57,10 @@ class LocalCollector:
         self._held: list[Event] = []
         self._woken = False
 
+    def hold(self, events: list[Event]) -> None:
+        """Those that were polled before there was a collector."""
+        self._held += events
+
     def add_seat(self, seat: Seat, policy: Policy, time_horizon: int, tracks_groups: bool) -> None:
         self._policies[seat] = policy
         self._assemblers[seat] = TrajectoryAssembler(time_horizon, tracks_groups)
@@ -122,13 +126,14 @@ class LocalCollector:
 
     def _serve(self, events: list[Event], harvest: Harvest) -> None:
         steps = [event for event in events if event.kind is EventKind.STEP]
-        harvest.simulator_steps += bool(steps)
+        harvest.simulator_steps += len(steps)
         parts: defaultdict[Seat, list[_Part]] = defaultdict(list)
         for event in steps:
             if event.first:
                 self._cut_off(event.worker_id)
             for key, (decisions, terminals) in event.steps.items():
                 name, team = self._behavior_and_team[key]
+                harvest.decisions += len(decisions)
                 seat = Seat(name) if (name, None) in self._policies else Seat(name, team)
                 parts[seat].append(_Part(event, key, team, decisions, terminals))
 

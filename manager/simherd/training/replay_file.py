@@ -35,7 +35,7 @@ def load_replay(learner: SAC, folder: Path) -> None:
         reason = f"there is no {path}"
         if (folder / _THEIR_FILE).exists():
             reason = f"mlagents-learn's {_THEIR_FILE} is not read"
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, KeyError, EOFError, MemoryError, zipfile.BadZipFile) as error:
         reason = f"{path} cannot be used: {error}"
     else:
         _log.info("The replay buffer continues with %d steps from %s.", len(learner.replay), path)

@@ -18,8 +18,13 @@ from simherd.training.checkpoint_format import Checkpoint
 from simherd.training.collector import Collector, Harvest, Newcomer, Seat
 from simherd.training.demos import load_demos
 from simherd.training.exits import handle_exit
-from simherd.training.first_contact import check_behavior, check_replay_fits
+from simherd.training.first_contact import (
+    check_behavior,
+    check_replay_fits,
+    warn_of_scrambled_images,
+)
 from simherd.training.results import behaviors_with_checkpoints, file_name
+from simherd.training.time_keeper import TimeKeeper
 
 _log = logging.getLogger(__name__)
 
@@ -36,9 +41,11 @@ class Run:
         self._on_first_step = on_first_step
         self._failures = FailureReports()
         self._seats: list[Seat] = []
+        self._versions_sent: dict[str, int] = {}
         self._replay_bytes = 0
-        self._unjudged_steps = 0
-        """The simulators', since the curriculum was last asked."""
+        self._time = TimeKeeper(context.timers)
+        self._unjudged_steps = 0.0
+        """Of each simulator, since the curriculum was last asked."""
         self._saved = saved_run.read_saved(context.folder, self._settings.simherd.resume_step)
         """Of behaviors that have not appeared yet, by folder name."""
         if newest := saved_run.newest(self._saved):
@@ -61,6 +68,8 @@ class Run:
                 raise stop.error
             for trainer in self.trainers.values():
                 trainer.save(final=True)
+            if not self._context.folder.read_only:
+                self._time.advise()
         except BaseException:
             self._save_after_failure()
             raise
@@ -75,8 +84,7 @@ class Run:
         return due if self_play.is_opponent(seat) else min(own, due)
 
     def _process(self, harvest: Harvest) -> None:
-        self._context.timers.add("simulators", harvest.waiting_s)
-        self._context.timers.add("acting", harvest.acting_s)
+        self._time.note(harvest)
         for newcomer in harvest.newcomers:
             self._seat(newcomer)
         if harvest.newcomers:
@@ -84,10 +92,11 @@ class Run:
         for trainer in self.trainers.values():
             for tag, values, aggregation in harvest.simulator_stats:
                 trainer.summaries.book.add(tag, values, aggregation)
-        self._unjudged_steps += harvest.simulator_steps
+        self._unjudged_steps += harvest.simulator_steps / self._settings.env_settings.num_envs
         self._absorb(harvest.rollouts)
-        if harvest.rollouts and not self._context.folder.read_only:
-            self._advance_lessons()
+        if not self._context.folder.read_only:
+            if harvest.rollouts:  # Not by the clock: a seed repeats a run.
+                self._advance_lessons()
             self._advance_self_play()
         if not self._context.stop.is_requested():  # Else the same signal ended the simulators.
             is_alone = self._settings.env_settings.num_envs == 1
@@ -111,15 +120,22 @@ class Run:
                 self_play.note_learner(seat, rollout)
             self._context.curriculum.note_episodes(seat.behavior, rollout.episodes.reward.tolist())
             self.trainers[seat.behavior].absorb(rollout)
-            self._send_weights(seat)
+        for name, trainer in self.trainers.items():
+            if trainer.catch_up() or trainer.updates != self._versions_sent.get(name):
+                self._send_weights(name)
 
-    def _send_weights(self, seat: Seat) -> None:
-        trainer = self.trainers[seat.behavior]
-        self._collector.load_weights(seat, trainer.learner.actor.state_dict(), trainer.updates)
+    def _send_weights(self, name: str) -> None:
+        trainer = self.trainers[name]
+        self._versions_sent[name] = trainer.updates
+        for seat in self._seats:
+            if seat.behavior == name and not self._context.self_play.is_opponent(seat):
+                self._collector.load_weights(seat, trainer.acting_weights, trainer.updates)
 
     def _advance_lessons(self) -> None:
         curriculum = self._context.curriculum
         progress = {name: trainer.progress for name, trainer in self.trainers.items()}
+        if any(each.step >= each.settings.summary_freq for each in self.trainers.values()):
+            curriculum.warn_of_absent(self.trainers)
         moved, needs_reset = curriculum.advance(progress, self._unjudged_steps)
         self._unjudged_steps = 0
         if moved:
@@ -134,9 +150,8 @@ class Run:
         if (team := self_play.next_team(training)) is not None:
             self._absorb(self._collector.restart_episodes())  # Still in their old roles.
             self_play.change_team(team)
-            for seat in self._seats:
-                if seat.team == team:
-                    self._send_weights(seat)
+            for name in self.trainers:
+                self._send_weights(name)
         self._field_opponents()
 
     def _field_opponents(self) -> None:
@@ -195,13 +210,14 @@ class Run:
         check_behavior(name, newcomer.spec, settings)
         if not folder.read_only:
             self._replay_bytes += check_replay_fits(newcomer, settings, self._replay_bytes)
-        demos = load_demos(newcomer, settings, self._settings.simherd.float_image_order)
+        order = self._settings.simherd.float_image_order
+        if (source := saved or initial) and source[0].is_imported and order == "auto":
+            warn_of_scrambled_images(newcomer)
+        demos = load_demos(newcomer, settings, order)
         trainer = BehaviorTrainer(name, newcomer.spec, settings, demos, self._context)
         trainer.start(saved, initial)
         if folder.read_only:
             return trainer
-        if settings.threaded:
-            _log.info("%s has `threaded: true`; this release collects and learns in turn.", name)
         if not trainer.is_training:
             _log.warning(
                 "%s is past its max_steps (%d) already. Raise that to train it further.",

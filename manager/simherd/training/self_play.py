@@ -45,6 +45,10 @@ class League:
         self._copy_weights = copy_weights
         self._random = random.Random(seed)
 
+    @property
+    def players(self) -> list[Player]:
+        return [self.latest, *self.snapshots]
+
     def take_snapshot(self) -> None:
         self.snapshots.append(Player(self._copy_weights(), self.latest.rating))
         self.steps_since["save"] = 0
