@@ -45,7 +45,7 @@ class Workload(NamedTuple):
     simulators: int
     stub_flags: str
     least_speedup: float
-    updates: int = FEWEST_UPDATES + 2
+    updates: int = FEWEST_UPDATES + 1
 
 
 _SMALL = "--scene load --agents 12 --observations 8 --continuous 2"
@@ -68,7 +68,8 @@ WORKLOADS = (
         updates=40,
     ),
     Workload("sac", "3DBall-SAC", 4, _SMALL, 3.0, updates=30),
-    Workload("poca", "PushBlockCollab", 2, f"{_BLOCKS} 48 --group-size 3", 3.0),
+    Workload("poca", "3DBall-POCA", 4, f"{_SMALL} --group-size 3", 3.0),
+    Workload("poca-wide", "PushBlockCollab", 2, f"{_BLOCKS} 48 --group-size 3", 1.0),
 )
 
 

@@ -1,9 +1,10 @@
 # The hyperparameters of `throughput`: the values that ML-Agents uses for its examples of these names.
-3DBall:
+3DBall: &3DBall
   trainer_type: ppo
   time_horizon: 1000
   hyperparameters: {batch_size: 64, buffer_size: 12000, num_epoch: 3, beta: 0.001, lambd: 0.99}
   network_settings: {normalize: true}
+3DBall-POCA: {<<: *3DBall, trainer_type: poca}
 3DBall-SAC:
   trainer_type: sac
   time_horizon: 1000

@@ -1,5 +1,6 @@
 import compileall
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,13 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         for package in ("manager", "unity_stub"):
             compileall.compile_dir(config.rootpath / package, quiet=1)
+
+
+@pytest.fixture(autouse=True)
+def one_torch_thread():
+    """Tests run side by side, and threads that wait for a busy core are ten times slower."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
 
 
 def _folder_from(variable, holds):

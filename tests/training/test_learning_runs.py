@@ -125,7 +125,10 @@ def test_sensors_that_do_not_fit_their_encoder_are_refused_by_name(project):
         project.train(scene="probe")
 
 
-@pytest.mark.parametrize("trainer_type", ["ppo", "poca", "sac"])
+@pytest.mark.parametrize(
+    "trainer_type",
+    ["ppo", *(pytest.param(name, marks=pytest.mark.slow) for name in ("poca", "sac"))],
+)
 def test_every_feature_composes_with_every_trainer(project, trainer_type, said):
     demo = str(record_demo("probe", project.folder / "expert.demo", episodes=4))
     small = {"hidden_units": 4, "vis_encode_type": "fully_connected", "normalize": True}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import logging
 import signal
 import tempfile
@@ -88,7 +89,14 @@ def _with_config_handed_on(argv: list[str], config: Path | None) -> Iterator[lis
 
 
 def _train(args: argparse.Namespace, stop: StopRequest, ward: Ward) -> int:
+    # Imports make many objects that all stay, and sweeping those again and again delays the start.
+    gc.disable()
     from simherd.api import train
+
+    def on_first_step() -> None:
+        gc.freeze()
+        gc.enable()
+        ward.note_first_step()
 
     loaded = settings_from_flags(args)
     log_to_console(loaded.settings.debug, ward.own_line_mark)
@@ -98,7 +106,7 @@ def _train(args: argparse.Namespace, stop: StopRequest, ward: Ward) -> int:
         loaded.settings,
         stop=stop,
         on_start=lambda folder: ward.note_run(None if folder.read_only else folder.path),
-        on_first_step=ward.note_first_step,
+        on_first_step=on_first_step,
     )
     if result.ended not in signal.Signals.__members__:
         _log.info("Training is done. The results are in %s.", result.path)

@@ -7,7 +7,6 @@ times the arithmetic, and building it imports the compiler, which takes seconds.
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,13 +43,19 @@ class FlatAdam:
         loss.backward()
 
     def step(self, learning_rate: float) -> None:
+        """With the kernel behind `torch.optim.Adam(fused=True)`."""
         self.steps += 1
-        square_correction = math.sqrt(1 - _BETA2**self.steps)
-        step_size = learning_rate * square_correction / (1 - _BETA1**self.steps)
-        self._mean.lerp_(self.gradient, 1 - _BETA1)
-        self._square.mul_(_BETA2).addcmul_(self.gradient, self.gradient, value=1 - _BETA2)
-        scale = torch.sqrt(self._square, out=self._scratch).add_(_EPSILON * square_correction)
-        self.weights.addcdiv_(self._mean, scale, value=-step_size)
+        torch._fused_adam_(
+            *([self.weights], [self.gradient], [self._mean], [self._square]),
+            *([], [self._step_count.fill_(self.steps)]),
+            lr=learning_rate,
+            beta1=_BETA1,
+            beta2=_BETA2,
+            weight_decay=0.0,
+            eps=_EPSILON,
+            amsgrad=False,
+            maximize=False,
+        )
 
     @property
     def vectors(self) -> tuple[Tensor, ...]:
@@ -70,7 +75,8 @@ class FlatAdam:
                     view.copy_(state[key][name])
 
     def _start_afresh(self) -> None:
-        self._mean, self._square, self._scratch = (torch.zeros_like(self.weights) for _ in range(3))
+        self._mean, self._square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
+        self._step_count = self.weights.new_zeros(())
         self.steps = 0
 
     def _by_name(self, vector: Tensor) -> dict[str, Tensor]:

@@ -34,13 +34,17 @@ class SelfAttention(nn.Module):
             embedding(size, size, generator) for _ in range(4)
         )
 
-    def attend(self, embedded: Tensor, real: Tensor) -> Tensor:
-        """From [batch, rows, size], and which rows are no padding, to [batch, size]."""
+    def attend(self, embedded: Tensor, real: Tensor, places: Tensor | None = None) -> Tensor:
+        """From [batch, rows, size], and which rows are no padding, to [batch, size].
+
+        With `places`, those say where each row is in a flat `embedded`, which has it only once.
+        """
         rows = layer_norm(embedded)
-        query, key, value = (
-            layer(rows).unflatten(2, (HEADS, -1)).transpose(1, 2)
-            for layer in (self.query, self.key, self.value)
-        )
+        parts = [rows, self.query(rows), self.key(rows), self.value(rows)]
+        if places is not None:
+            parts = [part.index_select(0, places.flatten()).view(*real.shape, -1) for part in parts]
+        rows = parts[0]
+        query, key, value = (part.unflatten(2, (HEADS, -1)).transpose(1, 2) for part in parts[1:])
         # By the root of the whole size, not of a head's, as in ML-Agents.
         scores = query @ key.transpose(2, 3) / math.sqrt(rows.shape[2])
         weights = scores.masked_fill(~real[:, None, None], PADDING_SCORE).softmax(3)

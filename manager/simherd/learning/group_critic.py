@@ -51,11 +51,13 @@ class GroupBody(Senses):
         rows = len(mates.present)
         seen = functional.silu(self.seeing(sensed))
         acted = functional.silu(self.acting(joined([sensed[rows:], mates.actions])))
-        present = functional.pad(mates.present, (1, 0), value=True)
-        members = seen.new_zeros(2, *present.shape, seen.shape[1])
-        members[:, :, 0] = seen[:rows]
-        members[:, :, 1:][:, mates.present] = torch.stack([seen[rows:], acted])
-        mixed = self.members.attend(members.flatten(0, 1), present.repeat(2, 1))
+        # Each member's row in `seen`. An absent one gets any, which attention then masks.
+        places = mates.present.flatten().cumsum(0).view_as(mates.present) + (rows - 1)
+        own = torch.arange(rows, device=places.device)[:, None]
+        for_value, for_baseline = joined([own, places]), joined([own, places + len(acted)])
+        present = functional.pad(mates.present, (1, 0), value=True).repeat(2, 1)
+        places = torch.cat([for_value, for_baseline])
+        mixed = self.members.attend(torch.cat([seen, acted]), present, places)
         return self.stack.forward(mixed).view(2, rows, -1)
 
 

@@ -94,12 +94,11 @@ class Learner(ABC):
         """Sets up the algorithm's own state, once all networks and optimizers exist."""
 
     @property
-    def work_per_minibatch(self) -> int:
-        """Roughly, in multiplications."""
+    def work_per_row(self) -> int:
+        """Of a gradient step, roughly, in multiplications."""
         sensors = self.actor.spec.observation_specs
         spread = sum(math.prod(sensor.shape) for sensor in sensors if len(sensor.shape) > 1)
-        per_row = len(self.optimizer.weights) + _WORK_PER_PIXEL * spread
-        return self._settings.hyperparameters.batch_size * per_row
+        return len(self.optimizer.weights) + _WORK_PER_PIXEL * spread
 
     @torch.no_grad()
     def is_sound(self) -> bool:
@@ -115,7 +114,7 @@ class Learner(ABC):
             state.append(head.continuous.log_std.abs().exp())
         if head.discrete:
             state.append(head.discrete.logits(hidden))
-        return all(bool(each.isfinite().all()) for each in (*state, *self.networks.buffers()))
+        return all(map(_is_finite, (*state, *self.networks.buffers())))
 
     def load(self, weights: Mapping[str, Tensor], optimizers: Mapping[str, Any]) -> None:
         """Whatever is left out keeps its present state."""
@@ -164,3 +163,8 @@ class Learner(ABC):
         columns: Iterable[Array] = values.cpu().numpy().T
         titles = (f"Policy/{name.capitalize()} {what}" for name in self._settings.reward_signals)
         return dict(zip(titles, columns, strict=True))
+
+
+def _is_finite(values: Tensor) -> bool:
+    """In one pass, with no array of flags."""
+    return not values.numel() or all(math.isfinite(end) for end in values.aminmax())

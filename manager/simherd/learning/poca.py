@@ -22,6 +22,7 @@ from simherd.learning.on_policy import (
     Losses,
     OnPolicy,
 )
+from simherd.learning.ppo_gradients import ActorGradients
 from simherd.learning.rollout import Rollout
 from simherd.learning.rows import Rows, in_parts, tensors
 from simherd.learning.stats import Stats
@@ -44,6 +45,7 @@ class POCA(OnPolicy):
         super()._prepare()
         layer = self.critic.body.memory
         self._memories = [CriticMemory(layer), CriticMemory(layer)] if layer else []
+        self._dense_actor = ActorGradients(self.actor) if self.actor.body.is_dense else None
         self._tables: list[_MateTable] = []
         self._table: _MateTable | None = None
         """During an update, the buffer's: all of `_tables`, normalized."""
@@ -54,8 +56,8 @@ class POCA(OnPolicy):
         return {"critic": self.critic}
 
     @property
-    def work_per_minibatch(self) -> int:
-        return super().work_per_minibatch * int(self.critic.most_members)
+    def work_per_row(self) -> int:
+        return super().work_per_row * int(self.critic.most_members)
 
     def _appraise(self, rollout: Rollout, transitions: Transitions) -> Appraisal:
         device, mates, critic = self._device, rollout.mates, self.critic
@@ -97,23 +99,33 @@ class POCA(OnPolicy):
         return Appraisal(batch, memory, Absorbed(estimates, self._by_signal("Reward", rewards)))
 
     def losses(self, batch: Batch, epsilon: float, beta: float) -> Losses:
+        memory = None if batch.memory is None else batch.memory.chunk(3, 1)[0]
+        hidden = self.actor.body(batch.observations, memory)
+        with_entropy, policy = self._policy_loss(hidden, batch, epsilon, beta)
+        critic = self._critic_losses(batch, epsilon)
+        return Losses(with_entropy + critic.total, critic.parts | {POLICY_LOSS: policy.abs()})
+
+    def compute_gradients(self, batch: Batch, epsilon: float, beta: float) -> dict[str, Tensor]:
+        if not self._dense_actor:
+            return super().compute_gradients(batch, epsilon, beta)
+        critic = self._critic_losses(batch, epsilon)
+        self.optimizer.backward(critic.total)
+        return critic.parts | {POLICY_LOSS: self._dense_actor.compute(batch, epsilon, beta)}
+
+    def _critic_losses(self, batch: Batch, epsilon: float) -> Losses:
         assert self._table is not None
         assert batch.mates is not None
         assert batch.baselines is not None
-        real, old = batch.only_real, batch.baselines
-        actors, *critics = [None] * 3 if batch.memory is None else batch.memory.chunk(3, 1)
-        hidden = self.actor.body(batch.observations, actors)
-        with_entropy, policy = self._policy_loss(hidden, batch, epsilon, beta)
-
-        mates = self._table.look_up(batch.mates)
-        halves = zip(self.critic.body(batch.observations, mates), critics, strict=True)
-        values, baselines = (self.critic(half, mates.present, memory) for half, memory in halves)
+        real, old, mates = batch.only_real, batch.baselines, self._table.look_up(batch.mates)
+        memory = None if batch.memory is None else torch.cat(batch.memory.chunk(3, 1)[1:])
+        both = self.critic.body(batch.observations, mates).flatten(0, 1)
+        values, baselines = self.critic(both, mates.present.repeat(2, 1), memory).chunk(2)
         value = functional.mse_loss(real(values), real(batch.returns))
-        clipped = old + (baselines - old).clamp(-epsilon, epsilon)
+        clipped = baselines.clamp(old - epsilon, old + epsilon)
         errors = torch.maximum((batch.returns - baselines) ** 2, (batch.returns - clipped) ** 2)
         baseline = real(errors).mean()
-        parts = {POLICY_LOSS: policy.abs(), VALUE_LOSS: value, "Losses/Baseline Loss": baseline}
-        return Losses(with_entropy + VALUE_WEIGHT * (value + _BASELINE_WEIGHT * baseline), parts)
+        total = VALUE_WEIGHT * value.add(baseline, alpha=_BASELINE_WEIGHT)
+        return Losses(total, {VALUE_LOSS: value, "Losses/Baseline Loss": baseline})
 
     def update(self, step: int, should_stop: Callable[[], bool]) -> Stats:
         try:

@@ -1,7 +1,8 @@
 """The copy of an actor that acts, apart from the one that learns.
 
 It runs once for every few simulator steps, on a handful of rows, where each torch call costs more
-than its arithmetic. So torch does only the layers, and NumPy does the scaling and the sampling.
+than its arithmetic. So torch does only the layers, and NumPy does the scaling and the sampling;
+for a small dense network, NumPy does it all.
 """
 
 from __future__ import annotations
@@ -29,6 +30,8 @@ from simherd.learning.actions import (
 )
 from simherd.learning.networks import Actor
 from simherd.learning.normalizer import CLIP, RunningMoments
+from simherd.learning.rows import tensors
+from simherd.learning.small_forward import SmallForward
 from simherd.specs import Array
 
 
@@ -58,13 +61,15 @@ class Policy:
         """How many updates lie behind the weights."""
         self._behavior = behavior
         self._actor = copy.deepcopy(actor).requires_grad_(False)
+        self._weights = self._actor.state_dict()
         self.memory_size = actor.body.memory_size
         self._device = next(actor.parameters()).device
         self._random = None if deterministic else np.random.default_rng(seed)
         self._prepare()
 
     def load(self, weights: Mapping[str, Tensor], version: int) -> None:
-        self._actor.load_state_dict(weights)
+        for name, own in self._weights.items():
+            own.copy_(weights[name])
         self.version = version
         self._prepare()
 
@@ -72,14 +77,17 @@ class Policy:
         self, observations: Sequence[Array], forbidden: Array, memory: Array | None = None
     ) -> Choices:
         inputs = [
-            torch.from_numpy(_clip((values - moments[0]) / moments[1], CLIP) if moments else values)
+            _clip((values - moments[0]) / moments[1], CLIP) if moments else values
             for values, moments in zip(observations, self._moments, strict=True)
         ]
-        if self._device.type != "cpu":
-            inputs = [values.to(self._device) for values in inputs]
-        before = None if memory is None else torch.from_numpy(memory).to(self._device)
-        hidden, after = self._body.step(inputs, before)
-        outputs = _numpy(functional.linear(hidden, self._head_weight, self._head_bias))
+        after = None
+        if self._small and self._small.suits(len(forbidden)):
+            with np.errstate(all="ignore"):  # The check below says more.
+                outputs = self._small(inputs[0] if len(inputs) == 1 else np.concatenate(inputs, 1))
+        else:
+            before = None if memory is None else torch.from_numpy(memory).to(self._device)
+            hidden, after = self._body.step(tensors(inputs, self._device), before)
+            outputs = _numpy(functional.linear(hidden, self._head_weight, self._head_bias))
         if not np.isfinite(outputs).all():
             largest = max(float(np.abs(values).max(initial=0)) for values in observations)
             raise Finding(
@@ -124,6 +132,10 @@ class Policy:
         layers += [head.discrete.logits] if head.discrete else []
         self._head_weight = torch.cat([layer.weight for layer in layers])
         self._head_bias = torch.cat([layer.bias for layer in layers])
+        self._small = None
+        if self._body.is_dense and self._device.type == "cpu":
+            stack = [(layer.weight, layer.bias) for layer in self._body.stack.dense]
+            self._small = SmallForward([*stack, (self._head_weight, self._head_bias)])
         self._gaussian: _GaussianSampler | _SquashedSampler | None = None
         if isinstance(head.continuous, Gaussian):
             self._gaussian = _GaussianSampler(head.continuous)

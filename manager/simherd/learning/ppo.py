@@ -20,7 +20,7 @@ from simherd.learning.on_policy import (
     Losses,
     OnPolicy,
 )
-from simherd.learning.ppo_gradients import DenseGradients
+from simherd.learning.ppo_gradients import ActorGradients, CriticGradients
 from simherd.learning.rollout import Rollout
 from simherd.learning.rows import tensors
 from simherd.settings import PPOHyperparameters
@@ -31,9 +31,9 @@ class PPO(OnPolicy):
         super()._prepare()
         body = self.critic.body
         self._memory = CriticMemory(body.memory) if body and body.memory else None
-        self._dense_gradients = None
+        self._dense = None
         if body and body.is_dense:
-            self._dense_gradients = DenseGradients(self.actor, self.critic, VALUE_WEIGHT)
+            self._dense = ActorGradients(self.actor), CriticGradients(self.critic, VALUE_WEIGHT)
 
     def _build_critics(self) -> dict[str, nn.Module]:
         settings = self._settings
@@ -79,10 +79,10 @@ class PPO(OnPolicy):
         return Losses(with_entropy + VALUE_WEIGHT * value, parts)
 
     def compute_gradients(self, batch: Batch, epsilon: float, beta: float) -> dict[str, Tensor]:
-        if not self._dense_gradients:
+        if not self._dense:
             return super().compute_gradients(batch, epsilon, beta)
-        policy, value = self._dense_gradients.compute(batch, epsilon, beta)
-        return {POLICY_LOSS: policy.abs_(), VALUE_LOSS: value}
+        actor, critic = self._dense
+        return {POLICY_LOSS: actor.compute(batch, epsilon, beta), VALUE_LOSS: critic.compute(batch)}
 
     def _values(self, inputs: Sequence[Tensor], memory: Tensor | None) -> Tensor:
         return self.critic.estimate((self.critic.body or self.actor.body).forward(inputs, memory))

@@ -1,4 +1,4 @@
-"""The gradients of `PPO.losses`, written out for dense networks.
+"""The gradients of the policy loss and of PPO's value loss, written out for dense networks.
 
 On a small minibatch autograd's bookkeeping takes as long as the arithmetic. This computes the same
 numbers without it, which tests/learning/test_ppo.py checks. Change the two together.
@@ -17,18 +17,12 @@ from simherd.learning.batch import Batch
 from simherd.learning.layers import Dense, joined
 from simherd.learning.networks import Actor, Critic
 
-_silu_backward = torch.ops.aten.silu_backward.default
 
-
-class DenseGradients:
+class ActorGradients:
     """Holds plain views of the parameters and their `.grad`, which must stay where they are."""
 
-    def __init__(self, actor: Actor, critic: Critic, value_weight: float) -> None:
-        self._value_weight = value_weight
-        self._actor = _Stack(actor.body.stack.dense)
-        assert critic.body
-        self._critic = _Stack(critic.body.stack.dense)
-        self._value_heads = [_Layer(head) for head in critic.dense_heads]
+    def __init__(self, actor: Actor) -> None:
+        self._body = _Stack(actor.body.stack.dense)
         head = actor.head
         self._parts: list[_GaussianPart | _BranchesPart] = []
         if isinstance(head.continuous, Gaussian):
@@ -36,13 +30,9 @@ class DenseGradients:
         if head.discrete:
             self._parts.append(_BranchesPart(head.discrete))
 
-    def compute(self, batch: Batch, epsilon: float, beta: float) -> tuple[Tensor, Tensor]:
-        """Overwrites every `.grad`, and returns the policy loss and the value loss."""
-        inputs = joined(batch.observations)
-        return self._policy(inputs, batch, epsilon, beta), self._value(inputs, batch.returns)
-
-    def _policy(self, inputs: Tensor, batch: Batch, epsilon: float, beta: float) -> Tensor:
-        hidden = self._actor.forward(inputs)
+    def compute(self, batch: Batch, epsilon: float, beta: float) -> Tensor:
+        """Overwrites the actor's `.grad`, and returns the size of the policy loss."""
+        hidden = self._body.forward(joined(batch.observations))
         each = [part.log_probs(hidden, batch) for part in self._parts]
         ratio = joined(each).sub_(batch.log_probs).exp_()
         gain = ratio * batch.advantages
@@ -54,19 +44,28 @@ class DenseGradients:
         to_hidden = self._parts[0].backward(slopes[0], beta)
         if len(each) > 1:
             to_hidden += self._parts[1].backward(slopes[1], beta)
-        self._actor.backward(to_hidden)
-        return surrogate.mean().neg_()
+        self._body.backward(to_hidden)
+        return surrogate.mean().abs_()
 
-    def _value(self, inputs: Tensor, returns: Tensor) -> Tensor:
-        hidden = self._critic.forward(inputs)
-        values = joined([head.forward(hidden) for head in self._value_heads])
-        loss = functional.mse_loss(values, returns)
-        slope = values.sub_(returns).mul_(2 * self._value_weight / returns.numel())
-        first, *others = self._value_heads
+
+class CriticGradients:
+    def __init__(self, critic: Critic, weight: float) -> None:
+        assert critic.body
+        self._weight = weight
+        self._body = _Stack(critic.body.stack.dense)
+        self._heads = [_Layer(head) for head in critic.dense_heads]
+
+    def compute(self, batch: Batch) -> Tensor:
+        """Overwrites the critic's `.grad`, and returns the value loss."""
+        hidden = self._body.forward(joined(batch.observations))
+        values = joined([head.forward(hidden) for head in self._heads])
+        loss = functional.mse_loss(values, batch.returns)
+        slope = values.sub_(batch.returns).mul_(2 * self._weight / values.numel())
+        first, *others = self._heads
         to_hidden = first.backward(slope[:, :1] if others else slope)
         for index, head in enumerate(others, 1):
             to_hidden += head.backward(slope[:, index : index + 1])
-        self._critic.backward(to_hidden)
+        self._body.backward(to_hidden)
         return loss
 
 
@@ -95,18 +94,21 @@ class _Layer:
 class _Stack:
     def __init__(self, layers: Sequence[Dense]) -> None:
         self._layers = [_Layer(layer) for layer in layers]
-        self._before_swish: list[Tensor] = []
+        self._one = layers[0].bias.new_ones(())
+        self._swish_slopes: list[Tensor] = []
 
     def forward(self, values: Tensor) -> Tensor:
         for layer in self._layers:
-            self._before_swish.append(layer.forward(values))
-            values = functional.silu(self._before_swish[-1])
+            values = layer.forward(values)
+            gate = values.sigmoid()
+            # With y = x s(x), dy/dx = y + s (1 - y). torch's own kernel takes three times as long.
+            self._swish_slopes.append(torch.lerp(values.mul_(gate), self._one, gate))
         return values
 
     def backward(self, slope: Tensor) -> None:
         for layer in self._layers[:0:-1]:
-            slope = layer.backward(_silu_backward(slope, self._before_swish.pop()))
-        self._layers[0].fill_gradients(_silu_backward(slope, self._before_swish.pop()))
+            slope = layer.backward(slope.mul_(self._swish_slopes.pop()))
+        self._layers[0].fill_gradients(slope.mul_(self._swish_slopes.pop()))
 
 
 class _GaussianPart:

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from simherd.settings.behavior import BehaviorSettings, LearnedRewardSettings
-from simherd.settings.run import TEAM_SUFFIX, RunSettings
+from simherd.settings.parameters import TEAM_SUFFIX
+from simherd.settings.run import RunSettings
 from simherd.settings.section import KeyPath
 from simherd.settings.spelling import nearest
 

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from simherd.settings.section import Conflict, Count, Float32, Int32, Section, Text, Variant
-from simherd.specs import split_behavior_key
+
+TEAM_SUFFIX = "?team="
 
 
 class ConstantParameters(Section):
@@ -89,7 +90,7 @@ class CompletionCriteria(Section):
 
     @property
     def behavior_name(self) -> str:
-        return split_behavior_key(self.behavior)[0]
+        return self.behavior.partition(TEAM_SUFFIX)[0]
 
     @model_validator(mode="after")
     def _check_progress(self) -> Self:

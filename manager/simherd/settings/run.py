@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 
 from simherd.errors import SettingsError
 from simherd.settings.behavior import BehaviorSettings
-from simherd.settings.parameters import EnvironmentParameter
+from simherd.settings.parameters import TEAM_SUFFIX, EnvironmentParameter
 from simherd.settings.section import (
     FLOAT32_MAX,
     INT32_MAX,
@@ -24,8 +24,6 @@ from simherd.settings.section import (
     Text,
 )
 from simherd.settings.spelling import nearest
-
-TEAM_SUFFIX = "?team="
 
 Quota = Annotated[int, Field(ge=-1)]
 PositiveInt32 = Annotated[int, Field(ge=1, le=INT32_MAX)]

@@ -44,6 +44,8 @@ from simherd.training.summaries import Summaries
 # changes fast, come close to that; later ones are large enough to be cheap.
 _SMALLEST_ROLLOUT, _LARGEST_ROLLOUT, _ROLLOUT_SHARE_OF_STEP = 32, 2048, 8
 _LARGEST_ROLLOUT_IN_A_LESSON = 256
+_GRADIENT_STEP_TO_APPRAISAL = 8
+"""How much more a row costs in a gradient step than in working out its value."""
 _log = logging.getLogger(__name__)
 
 
@@ -182,7 +184,8 @@ class BehaviorTrainer:
         if not self.is_training:
             self.summaries.add(rollout, None)
             return
-        with self._run.timers.timing("advantages"):
+        work = self.learner.work_per_row * len(rollout) // _GRADIENT_STEP_TO_APPRAISAL
+        with self._run.timers.timing("advantages"), self._run.threads.for_work(work):
             absorbed = self.learner.add(rollout)
         if self.settings.threaded:
             absorbed.estimates["Policy/Version Lag"] = self.updates - rollout.policy_version
@@ -274,8 +277,10 @@ class BehaviorTrainer:
         self._note_update(stats)
 
     def _gradient_steps(self) -> Stats:
-        work, threads = self.learner.work_per_minibatch, self._run.threads
-        with threads.for_work(work, beside_acting=self.settings.threaded) as adapt_threads:
+        work = self.learner.work_per_row * self.settings.hyperparameters.batch_size
+        with self._run.threads.for_work(
+            work, beside_acting=self.settings.threaded
+        ) as adapt_threads:
 
             def should_stop() -> bool:
                 adapt_threads()

@@ -123,7 +123,7 @@ class SelfPlay:
             if league.steps_since["save"] > league.settings.save_steps:
                 league.take_snapshot()
                 self._warn_if_alone()
-        if self.learning_team is None:
+        if self.learning_team is None or not training:
             return None
         learners = self._leagues_of(self.learning_team, training)
         if learners and all(
