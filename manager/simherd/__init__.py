@@ -14,11 +14,14 @@ if TYPE_CHECKING:
     from mlagents_envs.base_env import ActionTuple
 
     from simherd.adapters.unity_env import UnityEnv
+    from simherd.api import RunResult, train
     from simherd.cause import Cause
-    from simherd.errors import EnvExitedError, SimherdError
+    from simherd.errors import EnvExitedError, RunError, SettingsError, SimherdError
     from simherd.herd.events import Event, EventKind, Outcome
     from simherd.herd.manager import EnvManager
     from simherd.hosts.unity_sources import UnityEditor, UnityListener, UnityPlayer
+    from simherd.reporting.stats import Summary
+    from simherd.training.stop import StopRequest
 
 __all__ = [
     "ActionTuple",
@@ -28,12 +31,18 @@ __all__ = [
     "Event",
     "EventKind",
     "Outcome",
+    "RunError",
+    "RunResult",
+    "SettingsError",
     "SimherdError",
+    "StopRequest",
+    "Summary",
     "UnityEditor",
     "UnityEnv",
     "UnityListener",
     "UnityPlayer",
     "__version__",
+    "train",
 ]
 
 _HOMES = {
@@ -44,11 +53,17 @@ _HOMES = {
     "Event": "simherd.herd.events",
     "EventKind": "simherd.herd.events",
     "Outcome": "simherd.herd.events",
+    "RunError": "simherd.errors",
+    "RunResult": "simherd.api",
+    "SettingsError": "simherd.errors",
     "SimherdError": "simherd.errors",
+    "StopRequest": "simherd.training.stop",
+    "Summary": "simherd.reporting.stats",
     "UnityEditor": "simherd.hosts.unity_sources",
     "UnityEnv": "simherd.adapters.unity_env",
     "UnityListener": "simherd.hosts.unity_sources",
     "UnityPlayer": "simherd.hosts.unity_sources",
+    "train": "simherd.api",
 }
 
 

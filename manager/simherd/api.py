@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import logging
+import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from simherd.cause import Phase
 from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import RunError, SettingsError, SideChannelError
+from simherd.herd.events import Event
+from simherd.reporting.stats import Summary
+from simherd.settings.flags import flags_by_path
+from simherd.settings.load import as_yaml, load_settings
 from simherd.training import ending
 from simherd.training.curriculum import Curriculum
 from simherd.training.python_envs import factory_for
@@ -20,6 +25,7 @@ from simherd.training.results import RunFolder, open_run_folder
 from simherd.training.status import TrainingStatus
 from simherd.training.stop import StopRequest
 from simherd.training.support import check_supported
+from simherd.training.watchers import Watchers
 from simherd.unity.preflight import resolve_command
 
 if TYPE_CHECKING:
@@ -33,32 +39,57 @@ _log = logging.getLogger(__name__)
 class RunResult:
     path: Path
     steps: dict[str, int]
-    """By behavior."""
+    """By behavior, like the next three."""
+    rewards: dict[str, float | None]
+    """The mean of the last 100 episodes, own and group reward together."""
+    models: dict[str, Path]
+    best_models: dict[str, Path]
     ended: str
-    """`max_steps`, or the reason given to the `StopRequest`."""
+    """`max_steps`, `target_reward`, `plateau`, `time_limit`, or a `StopRequest`'s reason."""
 
 
 def train(
-    settings: RunSettings,
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     *,
+    overrides: Mapping[str, Any] | None = None,
+    on_stats: Callable[[Summary], object] | None = None,
+    on_event: Callable[[Event], object] | None = None,
     stop: StopRequest | None = None,
-    on_start: Callable[[RunFolder], None] = lambda folder: None,
-    on_first_step: Callable[[], None] = lambda: None,
+    **flags: Any,
 ) -> RunResult:
-    """Runs until every behavior is past its max_steps, or `stop` is requested.
+    """Runs a training in this process, as `simherd learn --no-guardian` does.
+
+    Args:
+        config: A YAML file, or its content.
+        overrides: As for `--set`, such as `{"behaviors.Name.max_steps": 1000}`.
+        on_stats: Gets each behavior's summary, every `summary_freq` steps.
+        on_event: Gets every `ENV_EXITED` event.
+        stop: Its `request` makes the run save and return, from a callback or another thread.
+        flags: Those of `learn`, with underscores: `env="Build/Game", num_envs=4`.
 
     Raises:
         SettingsError: If the settings cannot be used, alone or with this simulator.
-        RunError: For any other failure, after saving what was learned.
+        RunError: For any other failure, a callback's too, after saving what was learned.
     """
+    assignments = [f"{key}={as_yaml(value)}" for key, value in (overrides or {}).items()]
+    source = config if config is None or isinstance(config, Mapping) else Path(config)
+    loaded = load_settings(source, flags_by_path(flags), assignments)
+    for warning in loaded.warnings:
+        _log.warning("%s", warning)
+    watchers = Watchers(on_stats=on_stats, on_event=on_event)
+    return run_training(loaded.settings, stop or StopRequest(), watchers)
+
+
+def run_training(settings: RunSettings, stop: StopRequest, watchers: Watchers) -> RunResult:
     check_supported(settings)
     seed = settings.env_settings.seed
     seed = secrets.randbelow(10_000) if seed == -1 else seed
     _check_build(settings.env_settings.env_path)  # Before --force moves anything.
     try:
         with open_run_folder(settings, seed) as folder:
-            on_start(folder)
-            return _Training(settings, seed, folder, stop or StopRequest(), on_first_step).run()
+            if watchers.on_start:
+                watchers.on_start(folder)
+            return _Training(settings, seed, folder, stop, watchers).run()
     except (Finding, OSError) as error:
         results = Path(settings.checkpoint_settings.results_dir)
         raise RunError(ending.explain(error, "launch", results)) from error
@@ -81,15 +112,14 @@ class _Training:
         seed: int,
         folder: RunFolder,
         stop: StopRequest,
-        on_first_step: Callable[[], None],
+        watchers: Watchers,
     ) -> None:
         self._settings = settings
         self._seed = seed
         self._folder = folder
         self._stop = stop
-        self._on_first_step = on_first_step
+        self._watchers = watchers
         self._status = None if folder.read_only else TrainingStatus(folder.log_dir)
-        self._phase: Phase = "launch"
         self._run: Run | None = None
 
     def run(self) -> RunResult:
@@ -97,7 +127,7 @@ class _Training:
         try:
             if status:
                 status.write()
-            steps = self._train()
+            result = self._train()
             if self._stop.error:  # From a thread, during the last save.
                 raise self._stop.error
         except (SettingsError, SideChannelError) as error:
@@ -106,19 +136,19 @@ class _Training:
                 status.record_end(f"refused: {error}")
             raise
         except Exception as error:
-            cause = ending.explain(error, self._phase, path)
+            phase: Phase = "step" if self._run and self._run.trainers else "launch"
+            cause = ending.explain(error, phase, path)
             if cause.code == "resume-mismatch":
                 self._withdraw_settings()
             if not status:
                 raise RunError(cause) from error
             ending.record_failure(path, cause)
             raise RunError(cause, ending.how_to_continue(path)) from error
-        ended = self._stop.reason or "max_steps"
         if status:
-            status.record_end(ended)
-        return RunResult(path, steps, ended)
+            status.record_end(result.ended)
+        return result
 
-    def _train(self) -> dict[str, int]:
+    def _train(self) -> RunResult:
         from simherd.reporting.timers import Timers
         from simherd.side_channels import StatsSideChannel
         from simherd.training.head_start import poll_while_importing
@@ -148,18 +178,28 @@ class _Training:
             threads = Threads(is_repeatable=env.seed != -1 and env.num_envs == 1)
             context = RunContext(
                 *(settings, seed, folder, status, device, threads, timers, self._stop),
-                *(curriculum, SelfPlay()),
+                *(curriculum, SelfPlay(), self._watchers),
             )
             collector = LocalCollector(herd, stats, parameters)
             collector.hold(early)
-            run = self._run = Run(context, collector, self._note_first_step)
+            run = self._run = Run(context, collector)
             run.train()
-        return {name: trainer.step for name, trainer in run.trainers.items()}
+        return self._result(run)
+
+    def _result(self, run: Run) -> RunResult:
+        trainers = run.trainers.items()
+        reasons = (self._stop.reason, *(each.stopped_by for _, each in trainers), "max_steps")
+        return RunResult(
+            self._folder.path,
+            steps={name: each.step for name, each in trainers},
+            rewards={name: each.scores.reward for name, each in trainers},
+            models={
+                n: each.files.model_path for n, each in trainers if each.files.model_path.exists()
+            },
+            best_models={n: each.files.best_model for n, each in trainers if each.scores.best},
+            ended=next(filter(None, reasons)),
+        )
 
     def _withdraw_settings(self) -> None:
         if not (self._run and self._run.has_collected):
             self._folder.restore_configuration()
-
-    def _note_first_step(self) -> None:
-        self._phase = "step"
-        self._on_first_step()

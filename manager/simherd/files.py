@@ -12,6 +12,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+CONFIGURATION_FILE = "configuration.yaml"
+LOG_FOLDER = "run_logs"
 EVENTS_FILE = "events.jsonl"
 
 

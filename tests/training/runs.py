@@ -12,9 +12,10 @@ import threading
 import psutil
 import torch
 
-from simherd.api import train
+from simherd.api import run_training
 from simherd.settings.flags import add_flags, settings_from_flags
 from simherd.training.stop import StopRequest
+from simherd.training.watchers import Watchers
 from tests.support import free_ports, is_gone, read_jsonl, wait_until
 
 FOREVER = 10**9
@@ -64,7 +65,7 @@ class Project:
         if until:
             threading.Thread(target=watch, daemon=True).start()
         try:
-            return train(settings_of(self.arguments(*flags, **options)), stop=stop)
+            return run_training(settings_of(self.arguments(*flags, **options)), stop, Watchers())
         finally:
             done.set()
 

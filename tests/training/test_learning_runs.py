@@ -90,7 +90,7 @@ def test_a_broken_exporter_is_found_before_the_first_step(project, monkeypatch):
 
 def test_an_export_that_fails_later_costs_no_weights(project, monkeypatch):
     models = iter([b"trial"])
-    monkeypatch.setattr("simherd.learning.export.export_onnx", lambda actor: next(models))
+    monkeypatch.setattr("simherd.learning.export.export_onnx", lambda *_: next(models))
     with pytest.raises(RunError, match="cannot be exported"):
         project.train()
     assert project.checkpoint()["step"] > 1000

@@ -20,11 +20,10 @@ from simherd.cli import exit_codes, signals, ward
 from simherd.diagnosis.diagnose import diagnose
 from simherd.diagnosis.evidence import Evidence
 from simherd.diagnosis.logs import read_log
-from simherd.files import set_aside
+from simherd.files import CONFIGURATION_FILE, LOG_FOLDER, set_aside
 from simherd.herd import system
 from simherd.herd.vitals import MemoryWatch
 from simherd.training import ending
-from simherd.training.results import CONFIGURATION_FILE, LOG_FOLDER
 from simherd.training.status import TrainingStatus
 
 _KEPT_STDERR = 64 * 1024
@@ -55,7 +54,13 @@ class Guardian:
             _log.info("Resuming by itself; %d more times at most.", self._resumes_left)
             # That file has the whole command line, less --force and its like, which have served.
             if notes.run and notes.has_stepped:
-                self._argv = ["learn", str(notes.run / CONFIGURATION_FILE), "--resume-if-exists"]
+                kept = [word for word in self._argv if word == "--no-live-view"]
+                self._argv = [
+                    "learn",
+                    str(notes.run / CONFIGURATION_FILE),
+                    "--resume-if-exists",
+                    *kept,
+                ]
 
     def _will_resume(self, cause: Cause | None) -> bool:
         return bool(cause and cause.restartable and self._resumes_left and self._signal is None)
@@ -63,6 +68,7 @@ class Guardian:
     def _attempt(self, folder: Path) -> tuple[ward.Notes, int]:
         command = [sys.executable, "-P", "-m", "simherd", *self._argv]
         environment = os.environ | {ward.FOLDER_VARIABLE: str(folder)}
+        environment[ward.TERMINAL_VARIABLE] = "1" if sys.stderr.isatty() else ""
         with contextlib.ExitStack() as stack:
             with signals.stop_signals_held():
                 if self._signal is not None:

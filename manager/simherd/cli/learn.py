@@ -7,6 +7,7 @@ import contextlib
 import gc
 import logging
 import signal
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -28,6 +29,9 @@ _log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser)
+    parser.add_argument(
+        "--no-live-view", action="store_true", help="on a terminal too, print only plain lines"
+    )
     group = parser.add_argument_group("the guardian, a parent process that outlives the trainer")
     group.add_argument(
         "--auto-resume",
@@ -62,11 +66,11 @@ def run(args: argparse.Namespace) -> int:
     try:
         code = _train(args, stop, ward)
     except SimherdError as error:
-        code = exit_codes.report(error)
+        code = exit_codes.explain(error)
         cause = error.cause if isinstance(error, RunError) else None
     except Exception as error:  # From before the run had a folder, such as a broken install.
         cause = explain(error, "launch", Path())
-        code = exit_codes.report(RunError(cause))
+        code = exit_codes.explain(RunError(cause))
     ward.note_end(code, cause)
     signals.ignore_stop_signals()
     return code
@@ -91,7 +95,8 @@ def _with_config_handed_on(argv: list[str], config: Path | None) -> Iterator[lis
 def _train(args: argparse.Namespace, stop: StopRequest, ward: Ward) -> int:
     # Imports make many objects that all stay, and sweeping those again and again delays the start.
     gc.disable()
-    from simherd.api import train
+    from simherd.api import run_training
+    from simherd.training.watchers import Watchers
 
     def on_first_step() -> None:
         gc.freeze()
@@ -102,12 +107,19 @@ def _train(args: argparse.Namespace, stop: StopRequest, ward: Ward) -> int:
     log_to_console(loaded.settings.debug, ward.own_line_mark)
     for warning in loaded.warnings:
         _log.warning("%s", warning)
-    result = train(
-        loaded.settings,
-        stop=stop,
-        on_start=lambda folder: ward.note_run(None if folder.read_only else folder.path),
-        on_first_step=on_first_step,
-    )
+    with contextlib.ExitStack() as stack:
+        view = None
+        # A debugger needs the terminal for itself.
+        if sys.stdout.isatty() and not (args.no_live_view or loaded.settings.simherd.in_process):
+            from simherd.reporting.live import live_view
+
+            view = stack.enter_context(live_view(ward.stderr_is_terminal))
+        watchers = Watchers(
+            on_start=lambda folder: ward.note_run(None if folder.read_only else folder.path),
+            on_first_step=on_first_step,
+            view=view,
+        )
+        result = run_training(loaded.settings, stop, watchers)
     if result.ended not in signal.Signals.__members__:
         _log.info("Training is done. The results are in %s.", result.path)
         return exit_codes.DONE

@@ -21,13 +21,16 @@ def _run(argv: list[str]) -> int:
     # Only here, so that a Ctrl-C during these imports prints no traceback.
     import argparse
 
-    from simherd.cli import check, doctor, learn
-    from simherd.cli.exit_codes import FAILED, report
+    from simherd.cli import check, doctor, eval, export, learn, report
+    from simherd.cli.exit_codes import FAILED, explain
     from simherd.errors import SimherdError
     from simherd.reporting.console import log_to_console
     from simherd.version import __version__
 
-    modules = {"learn": learn, "check": check, "doctor": doctor}
+    modules = {
+        each.__name__.rpartition(".")[2]: each
+        for each in (learn, check, doctor, eval, export, report)
+    }
     parser = argparse.ArgumentParser(
         prog="simherd", description="Train Unity ML-Agents projects on a herd of simulators."
     )
@@ -44,7 +47,7 @@ def _run(argv: list[str]) -> int:
         code = int(modules[args.command].run(args))
         sys.stdout.flush()
     except SimherdError as error:
-        return report(error)
+        return explain(error)
     except BrokenPipeError:  # As in `simherd check config.yaml | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED

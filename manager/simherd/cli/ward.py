@@ -6,6 +6,7 @@ import contextlib
 import faulthandler
 import json
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from simherd.files import append_event
 from simherd.herd import system
 
 FOLDER_VARIABLE = "SIMHERD_GUARDIAN"
+TERMINAL_VARIABLE = "SIMHERD_STDERR_IS_TERMINAL"
 STACK_FILE = "stack.log"
 OWN_LINE_MARK = "\x1e"
 """Starts the trainer's own lines on stderr. They quote other processes, so they are no evidence."""
@@ -50,6 +52,8 @@ class Ward:
         self._folder = folder
         self.is_guarded = folder is not None
         self.own_line_mark = OWN_LINE_MARK if folder else ""
+        # Under a guardian, the trainer's own is a pipe.
+        self.stderr_is_terminal = bool(os.environ.pop(TERMINAL_VARIABLE, "")) or sys.stderr.isatty()
 
     @classmethod
     def from_environment(cls) -> Ward:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from simherd.learning.batch import Batch, Transitions
+from simherd.learning.cameras import as_floats
 from simherd.learning.carryover import CriticMemory
 from simherd.learning.learner import Absorbed
 from simherd.learning.networks import Critic
@@ -66,13 +67,10 @@ class PPO(OnPolicy):
 
     def losses(self, batch: Batch, epsilon: float, beta: float) -> Losses:
         actors, critics = (None, None) if batch.memory is None else batch.memory.chunk(2, 1)
-        hidden = self.actor.body(batch.observations, actors)
+        inputs = [as_floats(values) for values in batch.observations]  # Once for both networks.
+        hidden = self.actor.body(inputs, actors)
         with_entropy, policy = self._policy_loss(hidden, batch, epsilon, beta)
-        values = (
-            self.critic(batch.observations, critics)
-            if self.critic.body
-            else self.critic.estimate(hidden)
-        )
+        values = self.critic(inputs, critics) if self.critic.body else self.critic.estimate(hidden)
         # Not clipped: ML-Agents has code for that, but it has no effect there.
         value = functional.mse_loss(batch.only_real(values), batch.only_real(batch.returns))
         parts = {POLICY_LOSS: policy.abs(), VALUE_LOSS: value}

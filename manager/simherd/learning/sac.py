@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from simherd.learning.actions import SquashedGaussian
 from simherd.learning.batch import Transitions
+from simherd.learning.cameras import as_floats
 from simherd.learning.carryover import CriticMemory
 from simherd.learning.learner import Absorbed, Learner
 from simherd.learning.networks import Critic
@@ -151,7 +152,7 @@ class SAC(Learner):
     def losses(self, batch: Transitions) -> Losses:
         """Values are [rows, reward signals] throughout."""
         head, weights, real = self.actor.head, self.entropy, batch.only_real
-        inputs = self.actor.normalizer(batch.observations)
+        inputs = self.actor.normalizer([as_floats(values) for values in batch.observations])
         actors, critics = (None, None) if batch.memory is None else batch.memory.chunk(2, 1)
         # The Q networks never ran along with an agent, so they begin each sequence blank.
         blank = None if critics is None else torch.zeros_like(critics)

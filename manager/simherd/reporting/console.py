@@ -6,12 +6,15 @@ import contextlib
 import logging
 import os
 import sys
+from collections.abc import Callable, Iterator
 
 from simherd.diagnosis.logs import printable
 
 
 class _ConsoleHandler(logging.Handler):
     stderr_mark = ""
+    printer: Callable[[str], None] | None = None
+    prints_warnings = False
 
     def emit(self, record: logging.LogRecord) -> None:
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
@@ -19,11 +22,14 @@ class _ConsoleHandler(logging.Handler):
             return
         # Behavior names and log lines come from the simulator, and must stay text.
         line = printable(f"[{record.levelname}] {self.format(record)}\n")
+        printer = self.printer if stream is sys.stdout or self.prints_warnings else None
+        if printer:
+            stream = sys.stdout
         if stream is sys.stderr:
             line = "".join(self.stderr_mark + part for part in line.splitlines(keepends=True))
         encoding = stream.encoding or "utf-8"
         try:
-            stream.write(line.encode(encoding, "backslashreplace").decode(encoding))
+            (printer or stream.write)(line.encode(encoding, "backslashreplace").decode(encoding))
             stream.flush()
         except OSError:
             # A closed terminal or pipe must not keep a run from saving, or change its exit code.
@@ -39,3 +45,16 @@ def log_to_console(debug: bool = False, stderr_mark: str = "") -> None:
     handler = _ConsoleHandler()
     handler.stderr_mark = stderr_mark
     logger.handlers = [handler]
+
+
+@contextlib.contextmanager
+def printing_through(printer: Callable[[str], None], warnings_too: bool) -> Iterator[None]:
+    """For a view that shares the terminal with the log."""
+    handlers = [h for h in logging.getLogger("simherd").handlers if isinstance(h, _ConsoleHandler)]
+    for handler in handlers:
+        handler.printer, handler.prints_warnings = printer, warnings_too
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.printer = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -96,6 +97,12 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
              "put this environment parameter at this lesson, counted from 0; repeatable", "NAME=N"),
         Flag("--checkpoint-minutes", "simherd.checkpoint_minutes", float,
              "also save this often, outside keep_checkpoints; 0 for never (default: 5)", "MINUTES"),
+        Flag("--stop-at-reward", "simherd.stop_at_reward", float,
+             "end a behavior's training when its last 100 episodes average this", "REWARD"),
+        Flag("--stop-on-plateau", "simherd.stop_on_plateau", int,
+             "end a behavior's training after this many steps without a new best", "STEPS"),
+        Flag("--stop-after-minutes", "simherd.stop_after_minutes", float,
+             "save and end the run after this long", "MINUTES"),
         Flag("--force", "checkpoint_settings.force", bool,
              "move an existing run of this id aside and start afresh"),
         Flag("--initialize-from", "checkpoint_settings.initialize_from", str,
@@ -115,10 +122,12 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
 
 FLAG_FOR_PATH = {flag.path: flag for group in FLAGS.values() for flag in group}
 
+_FOR_PLAYING = ("--lesson", "--deterministic", "--debug")
+_SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
 _REMOVED = ("torch", "tensorflow")
 # Prefixes that are unambiguous to mlagents-learn, and that our own flags also start with.
 _PREFIXES = {"--resum": "resume", "--f": "force", "--l": "load_model"}
-_VALUE_PREFIXES = {"--s": "seed", "--c": "capture_frame_rate"}
+_VALUE_PREFIXES = {"--s": "seed", "--se": "seed", "--c": "capture_frame_rate"}
 
 
 class _NamedNumbers(argparse.Action):
@@ -136,37 +145,74 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "config", nargs="?", type=Path, help="the trainer's YAML file (default: PPO's defaults)"
     )
-    switch: dict[str, Any] = {"action": "store_true", "default": None}
+    _add_set(parser)
     for title, flags in FLAGS.items():
-        group = parser.add_argument_group(title)
-        for flag in flags:
-            if flag.kind is bool:
-                takes = switch
-            elif flag.kind is list:
-                takes = {"nargs": argparse.REMAINDER}
-            elif flag.kind is dict:
-                takes = {"action": _NamedNumbers, "metavar": flag.metavar}
-            else:
-                takes = {"type": flag.kind, "metavar": flag.metavar}
-            group.add_argument(
-                flag.option, dest=flag.dest, help=flag.help or argparse.SUPPRESS, **takes
-            )
+        _add_group(parser, title, flags)
     for option, dest in (_PREFIXES | {f"--{name}": name for name in _REMOVED}).items():
-        parser.add_argument(option, dest=dest, help=argparse.SUPPRESS, **switch)
+        parser.add_argument(option, dest=dest, help=argparse.SUPPRESS, **_SWITCH)
     for option, dest in _VALUE_PREFIXES.items():
         parser.add_argument(option, dest=dest, help=argparse.SUPPRESS, type=int)
+
+
+def add_playing_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that matter when nothing is learned."""
+    _add_set(parser)
+    for title in ("simulators", "engine"):
+        _add_group(parser, title, FLAGS[title])
+    _add_group(parser, "playing", (f for f in FLAGS["the run"] if f.option in _FOR_PLAYING))
+
+
+def _add_set(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--set",
+        action="append",
+        dest="assignments",
+        metavar="KEY=VALUE",
+        help="override any key of the config, such as behaviors.Name.max_steps=1e6; repeatable",
+    )
+
+
+def _add_group(parser: argparse.ArgumentParser, title: str, flags: Iterable[Flag]) -> None:
+    group = parser.add_argument_group(title)
+    for flag in flags:
+        takes: dict[str, Any] = {"type": flag.kind, "metavar": flag.metavar}
+        if flag.kind is bool:
+            takes = _SWITCH
+        elif flag.kind is list:
+            takes = {"nargs": argparse.REMAINDER}
+        elif flag.kind is dict:
+            takes = {"action": _NamedNumbers, "metavar": flag.metavar}
+        group.add_argument(
+            flag.option, dest=flag.dest, help=flag.help or argparse.SUPPRESS, **takes
+        )
+
+
+def flags_by_path(given: Mapping[str, Any]) -> dict[str, Any]:
+    """From flags as keyword arguments, such as `num_envs=4`."""
+    from simherd.errors import SettingsError
+    from simherd.settings.spelling import nearest
+
+    paths = {f.option[2:].replace("-", "_"): f.path for f in FLAG_FOR_PATH.values() if f.help}
+    for name in given.keys() - paths.keys():
+        hint = (
+            f"Did you mean {near}?"
+            if (near := nearest(name, paths))
+            else "See `simherd learn --help`."
+        )
+        raise SettingsError(f"{name} is no flag of a training. {hint}")
+    return {paths[name]: value for name, value in given.items() if value is not None}
 
 
 def settings_from_flags(args: argparse.Namespace) -> LoadedSettings:
     """The config that `args` names, overridden by the flags that were given."""
     from simherd.settings.load import load_settings
 
-    values = {path: getattr(args, flag.dest) for path, flag in FLAG_FOR_PATH.items()}
+    values = {path: getattr(args, flag.dest, None) for path, flag in FLAG_FOR_PATH.items()}
     given = {path: value for path, value in values.items() if value is not None}
-    loaded = load_settings(args.config, given)
+    loaded = load_settings(args.config, given, args.assignments or ())
     loaded.warnings.extend(
         f"--{name}: has no effect, as training always uses PyTorch. Remove it."
         for name in _REMOVED
-        if getattr(args, name)
+        if getattr(args, name, None)
     )
     return loaded

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -11,6 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from simherd.settings.advice import advise
+from simherd.settings.assignments import assign
 from simherd.settings.findings import Findings, Place, shorten
 from simherd.settings.layers import combine
 from simherd.settings.reader import read_values
@@ -18,7 +20,7 @@ from simherd.settings.run import RunSettings
 from simherd.settings.section import Conflict
 from simherd.settings.start import settle_start
 from simherd.settings.text import read_text
-from simherd.settings.tree import parse
+from simherd.settings.tree import Block, Node, parse
 
 _REQUIREMENTS = {
     "greater_than_equal": "must be at least {ge:.10g}",
@@ -39,15 +41,20 @@ class LoadedSettings:
 
 
 def load_settings(
-    config: Path | None, overrides: Mapping[str, Any] = MappingProxyType({})
+    config: Path | Mapping[str, Any] | None,
+    overrides: Mapping[str, Any] = MappingProxyType({}),
+    assignments: Sequence[str] = (),
 ) -> LoadedSettings:
-    """Resolves `config`, with `overrides` such as {"env_settings.num_envs": 4} on top.
+    """Resolves `config`, with `--set`'s `assignments` on top, and flags on top of those.
 
-    Without a config, `default_settings` holds PPO's defaults. Raises `SettingsError`, with a
-    line for each problem.
+    `overrides` are the flags, such as {"env_settings.num_envs": 4}. Without a config,
+    `default_settings` holds PPO's defaults. Raises `SettingsError`, with a line for each problem.
     """
-    findings = Findings("" if config is None else str(config))
-    from_file = {"default_settings": {}} if config is None else _read(Path(config), findings)
+    findings = Findings("config" if isinstance(config, Mapping) else str(config or ""))
+    document = _document(config, findings)
+    if isinstance(document, Block):
+        document = assign(document, assignments, findings)
+    from_file = read_values(document, findings)
     values = combine(from_file, overrides, findings)
     settings = settle_start(_validate(values, findings), overrides, findings)
     for path, message in advise(settings, values):
@@ -55,14 +62,32 @@ def load_settings(
     return LoadedSettings(settings, findings.warnings)
 
 
-def _read(config: Path, findings: Findings) -> dict[str, Any]:
-    document = parse(read_text(config, findings), findings)
+def _document(config: Path | Mapping[str, Any] | None, findings: Findings) -> Node:
+    if config is None:
+        return Block(Place(""), {"default_settings": Block(Place(""))})
+    text = (
+        as_yaml(config, indent=1)
+        if isinstance(config, Mapping)
+        else read_text(Path(config), findings)
+    )
+    document = parse(text, findings)
     if document is None:
         findings.stop(
             Place(findings.source, 1),
             "is empty, or all comments. Add `behaviors:`, or name no file to use the defaults",
         )
-    return read_values(document, findings)
+    return document
+
+
+def as_yaml(value: Any, indent: int | None = None) -> str:
+    """Python's values, with paths and NumPy's numbers, so that they are checked like a file's."""
+    return json.dumps(value, indent=indent, ensure_ascii=False, default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _validate(values: dict[str, Any], findings: Findings) -> RunSettings:

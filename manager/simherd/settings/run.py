@@ -18,6 +18,7 @@ from simherd.settings.section import (
     Int32,
     NonNegative,
     Port,
+    Positive,
     PositiveCount,
     Section,
     Seed,
@@ -105,6 +106,9 @@ class SimherdSettings(Section):
     resume_step: Count | None = None
     lessons: dict[str, Count] = Field(default_factory=dict)
     checkpoint_minutes: NonNegative = 5.0
+    stop_at_reward: float | None = None
+    stop_on_plateau: PositiveCount | None = None
+    stop_after_minutes: Positive | None = None
     threads_per_worker: PositiveCount = 1
     envs_per_worker: PositiveCount = 1
     in_process: bool = False

@@ -19,26 +19,28 @@ from simherd.learning.algorithms import LEARNERS
 from simherd.learning.batch import Demonstrations
 from simherd.learning.policy import Policy
 from simherd.learning.rollout import Rollout
-from simherd.learning.sac import SAC
 from simherd.learning.stats import Stats
+from simherd.reporting.plugins import CallbackWriter, installed_writers
 from simherd.reporting.stats import ELO, StatsWriter
 from simherd.reporting.summary_line import SummaryLines
 from simherd.reporting.tensorboard import TensorBoardWriter
 from simherd.reporting.timers import Timers
-from simherd.settings import BehaviorSettings, RunSettings, SACHyperparameters
+from simherd.settings import BehaviorSettings, RunSettings
 from simherd.training import restore
 from simherd.training.checkpoint_format import Checkpoint, detached
-from simherd.training.checkpoints import CheckpointFolder, CheckpointWriter
+from simherd.training.checkpoints import CheckpointFolder
 from simherd.training.compute import Threads
 from simherd.training.curriculum import Curriculum
 from simherd.training.overlap import Overlap
-from simherd.training.replay_file import load_replay, save_replay
 from simherd.training.results import RunFolder
 from simherd.training.saved_run import Saved
+from simherd.training.saver import Saver
+from simherd.training.scores import Scores
 from simherd.training.self_play import League, SelfPlay
 from simherd.training.status import TrainingStatus
 from simherd.training.stop import StopRequest
 from simherd.training.summaries import Summaries
+from simherd.training.watchers import Watchers
 
 # ML-Agents updates the normalizer with every trajectory. Small rollouts at first, while it still
 # changes fast, come close to that; later ones are large enough to be cheap.
@@ -46,6 +48,10 @@ _SMALLEST_ROLLOUT, _LARGEST_ROLLOUT, _ROLLOUT_SHARE_OF_STEP = 32, 2048, 8
 _LARGEST_ROLLOUT_IN_A_LESSON = 256
 _GRADIENT_STEP_TO_APPRAISAL = 8
 """How much more a row costs in a gradient step than in working out its value."""
+_STOPS = {
+    "target_reward": "it has reached --stop-at-reward",
+    "plateau": "it has had no new best for the steps of --stop-on-plateau",
+}
 _log = logging.getLogger(__name__)
 
 
@@ -64,6 +70,7 @@ class RunContext:
     stop: StopRequest
     curriculum: Curriculum
     self_play: SelfPlay
+    watchers: Watchers
 
 
 class BehaviorTrainer:
@@ -91,9 +98,13 @@ class BehaviorTrainer:
         self._overlap = Overlap(lambda: run.stop.wake())
         self._weights_before_update: Mapping[str, torch.Tensor] = {}
         self._is_abandoned = False
-        self._files = CheckpointFolder(run.folder.path, name)
-        self._writer = run.status and CheckpointWriter(
-            self._files, name, run.status, settings.keep_checkpoints
+        self.files = CheckpointFolder(run.folder.path, name)
+        self.scores = Scores(run.settings.simherd, run.curriculum)
+        self.stopped_by: str | None = None
+        """What ended its training ahead of max_steps."""
+        run_id = run.settings.checkpoint_settings.run_id
+        self._saver = run.status and Saver(
+            self.files, run_id, run.status, settings, learner, self.scores
         )
         self._latest_rewards: list[float] = []
         self._saved_at: object = None
@@ -114,23 +125,28 @@ class BehaviorTrainer:
         self._last_sound = self._checkpoint()
 
         writers: list[StatsWriter] = [SummaryLines(), self._run.timers]
-        if self._writer:
-            self._export()  # Better to fail now than after hours.
-            if saved:
-                self._writer.continue_from(self._last_sound, saved[1], saved[0].is_imported)
+        if on_stats := self._run.watchers.on_stats:
+            writers.append(CallbackWriter(on_stats))
+        if self._saver:
+            self._saver.start(self._last_sound, saved)
+            writers += installed_writers(self.name, self._run.folder.path)
             text = json.dumps(self.settings.model_dump(mode="json"), indent=2)
-            writers.append(TensorBoardWriter(self._files.path, self.step, text))
+            writers.append(TensorBoardWriter(self.files.path, self.step, text))
         self.summaries = Summaries(
             self.name, self.settings, self.step, writers, self._run.timers, self._gauges
         )
 
     @property
     def is_training(self) -> bool:
-        return self._writer is not None and self.step <= self.settings.max_steps
+        return bool(self._saver and self.step <= self.settings.max_steps and not self.stopped_by)
 
     @property
     def progress(self) -> float:
         return self.step / max(self.settings.max_steps, 1)
+
+    @property
+    def rating(self) -> float | None:
+        return self.league.latest.rating if self.league else None
 
     @property
     def acting_weights(self) -> Mapping[str, torch.Tensor]:
@@ -181,6 +197,7 @@ class BehaviorTrainer:
 
     def _learn_from(self, rollout: Rollout) -> None:
         """Past max_steps, and in inference, a rollout is only reported."""
+        self.scores.note(rollout.episodes)
         if not self.is_training:
             self.summaries.add(rollout, None)
             return
@@ -192,7 +209,11 @@ class BehaviorTrainer:
         step_before, self.step = self.step, self.step + len(rollout)
         self._latest_rewards += rollout.episodes.reward.tolist()
         self.summaries.add(rollout, absorbed)
+        if reason := self.scores.reason_to_stop(self.step):
+            self.stopped_by = reason
+            _log.info("%s stops at step %d: %s.", self.name, self.step, _STOPS[reason])
         if self.is_training and self.learner.steps_until_update <= 0:
+            self.scores.judge(self._last_sound, self.rating)
             self._update()
         interval = self.settings.checkpoint_interval
         if not self.is_training:
@@ -206,29 +227,24 @@ class BehaviorTrainer:
     def save(self, final: bool) -> None:
         """A numbered checkpoint and its model. A `final` one is also `<Behavior>.onnx`."""
         self._finish_overlap()
-        if not self._writer or self._moment == self._finally_saved_at:
+        if not self._saver or self._moment == self._finally_saved_at:
             return
         self._require_sound()
         rewards, self._last_sound = self._latest_rewards, self._checkpoint()
+        if final and rewards:  # Else these weights have not played yet.
+            self.scores.judge(self._last_sound, self.rating, is_last=True)
         with self._run.timers.timing("saving"):
-            model = self._writer.write_numbered(
-                self._last_sound,
-                self._export,
-                float(np.mean(rewards)) if rewards else None,
-                final,
-            )
-            self._saved_at, self._finally_saved_at = self._moment, self._moment if final else None
-            _log.info("Exported %s", model)
-            if (sac := self._sac_with_saved_buffer()) and len(sac.replay):
-                save_replay(sac, self._files.path)
+            reward = float(np.mean(rewards)) if rewards else None
+            self._saver.write_numbered(self._last_sound, reward, final)
+        self._saved_at, self._finally_saved_at = self._moment, self._moment if final else None
 
     def save_by_the_clock(self) -> None:
         self._finish_overlap()
-        if self._writer and self.step and self._moment != self._saved_at:
+        if self._saver and self.step and self._moment != self._saved_at:
             self._require_sound()
             self._last_sound = self._checkpoint()
             with self._run.timers.timing("saving"):
-                self._writer.write_latest(self._last_sound)
+                self._saver.write_latest(self._last_sound)
             self._saved_at = self._moment
 
     def save_after_failure(self) -> None:
@@ -259,13 +275,6 @@ class BehaviorTrainer:
         if self.league:
             self.league.load_state(checkpoint.self_play)
         self._saved_at = self._moment
-        if sac := self._sac_with_saved_buffer():
-            load_replay(sac, self._files.path)
-
-    def _sac_with_saved_buffer(self) -> SAC | None:
-        hyper = self.settings.hyperparameters
-        is_saved = isinstance(hyper, SACHyperparameters) and hyper.save_replay_buffer
-        return self.learner if is_saved and isinstance(self.learner, SAC) else None
 
     def _update(self) -> None:
         if self.settings.threaded:
@@ -330,14 +339,3 @@ class BehaviorTrainer:
             self_play={"learning_team": team} | (self.league.state() if self.league else {}),
             saved_at=time.time(),
         )
-
-    def _export(self) -> bytes:
-        try:
-            from simherd.learning.export import export_onnx  # So that a broken onnx is named.
-
-            return export_onnx(self.learner.actor)
-        except Exception as error:
-            raise Finding(
-                "onnx-export",
-                f"Behavior {self.name} cannot be exported: {type(error).__name__}: {error}",
-            ) from error

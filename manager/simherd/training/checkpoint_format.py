@@ -45,6 +45,8 @@ class Checkpoint:
     lessons: dict[str, int] = field(default_factory=dict)
     self_play: dict[str, Any] = field(default_factory=dict)
     saved_at: float = 0.0
+    score: float | None = None
+    """Only in the best one: its mean reward, or in self-play its rating."""
 
     @property
     def is_imported(self) -> bool:

@@ -28,6 +28,8 @@ class CheckpointFolder:
         self.name = file_name(behavior)
         self.path = run / self.name
         self.model_path = run / f"{self.name}.onnx"
+        self.best = self.path / "best.pt"
+        self.best_model = run / f"{self.name}-best.onnx"
 
     def numbered(self, step: int, suffix: str) -> Path:
         return self.path / f"{self.name}-{step}{suffix}"
@@ -36,7 +38,9 @@ class CheckpointFolder:
         match = re.fullmatch(re.escape(self.name) + r"-(\d+)\.(pt|onnx)", path.name)
         return int(match[1]) if match else None
 
-    def load(self, at_or_before: int | None = None) -> tuple[Checkpoint, Path] | None:
+    def load(
+        self, at_or_before: int | None = None, flag: str = "--resume-step"
+    ) -> tuple[Checkpoint, Path] | None:
         """The newest that is whole. None if there are no checkpoints at all."""
         steps = sorted({self.step_of(path) or 0 for path in self.path.glob("*.pt")}, reverse=True)
         numbered = [self.numbered(step, ".pt") for step in steps]
@@ -60,7 +64,7 @@ class CheckpointFolder:
                 break
         if not found and too_late:
             raise SettingsError(
-                f"--resume-step {at_or_before}: {self.path} has no checkpoint that early. It has "
+                f"{flag} {at_or_before}: {self.path} has no checkpoint that early. It has "
                 f"steps {', '.join(map(str, sorted(too_late)))}."
             )
         if not found and damaged:
@@ -75,11 +79,8 @@ class CheckpointFolder:
 
 
 class CheckpointWriter:
-    def __init__(
-        self, folder: CheckpointFolder, behavior: str, status: TrainingStatus, keep: int
-    ) -> None:
+    def __init__(self, folder: CheckpointFolder, status: TrainingStatus, keep: int) -> None:
         self._folder = folder
-        self._behavior = behavior
         self._status = status
         self._keep = keep
         self._latest_is_whole = False
@@ -90,11 +91,12 @@ class CheckpointWriter:
         self._latest_is_whole = True
         remove_partial_files(folder.path)
         if is_imported:  # What is not on record is never pruned.
-            self._status.section(self._behavior).pop("checkpoints", None)
+            self._status.section(checkpoint.behavior).pop("checkpoints", None)
         if path.name == LATEST:
             return
         later = [p for p in folder.path.iterdir() if (folder.step_of(p) or 0) > checkpoint.step]
         later += [p for p in (folder.path / _PREVIOUS, folder.path / LATEST) if p != path]
+        later += [folder.best] if _is_later(folder.best, checkpoint.step) else []
         names = (folder.path / f"abandoned-{number}" for number in itertools.count(1))
         aside = next(name for name in names if not name.exists())
         if later := [file for file in later if file.exists()]:
@@ -115,9 +117,9 @@ class CheckpointWriter:
         write_atomically(latest, data)
         self._latest_is_whole = True
         record = {"steps": checkpoint.step, "file_path": str(latest)}
-        self._status.section(self._behavior)["latest_checkpoint"] = record
+        self._status.section(checkpoint.behavior)["latest_checkpoint"] = record
         if "elo" in checkpoint.self_play:
-            self._status.section(self._behavior)["elo"] = checkpoint.self_play["elo"]
+            self._status.section(checkpoint.behavior)["elo"] = checkpoint.self_play["elo"]
         for parameter, number in checkpoint.lessons.items():
             self._status.section(parameter)["lesson_num"] = number
         self._status.write()
@@ -139,7 +141,7 @@ class CheckpointWriter:
             "creation_time": time.time(),
             "auxillary_file_paths": [str(weights)],
         }
-        section = self._status.section(self._behavior)
+        section = self._status.section(checkpoint.behavior)
         earlier = self._records_before(section.get("checkpoints"), checkpoint.step)
         section["checkpoints"] = self._prune([*earlier, record])
         if final:
@@ -168,3 +170,10 @@ class CheckpointWriter:
             with contextlib.suppress(OSError):  # Gone already, or open in Unity.
                 self._folder.numbered(record["steps"], suffix).unlink()
         return records[surplus:]
+
+
+def _is_later(path: Path, step: int) -> bool:
+    try:
+        return read_checkpoint(path).step > step
+    except (OSError, DamagedCheckpoint):
+        return False

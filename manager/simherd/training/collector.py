@@ -12,6 +12,7 @@ from torch import Tensor
 from simherd.herd.events import Event
 from simherd.learning.policy import Policy
 from simherd.learning.rollout import Rollout
+from simherd.reporting.progress import WorkerProgress
 from simherd.reporting.stats import Aggregation
 from simherd.settings.parameters import Sampler
 from simherd.specs import Array
@@ -70,6 +71,8 @@ class Collector(Protocol):
 
     def restart_episodes(self) -> dict[Seat, Rollout]:
         """Resets every simulator. Returns all that was collected, cut off as by a time limit."""
+
+    def workers(self) -> list[WorkerProgress]: ...
 
     def wake(self) -> None:
         """Safe in a signal handler."""

@@ -41,6 +41,18 @@ class Curriculum:
     def has_lessons(self) -> bool:
         return any(len(lessons) > 1 for lessons in self._lessons.values())
 
+    @property
+    def is_complete(self) -> bool:
+        return not self._open_criteria()
+
+    @property
+    def lesson_names(self) -> dict[str, str]:
+        return {
+            name: f"{lesson.name} ({self.numbers[name] + 1} of {len(self._lessons[name])})"
+            for name, lesson in self._current().items()
+            if len(self._lessons[name]) > 1
+        }
+
     def waits_for(self, behavior: str) -> bool:
         return any(
             criteria.behavior_name == behavior for criteria in self._open_criteria().values()

@@ -17,9 +17,9 @@ from simherd.diagnosis.diagnose import cause_of, diagnose
 from simherd.diagnosis.evidence import Evidence, Finding
 from simherd.diagnosis.logs import read_log
 from simherd.errors import EnvExitedError
-from simherd.files import EVENTS_FILE, append_event
+from simherd.files import CONFIGURATION_FILE, EVENTS_FILE, LOG_FOLDER, append_event
 from simherd.herd.system.limits import describe_bytes, memory_limit
-from simherd.training.results import CONFIGURATION_FILE, LOG_FOLDER, behaviors_with_checkpoints
+from simherd.training.results import behaviors_with_checkpoints
 from simherd.training.status import TrainingStatus
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)

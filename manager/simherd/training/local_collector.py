@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from simherd.herd.manager import EnvManager
 from simherd.learning.policy import Choices, Policy
 from simherd.learning.rollout import Rollout
 from simherd.learning.trajectories import Arrivals, TrajectoryAssembler, agent_keys
+from simherd.reporting.progress import WorkerProgress
 from simherd.reporting.stats import Aggregation
 from simherd.settings.parameters import Sampler
 from simherd.side_channels import StatsAggregationMethod, StatsSideChannel
@@ -25,6 +26,14 @@ from simherd.training.collector import Harvest, Newcomer, Seat
 from simherd.training.parameters import Parameters
 
 _LONGEST_COLLECT_S = 1.0
+_STATES = {
+    None: "waiting to start",
+    "launch": "not connected yet",
+    "handshake": "connecting",
+    "reset": "resetting",
+    "step": "stepping",
+    "close": "closing",
+}
 _AGGREGATIONS: dict[StatsAggregationMethod, Aggregation] = {
     StatsAggregationMethod.AVERAGE: "mean",
     StatsAggregationMethod.MOST_RECENT: "latest",
@@ -55,6 +64,7 @@ class LocalCollector:
         self._specs: dict[str, BehaviorSpec] = {}
         self._behavior_and_team: dict[str, tuple[str, int]] = {}
         self._held: list[Event] = []
+        self._agent_steps: Counter[int] = Counter()
         self._woken = False
 
     def hold(self, events: list[Event]) -> None:
@@ -76,6 +86,17 @@ class LocalCollector:
         for worker in self._herd.workers:
             self._cut_off(worker.worker_id)
         return {seat: each.take() for seat, each in self._assemblers.items() if each.ready_steps}
+
+    def workers(self) -> list[WorkerProgress]:
+        return [
+            WorkerProgress(
+                info.worker_id,
+                "retired" if info.retired else _STATES[info.phase],
+                self._agent_steps[info.worker_id],
+                info.restarts,
+            )
+            for info in self._herd.workers
+        ]
 
     def wake(self) -> None:
         self._woken = True
@@ -134,6 +155,7 @@ class LocalCollector:
             for key, (decisions, terminals) in event.steps.items():
                 name, team = self._behavior_and_team[key]
                 harvest.decisions += len(decisions)
+                self._agent_steps[event.worker_id] += len(decisions)
                 seat = Seat(name) if (name, None) in self._policies else Seat(name, team)
                 parts[seat].append(_Part(event, key, team, decisions, terminals))
 

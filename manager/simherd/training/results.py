@@ -17,14 +17,12 @@ import filelock
 
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import SettingsError
-from simherd.files import set_aside, write_atomically
+from simherd.files import CONFIGURATION_FILE, LOG_FOLDER, set_aside, write_atomically
 from simherd.training.mlagents_folder import keep_originals
 
 if TYPE_CHECKING:
     from simherd.settings import RunSettings
 
-CONFIGURATION_FILE = "configuration.yaml"
-LOG_FOLDER = "run_logs"
 _LOCK_FILE = ".lock"
 _UNSAFE_IN_NAMES = re.compile(
     r'[\x00-\x1f/\\:*?"<>|]|[. ]$' if sys.platform == "win32" else r"[\x00-\x1f/]|^\.(?=\.?$)"

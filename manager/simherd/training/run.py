@@ -6,12 +6,14 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from simherd.errors import SettingsError
 from simherd.files import write_atomically
+from simherd.herd.events import Event
 from simherd.learning.rollout import Rollout
 from simherd.reporting.failures import FailureReports
+from simherd.reporting.progress import BehaviorProgress, Progress
 from simherd.training import behavior_settings, restore, saved_run
 from simherd.training.behavior import BehaviorTrainer, RunContext
 from simherd.training.checkpoint_format import Checkpoint
@@ -30,15 +32,13 @@ _log = logging.getLogger(__name__)
 
 
 class Run:
-    def __init__(
-        self, context: RunContext, collector: Collector, on_first_step: Callable[[], None]
-    ) -> None:
+    def __init__(self, context: RunContext, collector: Collector) -> None:
         self.trainers: dict[str, BehaviorTrainer] = {}
         self.has_collected = False
         self._context = context
         self._settings = context.settings
         self._collector = collector
-        self._on_first_step = on_first_step
+        self._latest_failure: str | None = None
         self._failures = FailureReports()
         self._seats: list[Seat] = []
         self._versions_sent: dict[str, int] = {}
@@ -64,6 +64,8 @@ class Run:
                 while not stop.is_requested() and not self._is_finished():
                     wanted = {seat: self._steps_wanted(seat) for seat in self._seats}
                     self._process(self._collector.collect(wanted))
+                    if view := self._context.watchers.view:
+                        view.offer(self._progress)
             if stop.error:
                 raise stop.error
             for trainer in self.trainers.values():
@@ -101,8 +103,38 @@ class Run:
         if not self._context.stop.is_requested():  # Else the same signal ended the simulators.
             is_alone = self._settings.env_settings.num_envs == 1
             for event in harvest.exits:
+                self._note_exit(event)
                 handle_exit(event, is_alone, self._failures, self.trainers.values())
         self._failures.flush()
+        self._watch_the_clock()
+
+    def _note_exit(self, event: Event) -> None:
+        assert event.cause
+        when = time.strftime("%H:%M:%S")
+        self._latest_failure = f"{when}, worker {event.worker_id}: {event.cause.summary}"
+        if on_event := self._context.watchers.on_event:
+            on_event(event)
+
+    def _progress(self) -> Progress:
+        behaviors = [
+            BehaviorProgress(
+                name,
+                each.step,
+                each.settings.max_steps,
+                each.scores.reward,
+                each.rating,
+                each.is_training,
+            )
+            for name, each in self.trainers.items()
+        ]
+        lessons = self._context.curriculum.lesson_names
+        return Progress(behaviors, self._collector.workers(), lessons, self._latest_failure)
+
+    def _watch_the_clock(self) -> None:
+        limit, stop = self._settings.simherd.stop_after_minutes, self._context.stop
+        if limit and self._context.timers.elapsed_s >= limit * 60 and not stop.is_requested():
+            _log.info("The run has lasted its %g minutes (--stop-after-minutes).", limit)
+            stop.request("time_limit")
         period = self._settings.simherd.checkpoint_minutes * 60
         if period and time.monotonic() - self._clock_save >= period:
             for trainer in self.trainers.values():
@@ -181,7 +213,8 @@ class Run:
             self.trainers[name] = self._new_trainer(newcomer)
             if is_first:
                 self._first_contact = time.monotonic()
-                self._on_first_step()
+                if on_first_step := self._context.watchers.on_first_step:
+                    on_first_step()
         trainer = self.trainers[name]
         seat = Seat(name, newcomer.team if trainer.league else None)
         if seat in self._seats:

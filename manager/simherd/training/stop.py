@@ -13,7 +13,7 @@ class StopRequest:
         self.error: BaseException | None = None
         self.wake: Callable[[], None] = lambda: None
 
-    def request(self, reason: str, error: BaseException | None = None) -> None:
+    def request(self, reason: str = "requested", error: BaseException | None = None) -> None:
         """The first request stands. With an `error`, the run ends by raising it."""
         if self.reason is None:
             self.reason, self.error = reason, error

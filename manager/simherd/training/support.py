@@ -58,5 +58,7 @@ def _without_effect(settings: RunSettings) -> Iterator[str]:
         yield "--listen has no effect with --env: players that simherd launches use loopback."
     if run.inference and run.force:
         yield "--force has no effect with --inference, which writes nothing."
+    if run.inference and (own.stop_at_reward is not None or own.stop_on_plateau):
+        yield "--stop-at-reward and --stop-on-plateau have no effect, as nothing is trained."
     if own.resume_step is not None and run.force:
         yield "--force has no effect with --resume-step."

@@ -1,0 +1,87 @@
+"""Play episodes with a run's model or any .onnx, and print the reward with its uncertainty."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from simherd.cli import exit_codes
+from simherd.cli.stored import add_checkpoint_choice
+from simherd.errors import SettingsError
+from simherd.files import CONFIGURATION_FILE
+from simherd.settings.flags import add_playing_flags, settings_from_flags
+
+if TYPE_CHECKING:
+    from simherd.settings import RunSettings
+
+_log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("played", metavar="RUN_OR_ONNX", help="a run's folder or id, or an .onnx")
+    parser.add_argument(
+        "--episodes", type=int, default=100, metavar="N", help="for each team (default: 100)"
+    )
+    add_checkpoint_choice(parser)
+    parser.add_argument(
+        "--config", type=Path, help="for the simulators and parameters (default: the run's own)"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_playing_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from simherd.evaluation.evaluate import evaluate, model_file, models_of_run
+    from simherd.training.stored_runs import find_run
+
+    if args.episodes < 1:
+        raise SettingsError(f"--episodes must be 1 or more, not {args.episodes}.")
+    if args.json:
+        logging.getLogger("simherd").setLevel(logging.WARNING)  # The rest goes to stdout.
+    if args.played.lower().endswith(".onnx"):
+        if args.best or args.step is not None:
+            raise SettingsError("--best and --step choose from a run, but this is one model.")
+        settings = _settings(args, None)
+        contenders = model_file(Path(args.played).expanduser(), args.behavior)
+    else:
+        folder = find_run(args.played, args.runs_folder)
+        settings = _settings(args, folder)
+        contenders = models_of_run(folder, args.step, args.best, args.behavior)
+    figures = evaluate(contenders, settings, args.episodes, bool(args.deterministic))
+    if args.json:
+        print(json.dumps(figures, indent=2))
+    for key, own in {} if args.json else figures["behaviors"].items():
+        _log.info("%s", _described(key, own))
+    return exit_codes.DONE
+
+
+def _settings(args: argparse.Namespace, folder: Path | None) -> RunSettings:
+    from simherd.training.support import check_supported
+
+    if folder and not args.config and (folder / CONFIGURATION_FILE).is_file():
+        args.config = folder / CONFIGURATION_FILE
+        # The run's seed would replay the very episodes that it was trained on.
+        args.seed = -1 if args.seed is None else args.seed
+        if args.env_path and args.env_args is None:  # They were meant for the run's own build.
+            args.env_args = []
+    args.inference = True
+    settings = settings_from_flags(args).settings
+    check_supported(settings)
+    return settings
+
+
+def _described(key: str, figures: dict[str, Any]) -> str:
+    lost = f", and {figures['lost_episodes']} lost to failures" if figures["lost_episodes"] else ""
+    lines = [f"{key}: {figures['episodes']} episodes{lost}"]
+    for name in ("reward", "group_reward", "length"):
+        own = figures[name]
+        if name != "group_reward" or own["min"] or own["max"]:
+            line = f"  {name.replace('_', ' '):<13}mean {own['mean']:.3f}"
+            if own["ci95"]:
+                line += " (95% CI {:.3f} to {:.3f})".format(*own["ci95"])
+                line += f", std {own['std']:.3f}, from {own['min']:.3f} to {own['max']:.3f}"
+            lines.append(line)
+    return "\n".join(lines)

@@ -1,0 +1,41 @@
+"""Write one HTML page about runs: failures on their curves, time, and differing settings."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import logging
+from pathlib import Path
+
+from simherd.cli import exit_codes
+from simherd.cli.stored import add_results_dir, write_output
+from simherd.errors import SettingsError
+
+_log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or its id")
+    add_results_dir(parser)
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE", help="default: report.html, in the run if it is one"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from simherd.training.stored_runs import find_run
+
+    folders = list(dict.fromkeys(find_run(name, args.runs_folder) for name in args.runs))
+    if not importlib.util.find_spec("matplotlib"):
+        raise SettingsError("A report needs simherd's extra `report`: pip install matplotlib")
+    from simherd.reporting.history import read_history
+    from simherd.reporting.page import render_page
+
+    names = [folder.absolute().name for folder in folders]
+    if len(set(names)) < len(names):
+        names = list(map(str, folders))
+    page = render_page([read_history(*pair) for pair in zip(folders, names, strict=True)])
+    path = args.out or (folders[0] if len(folders) == 1 else Path()) / "report.html"
+    write_output(path, page.encode(errors="replace"), ".html")
+    _log.info("Wrote %s", path)
+    return exit_codes.DONE

@@ -1,0 +1,1 @@
+"""Plays exported models on a herd, and measures how well they do."""

@@ -1,0 +1,141 @@
+"""Plays until every behavior that has a model has finished its episodes."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Mapping
+
+import numpy as np
+from mlagents_envs.base_env import ActionTuple, BehaviorSpec, DecisionSteps, TerminalSteps
+
+from simherd.errors import EnvExitedError, SettingsError
+from simherd.evaluation.model import Model
+from simherd.evaluation.tally import Agent, Tally
+from simherd.herd.events import Event, Outcome
+from simherd.herd.manager import EnvManager
+from simherd.reporting.failures import FailureReports
+from simherd.specs import Array, split_behavior_key
+
+_NEWS_EVERY_S = 10.0
+_log = logging.getLogger(__name__)
+
+
+class _Team:
+    def __init__(self, model: Model, episodes: int) -> None:
+        self.tally = Tally(episodes)
+        self._model = model
+        self._memory: dict[Agent, Array] = {}
+
+    def step(self, event: Event, key: str) -> ActionTuple | None:
+        decisions, terminals = event.steps[key]
+        agents, rewards = _entries(event.worker_id, decisions)
+        superseded = event.superseded.get(key, [])
+        for row in superseded:
+            self.tally.earn(agents[row], rewards[row], steps=0)
+        for agent, reward in zip(*_entries(event.worker_id, terminals), strict=True):
+            self.tally.end(agent, reward)
+            self._memory.pop(agent, None)
+        if not agents:
+            return None
+        live = [row for row in range(len(agents)) if row not in superseded]
+        self.tally.decide([agents[row] for row in live], [rewards[row] for row in live])
+        blank = np.zeros(self._model.memory_size, np.float32)
+        before = np.stack([self._memory.get(agent, blank) for agent in agents])
+        actions, after = self._model.act(decisions, before)
+        self._memory.update({agents[row]: after[row] for row in live})
+        return actions
+
+    def cut_off(self, worker_id: int, agent_id: int | None = None) -> None:
+        agents = [a for a in self.tally.agents_of(worker_id) if agent_id in (None, a[1])]
+        self.tally.lose(agents)
+        for agent in agents:
+            self._memory.pop(agent, None)
+
+
+class Play:
+    def __init__(self, models: Mapping[str, Model], episodes: int, any_name: bool) -> None:
+        """`models` are by behavior. With `any_name`, the one model plays whatever it fits."""
+        self._models = models
+        self._episodes = episodes
+        self._any_name = any_name
+        self._teams: dict[str, _Team] = {}
+        self._passed_over: dict[str, str] = {}
+        self._failures = FailureReports()
+
+    def run(self, herd: EnvManager, patience_s: float) -> dict[str, Tally]:
+        """By behavior and team. One that has not appeared after `patience_s` is not waited for."""
+        first_step, news = None, time.monotonic() + _NEWS_EVERY_S
+        while True:
+            for event in herd.poll(1.0):
+                if event.cause:
+                    self._on_exit(event)
+                else:
+                    first_step = first_step or time.monotonic()
+                    herd.act(event, self._answer(event))
+            self._failures.flush()
+            now = time.monotonic()
+            if first_step and self._is_over(has_waited=now - first_step > patience_s):
+                self._failures.flush(everything=True)
+                return {key: team.tally for key, team in sorted(self._teams.items())}
+            if self._teams and now > news:
+                news, fewest = (
+                    now + _NEWS_EVERY_S,
+                    min(len(t.tally.finished) for t in self._teams.values()),
+                )
+                _log.info("%d of %d episodes are finished.", fewest, self._episodes)
+
+    def _is_over(self, has_waited: bool) -> bool:
+        if not self._teams and has_waited:
+            reasons = "; ".join(f"{key}: {why}" for key, why in self._passed_over.items())
+            raise SettingsError(f"No behavior could be played ({reasons}). Check --env.")
+        if not self._teams or not all(team.tally.is_complete for team in self._teams.values()):
+            return False
+        absent = self._models.keys() - {split_behavior_key(key)[0] for key in self._teams}
+        if absent and has_waited and not self._any_name:
+            _log.warning("%s never appeared.", ", ".join(sorted(absent)))
+        return self._any_name or has_waited or not absent
+
+    def _answer(self, event: Event) -> dict[str, ActionTuple]:
+        if event.first:
+            for team in self._teams.values():
+                team.cut_off(event.worker_id)
+        for key in sorted(event.steps.keys() - self._teams.keys() - self._passed_over.keys()):
+            self._cast(key, event.specs[key])
+        chosen = {
+            key: self._teams[key].step(event, key) for key in event.steps if key in self._teams
+        }
+        return {key: actions for key, actions in chosen.items() if actions}
+
+    def _cast(self, key: str, spec: BehaviorSpec) -> None:
+        model = self._models.get(split_behavior_key(key)[0])
+        if model and (difference := model.difference_from(spec)):
+            raise SettingsError(
+                f"{model.label} does not fit behavior {key}: {difference}. Use the build that it "
+                "was trained on."
+            )
+        reason = f"there are models only for {', '.join(self._models)}"
+        if not model and self._any_name:
+            (only,) = self._models.values()
+            difference = only.difference_from(spec)
+            model, reason = None if difference else only, f"{only.label} does not fit: {difference}"
+        if model:
+            self._teams[key] = _Team(model, self._episodes)
+        else:
+            self._passed_over[key] = reason
+            _log.warning("Behavior %s acts with zeros, as %s.", key, reason)
+
+    def _on_exit(self, event: Event) -> None:
+        assert event.cause
+        if event.outcome is Outcome.FATAL:
+            raise EnvExitedError(event.cause)
+        self._failures.report(event.worker_id, event.cause, "Its open episodes are not counted.")
+        for team in self._teams.values():
+            team.cut_off(event.worker_id, event.env_index)
+
+
+def _entries(
+    worker_id: int, steps: DecisionSteps | TerminalSteps
+) -> tuple[list[Agent], list[tuple[float, float]]]:
+    rewards = zip(steps.reward.tolist(), steps.group_reward.tolist(), strict=True)
+    return [(worker_id, agent_id) for agent_id in steps.agent_id.tolist()], list(rewards)

@@ -1,0 +1,101 @@
+"""The report: one HTML page that needs nothing else, and runs no script."""
+
+from __future__ import annotations
+
+import html
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from simherd.diagnosis.logs import printable
+from simherd.reporting.charts import behavior_chart, time_chart
+from simherd.reporting.history import Failure, History
+from simherd.reporting.stats import REWARD
+
+_MOST_FAILURES_LISTED = 20
+_HEAD = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem;
+  color: #222; background: #fff; overflow-wrap: anywhere }
+h2 { margin-top: 2.2rem; border-bottom: 1px solid #ddd }
+svg { width: 100%; height: auto }
+table { border-collapse: collapse }
+th, td { text-align: left; vertical-align: top; padding: .25rem 1.2rem .25rem 0;
+  border-bottom: 1px solid #eee }
+details { margin: .5rem 0 }
+summary { cursor: pointer }
+pre { background: #f6f6f6; padding: .8rem; white-space: pre-wrap }
+</style>
+"""
+
+
+def render_page(runs: Sequence[History]) -> str:
+    title = _text(f"simherd: {', '.join(run.name for run in runs)}")
+    parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>", _overview(runs)]
+    for behavior in dict.fromkeys(name for run in runs for name in run.curves):
+        parts += [f"<h2>{_text(behavior)}</h2>", behavior_chart(behavior, runs)]
+    parts += ["<h2>Failures</h2>", *([*_failures(runs)] or ["<p>None is on record.</p>"])]
+    if timed := [run for run in runs if run.seconds]:
+        note = "<p>Since each run's latest start or resume.</p>"
+        parts += ["<h2>Where the time went</h2>", note, time_chart(timed)]
+    if len(runs) > 1:
+        parts += ["<h2>Settings that differ</h2>", _differences(runs)]
+    return "\n".join(parts)
+
+
+def _overview(runs: Sequence[History]) -> str:
+    rows: list[Sequence[object]] = []
+    for run in runs:
+        outcome = len(run.failures), run.ended or "not on record"
+        for behavior, points in run.curves.items():
+            rewards = [point.values[REWARD] for point in points if REWARD in point.values]
+            figures = (f"{rewards[-1]:.3f}", f"{max(rewards):.3f}") if rewards else ("", "")
+            rows.append((run.name, behavior, f"{points[-1].step:,}", *figures, *outcome))
+        if not run.curves:
+            rows.append((run.name, "no summary yet", "", "", "", *outcome))
+    header = ("Run", "Behavior", "Steps", "Last reward", "Highest", "Failures", "Ended by")
+    return _table(header, rows)
+
+
+def _failures(runs: Sequence[History]) -> Iterator[str]:
+    for run in runs:
+        by_code: defaultdict[str, list[Failure]] = defaultdict(list)
+        for failure in run.failures:
+            by_code[failure.cause.code].append(failure)
+        for code, failures in by_code.items():
+            latest = failures[-1].cause
+            rows = [
+                (
+                    time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(each.time)),
+                    "trainer" if each.worker_id is None else f"worker {each.worker_id}",
+                    each.outcome,
+                    each.cause.summary,
+                )
+                for each in failures[-_MOST_FAILURES_LISTED:]
+            ]
+            yield (
+                f"<details open><summary><b>{_text(run.name)}: {_text(code)}</b>, "
+                f"{'once' if len(failures) == 1 else f'{len(failures)} times'}</summary>"
+                f"<pre>{_text(latest.report())}</pre>"
+                f"{_table(('When', 'Where', 'Then', 'What'), rows)}</details>"
+            )
+
+
+def _differences(runs: Sequence[History]) -> str:
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    keys.pop("checkpoint_settings.run_id", None)
+    rows = [(key, *(run.settings.get(key, "") for run in runs)) for key in keys]
+    rows = [row for row in rows if len(set(row[1:])) > 1]
+    return _table(("Key", *(run.name for run in runs)), rows) if rows else "<p>None.</p>"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = ["".join(f"<th>{_text(cell)}</th>" for cell in header)]
+    lines += ["".join(f"<td>{_text(cell)}</td>" for cell in row) for row in rows]
+    return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
+
+
+def _text(value: object) -> str:
+    return html.escape(printable(str(value)))

@@ -1,0 +1,62 @@
+"""Stats writers that other packages provide, or that a caller passes in."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from simherd.reporting.stats import StatsWriter, Summary
+
+ENTRY_POINTS = "simherd.stats_writers"
+_log = logging.getLogger(__name__)
+
+
+class CallbackWriter:
+    def __init__(self, callback: Callable[[Summary], object]) -> None:
+        self._callback = callback
+
+    def write(self, summary: Summary) -> None:
+        self._callback(summary)
+
+    def close(self) -> None:
+        """Nothing is held open."""
+
+
+class _Plugin:
+    """One that fails is named and dropped: a dashboard that is down must not end a run."""
+
+    def __init__(self, entry: importlib.metadata.EntryPoint, behavior: str, run: Path) -> None:
+        self._name = f"{entry.name} ({entry.value})"
+        self._writer: StatsWriter | None = None
+        try:
+            self._writer = entry.load()(behavior, run)
+        except Exception as error:
+            self._drop(error)
+
+    def write(self, summary: Summary) -> None:
+        try:
+            if self._writer:
+                self._writer.write(summary)
+        except Exception as error:
+            self._drop(error)
+
+    def close(self) -> None:
+        try:
+            if self._writer:
+                self._writer.close()
+        except Exception as error:
+            self._drop(error)
+
+    def _drop(self, error: Exception) -> None:
+        self._writer = None
+        _log.warning(
+            "The stats writer %s is switched off, as it raised %s: %s",
+            *(self._name, type(error).__name__, error),
+        )
+
+
+def installed_writers(behavior: str, run: Path) -> list[StatsWriter]:
+    entries = importlib.metadata.entry_points(group=ENTRY_POINTS)
+    return [_Plugin(entry, behavior, run) for entry in entries]

@@ -1,0 +1,62 @@
+"""How well a behavior is doing: its best checkpoint, and the reasons to stop early."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import deque
+from statistics import fmean
+
+from simherd.learning.rollout import Episodes
+from simherd.settings.run import SimherdSettings
+from simherd.training.checkpoint_format import Checkpoint
+from simherd.training.curriculum import Curriculum
+
+WINDOW = 100
+"""Episodes, all of one lesson."""
+
+
+class Scores:
+    def __init__(self, settings: SimherdSettings, curriculum: Curriculum) -> None:
+        self.best: Checkpoint | None = None
+        self._settings = settings
+        self._curriculum = curriculum
+        self._rewards: deque[float] = deque(maxlen=WINDOW)
+        self._lessons = dict(curriculum.numbers)
+
+    @property
+    def reward(self) -> float | None:
+        """The mean of the latest episodes, own and group reward together."""
+        return fmean(self._rewards) if self._rewards else None
+
+    def note(self, episodes: Episodes) -> None:
+        if self._lessons != self._curriculum.numbers:
+            self._lessons = dict(self._curriculum.numbers)
+            self._rewards.clear()
+        self._rewards.extend((episodes.reward + episodes.group_reward)[-WINDOW:].tolist())
+
+    def judge(self, acting: Checkpoint, rating: float | None, is_last: bool = False) -> None:
+        """Credits the latest episodes to the weights that are `acting`.
+
+        A later lesson beats any earlier one. In self-play the rating counts, not the reward.
+        """
+        if len(self._rewards) < (1 if is_last and not self.best else WINDOW):
+            return
+        score = self.reward if rating is None else rating
+        candidate = dataclasses.replace(acting, score=score, lessons=self._lessons)
+        if not self.best or _rank(candidate) > _rank(self.best):
+            self.best = candidate
+
+    def reason_to_stop(self, step: int) -> str | None:
+        target, plateau = self._settings.stop_at_reward, self._settings.stop_on_plateau
+        if len(self._rewards) < WINDOW:
+            return None
+        is_last_lesson = self._curriculum.is_complete and self._lessons == self._curriculum.numbers
+        if target is not None and is_last_lesson and fmean(self._rewards) >= target:
+            return "target_reward"
+        if plateau is not None and self.best and step - self.best.step >= plateau:
+            return "plateau"
+        return None
+
+
+def _rank(checkpoint: Checkpoint) -> tuple[int, float]:
+    return sum(checkpoint.lessons.values()), checkpoint.score or 0.0

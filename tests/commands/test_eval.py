@@ -1,0 +1,89 @@
+import json
+import random
+
+import pytest
+
+from simherd.evaluation.tally import Tally, estimate
+from tests.support import free_ports
+from tests.training.runs import Project, snapshot
+
+
+def figures_of(simherd, *words):
+    code, output, errors = simherd("eval", "--json", "--base-port", free_ports(2), *words)
+    assert code == 0, errors
+    return json.loads(output)
+
+
+def play(tally, agents, length_of):
+    """Each step pays 1."""
+    left = {}
+    while not tally.is_complete:
+        for agent in [agent for agent, steps in left.items() if not steps]:
+            tally.end(agent, (1, 0))
+            del left[agent]
+        left |= {agent: length_of(agent) for agent in agents if agent not in left}
+        tally.decide(agents, [(1, 0)] * len(agents))
+        left = {agent: steps - 1 for agent, steps in left.items()}
+    return [episode.reward for episode in tally.finished]
+
+
+def test_short_episodes_are_not_favoured():
+    coin, agents = random.Random(0), [(0, number) for number in range(200)]
+    assert 45 < estimate(play(Tally(400), agents, lambda _: coin.choice([1, 99]))).mean < 55
+    always_short_or_long = play(Tally(10), agents[:2], lambda agent: 1 + 98 * agent[1])
+    assert sorted(always_short_or_long) == [1] * 5 + [99] * 5
+
+
+def test_the_interval_is_students():
+    assert estimate([1, 2, 3, 4, 5]).ci95 == pytest.approx((3 - 1.963, 3 + 1.963), abs=0.01)
+    assert estimate([0, 2]).ci95 == pytest.approx((1 - 12.706, 1 + 12.706))
+    assert estimate([7]) == (7, None, None, 7, 7)
+
+
+def test_a_run_and_its_file_play_alike_and_nothing_is_written(simherd, troubled):
+    before, flags = snapshot(troubled.results), ["--seed", 5, "--episodes", 30, "--deterministic"]
+    of_run = figures_of(simherd, troubled.run, *flags, "--env-args")["behaviors"]
+    of_file = figures_of(simherd, troubled.run / "3DBall.onnx", *flags, "--env", "stub:balance")
+    assert of_run == of_file["behaviors"]
+    reward = of_run["3DBall?team=0"]["reward"]
+    assert reward["min"] < reward["ci95"][0] < reward["mean"] < reward["ci95"][1] < reward["max"]
+    assert snapshot(troubled.results) == before
+
+
+def test_episodes_lost_to_a_crash_are_played_again(simherd, troubled, tmp_path):
+    fault = ["--fault", "signal:SIGSEGV@3", "--fault-once", tmp_path / "once"]
+    code, output, errors = simherd(
+        *("eval", troubled.run, "--best", "--episodes", 20, "--env-args", *fault)
+    )
+    assert (code, "SIGSEGV" in errors) == (0, True)
+    assert "3DBall?team=0: 20 episodes, and 12 lost to failures\n  reward       mean " in output
+
+
+def test_memory_is_carried_and_cleared_as_in_unity(simherd, tmp_path, request):
+    project = Project(tmp_path)
+    project.config = request.config.rootpath / "config" / "ppo" / "recall.yaml"
+    result = project.train("--seed", 1, "--stop-at-reward", 0.95, scene="recall")
+    assert (result.ended, result.steps["Recall"] < 20_000) == ("target_reward", True)
+    figures = figures_of(simherd, project.run, "--deterministic")["behaviors"]["Recall?team=0"]
+    assert (figures["reward"]["mean"], figures["length"]["mean"]) == (1, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("3dball-continuous", []),
+        ("maze-visual", ["--observations", 0, "--camera", "21x21", "--branches", 5]),
+    ],
+)
+def test_models_of_ml_agents_play_whatever_they_fit(simherd, corpus, name, shape):
+    model, stub = corpus / "models" / f"{name}.onnx", ["--episode-length", 3, *shape]
+    figures = figures_of(simherd, model, "--env", "stub:load", "--env-args", *stub)
+    assert figures["behaviors"]["Load?team=0"]["episodes"] == 100
+
+
+def test_a_model_that_does_not_fit_or_is_none_is_refused(simherd, troubled, tmp_path):
+    stub = ["--env", "stub:corridor", "--base-port", free_ports(1), "--env-args"]
+    code, _, errors = simherd("eval", troubled.run, *stub, "--behavior-name", "3DBall")
+    assert (code, "obs_0 is [8] there, and [6] here" in errors) == (2, True)
+    (tmp_path / "lfs.onnx").write_text("version 1\n")
+    assert "is not a usable .onnx" in simherd("eval", tmp_path / "lfs.onnx", *stub)[2]

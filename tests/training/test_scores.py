@@ -1,0 +1,47 @@
+import numpy as np
+
+from simherd.learning.rollout import Episodes
+from simherd.settings.run import SimherdSettings
+from simherd.training.checkpoint_format import Checkpoint
+from simherd.training.scores import Scores
+from tests.training.test_curriculum import curriculum, lessons
+
+
+def played(scores, step, reward, episodes=100, rating=None):
+    rewards = np.full(episodes, reward / 2)
+    scores.note(Episodes(rewards, rewards, rewards, rewards))
+    blank = dict.fromkeys(
+        ("behavior", "updates", "spec", "trainer_type", "network_settings", "weights")
+    )
+    scores.judge(Checkpoint(step=step, **blank), rating)
+    return scores.best and scores.best.step
+
+
+def test_the_best_needs_a_full_window_and_a_later_lesson_beats_any_reward():
+    course = curriculum(wall=lessons({"threshold": 1}))
+    scores = Scores(SimherdSettings(stop_at_reward=2), course)
+    assert [played(scores, 1, 9, episodes=99), played(scores, 2, 5), played(scores, 3, 4)] == [
+        None,
+        2,
+        2,
+    ]
+    assert scores.reason_to_stop(3) is None, "the target counts only in the last lesson"
+    course.numbers["wall"] = 1
+    assert [played(scores, 4, 1, episodes=50), played(scores, 5, 1, episodes=50)] == [2, 5]
+    played(scores, 6, 2)
+    assert (scores.best.score, scores.reason_to_stop(6)) == (2, "target_reward")
+
+
+def test_in_self_play_the_rating_counts():
+    scores = Scores(SimherdSettings(), curriculum())
+    assert [played(scores, n, -n, rating=elo) for n, elo in enumerate([10, 30, 20])] == [0, 1, 1]
+
+
+def test_the_best_survives_a_resume_that_does_worse(project):
+    project.configure(max_steps=3000)
+    project.train("--seed", 1)
+    model = (project.run / "3DBall-best.onnx").read_bytes()
+    project.configure({"environment_parameters": {"gravity": 500}}, max_steps=4500)
+    result = project.train("--resume")
+    assert result.rewards["3DBall"] < project.checkpoint(file="best.pt")["score"]
+    assert result.best_models["3DBall"].read_bytes() == model
