@@ -1,9 +1,16 @@
 import json
 import random
 
+import numpy as np
 import pytest
+from mlagents_envs.base_env import DecisionSteps, TerminalSteps
 
+from simherd import Event, EventKind
+from simherd.evaluation.model import Model
+from simherd.evaluation.play import _Team
 from simherd.evaluation.tally import Tally, estimate
+from simherd.learning.export import export_onnx
+from tests.learning.builders import ACTIONS, new_learner, spec_of
 from tests.support import free_ports
 from tests.training.runs import Project, snapshot
 
@@ -87,3 +94,22 @@ def test_a_model_that_does_not_fit_or_is_none_is_refused(simherd, troubled, tmp_
     assert (code, "obs_0 is [8] there, and [6] here" in errors) == (2, True)
     (tmp_path / "lfs.onnx").write_text("version 1\n")
     assert "is not a usable .onnx" in simherd("eval", tmp_path / "lfs.onnx", *stub)[2]
+
+
+def test_a_member_has_left_early_if_its_group_goes_on():
+    def steps(deciding, ended):
+        def columns(ids):
+            zeros = np.zeros(len(ids), np.float32)
+            return [zeros[:, None]], zeros, np.array(ids), np.ones(len(ids), int), zeros
+
+        observations, rewards, ids, *group = columns(deciding)
+        decisions = DecisionSteps(observations, rewards, ids, None, *group)
+        observations, rewards, *rest = columns(ended)
+        halves = decisions, TerminalSteps(observations, rewards, rewards > 0, *rest)
+        return Event(EventKind.STEP, 0, 0, {}, {"B": halves})
+
+    actor = new_learner(spec_of(ACTIONS["continuous"], (1,))).actor
+    team = _Team(Model(export_onnx(actor), "model", False), episodes=3)
+    for event in (steps([0, 1, 2], []), steps([1, 2], [0]), steps([0, 1, 2], [1, 2])):
+        team.step(event, "B")
+    assert [episode.left_early for episode in team.tally.finished] == [True, False, False]

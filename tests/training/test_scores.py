@@ -1,15 +1,18 @@
+from types import SimpleNamespace
+
 import numpy as np
 
 from simherd.learning.rollout import Episodes
 from simherd.settings.run import SimherdSettings
 from simherd.training.checkpoint_format import Checkpoint
 from simherd.training.scores import Scores
+from tests.learning.builders import ACTIONS, Scene, new_learner, spec_of
 from tests.training.test_curriculum import curriculum, lessons
 
 
 def played(scores, step, reward, episodes=100, rating=None):
     rewards = np.full(episodes, reward / 2)
-    scores.note(Episodes(rewards, rewards, rewards, rewards))
+    scores.note(SimpleNamespace(episodes=Episodes(*[rewards] * 4), mates=None))
     blank = dict.fromkeys(
         ("behavior", "updates", "spec", "trainer_type", "network_settings", "weights")
     )
@@ -30,6 +33,15 @@ def test_the_best_needs_a_full_window_and_a_later_lesson_beats_any_reward():
     assert [played(scores, 4, 1, episodes=50), played(scores, 5, 1, episodes=50)] == [2, 5]
     played(scores, 6, 2)
     assert (scores.best.score, scores.reason_to_stop(6)) == (2, "target_reward")
+
+
+def test_a_member_that_left_its_group_early_does_not_count():
+    scene = Scene(new_learner(spec_of(ACTIONS["one branch"])), group=1)
+    scene.step()
+    scene.step(reward=0, ended=[0], absent=[0])
+    scene.step(reward=1, ended=[1], absent=[0, 1])
+    (scores := Scores(SimherdSettings(), curriculum())).note(scene.assembler.take())
+    assert scores.reward == 1
 
 
 def test_in_self_play_the_rating_counts():

@@ -77,7 +77,12 @@ def evaluate(
 
 
 def _figures(tally: Tally) -> dict[str, Any]:
-    figures: dict[str, Any] = {"episodes": len(tally.finished), "lost_episodes": tally.lost}
-    for name in ("reward", "group_reward", "length"):
-        figures[name] = estimate([getattr(episode, name) for episode in tally.finished])._asdict()
-    return figures
+    episodes = tally.finished
+    stayed = [episode for episode in episodes if not episode.left_early] or episodes
+    return {
+        "episodes": len(episodes),
+        "lost_episodes": tally.lost,
+        "reward": estimate([episode.reward for episode in episodes])._asdict(),
+        "group_reward": estimate([episode.group_reward for episode in stayed])._asdict(),
+        "length": estimate([episode.length for episode in episodes])._asdict(),
+    }

@@ -25,6 +25,7 @@ class _Team:
     def __init__(self, model: Model, episodes: int) -> None:
         self.tally = Tally(episodes)
         self._model = model
+        self._groups: dict[Agent, int] = {}
         self._memory: dict[Agent, Array] = {}
 
     def step(self, event: Event, key: str) -> ActionTuple | None:
@@ -33,9 +34,8 @@ class _Team:
         superseded = event.superseded.get(key, [])
         for row in superseded:
             self.tally.earn(agents[row], rewards[row], steps=0)
-        for agent, reward in zip(*_entries(event.worker_id, terminals), strict=True):
-            self.tally.end(agent, reward)
-            self._memory.pop(agent, None)
+        if len(terminals):
+            self._end_episodes(event.worker_id, terminals)
         if not agents:
             return None
         live = [row for row in range(len(agents)) if row not in superseded]
@@ -44,13 +44,26 @@ class _Team:
         before = np.stack([self._memory.get(agent, blank) for agent in agents])
         actions, after = self._model.act(decisions, before)
         self._memory.update({agents[row]: after[row] for row in live})
+        groups = decisions.group_id.tolist()
+        self._groups.update({agents[row]: groups[row] for row in live if groups[row]})
         return actions
+
+    def _end_episodes(self, worker_id: int, terminals: TerminalSteps) -> None:
+        agents, rewards = _entries(worker_id, terminals)
+        self._forget(agents)
+        going_on = {group for agent, group in self._groups.items() if agent[0] == worker_id}
+        for agent, reward, group in zip(agents, rewards, terminals.group_id.tolist(), strict=True):
+            self.tally.end(agent, reward, left_early=group in going_on)
 
     def cut_off(self, worker_id: int, agent_id: int | None = None) -> None:
         agents = [a for a in self.tally.agents_of(worker_id) if agent_id in (None, a[1])]
         self.tally.lose(agents)
+        self._forget(agents)
+
+    def _forget(self, agents: list[Agent]) -> None:
         for agent in agents:
             self._memory.pop(agent, None)
+            self._groups.pop(agent, None)
 
 
 class Play:

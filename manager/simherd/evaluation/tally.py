@@ -29,6 +29,8 @@ class Episode:
     reward: float = 0.0
     group_reward: float = 0.0
     length: int = 0
+    left_early: bool = False
+    """Its group went on, so its `group_reward` is not the group's."""
 
 
 class Tally:
@@ -68,10 +70,11 @@ class Tally:
             episode.group_reward += reward[1]
             episode.length += steps
 
-    def end(self, agent: Agent, reward: tuple[float, float]) -> None:
+    def end(self, agent: Agent, reward: tuple[float, float], left_early: bool = False) -> None:
         self.earn(agent, reward)
         self._playing.discard(agent)
         if episode := self._counted.pop(agent, None):
+            episode.left_early = left_early
             self.finished.append(episode)
 
     def lose(self, agents: Sequence[Agent]) -> None:

@@ -18,7 +18,7 @@ _HEAD = """<!doctype html>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <style>
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem;
-  color: #222; background: #fff; overflow-wrap: anywhere }
+  color: #222; background: #fff; overflow-wrap: break-word }
 h2 { margin-top: 2.2rem; border-bottom: 1px solid #ddd }
 svg { width: 100%; height: auto }
 table { border-collapse: collapse }

@@ -197,7 +197,7 @@ class BehaviorTrainer:
 
     def _learn_from(self, rollout: Rollout) -> None:
         """Past max_steps, and in inference, a rollout is only reported."""
-        self.scores.note(rollout.episodes)
+        self.scores.note(rollout)
         if not self.is_training:
             self.summaries.add(rollout, None)
             return

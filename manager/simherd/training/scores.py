@@ -6,7 +6,7 @@ import dataclasses
 from collections import deque
 from statistics import fmean
 
-from simherd.learning.rollout import Episodes
+from simherd.learning.rollout import Rollout
 from simherd.settings.run import SimherdSettings
 from simherd.training.checkpoint_format import Checkpoint
 from simherd.training.curriculum import Curriculum
@@ -28,11 +28,14 @@ class Scores:
         """The mean of the latest episodes, own and group reward together."""
         return fmean(self._rewards) if self._rewards else None
 
-    def note(self, episodes: Episodes) -> None:
+    def note(self, rollout: Rollout) -> None:
         if self._lessons != self._curriculum.numbers:
             self._lessons = dict(self._curriculum.numbers)
             self._rewards.clear()
-        self._rewards.extend((episodes.reward + episodes.group_reward)[-WINDOW:].tolist())
+        rewards = rollout.episodes.reward + rollout.episodes.group_reward
+        if rollout.mates:  # Who left early has not seen how the group fared.
+            rewards = rewards[~rollout.mates.go_on[rollout.last_trajectories]]
+        self._rewards.extend(rewards[-WINDOW:].tolist())
 
     def judge(self, acting: Checkpoint, rating: float | None, is_last: bool = False) -> None:
         """Credits the latest episodes to the weights that are `acting`.
