@@ -113,6 +113,7 @@ def test_ppo_learns_through_make_vec_env():
     assert np.mean([episode["r"] for episode in list(model.ep_info_buffer)[-20:]]) > 40
 
 
+@pytest.mark.slow
 def test_ppo_runs_on_unity_agents(free_port):
     envs = VecMonitor(HerdVecEnv([UnityPlayer("stub:balance", base_port=free_port)]))
     model = PPO("MlpPolicy", envs, n_steps=32, n_epochs=1, seed=0).learn(12 * 64)

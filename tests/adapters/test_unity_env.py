@@ -21,6 +21,7 @@ def seen_by(python, library, scene):
 
 
 @pytest.mark.parametrize("scene", ["balance", "corridor", "harbor", "probe"])
+@pytest.mark.slow
 def test_a_script_sees_the_same_under_both_libraries(peers, scene):
     official = seen_by(peers / "mlagents" / "bin" / "python", "official", scene)
     assert official[-3:] == ["seen [true]"] * 3

@@ -66,6 +66,7 @@ def test_episodes_lost_to_a_crash_are_played_again(simherd, troubled, tmp_path):
     assert "3DBall?team=0: 20 episodes, and 12 lost to failures\n  reward       mean " in output
 
 
+@pytest.mark.slow
 def test_memory_is_carried_and_cleared_as_in_unity(simherd, tmp_path, request):
     project = Project(tmp_path)
     project.config = request.config.rootpath / "config" / "ppo" / "recall.yaml"

@@ -47,6 +47,7 @@ def test_callbacks_get_stats_and_events_and_can_stop_the_run(train, tmp_path):
     assert result.models == {"3DBall": result.path / "3DBall.onnx"}
 
 
+@pytest.mark.slow
 def test_two_runs_in_one_process_share_nothing(train, tmp_path):
     state, project = torch.random.get_rng_state(), Project(tmp_path)
     first = train(run_id="a")
@@ -69,6 +70,7 @@ def test_a_misspelt_keyword_is_refused(train):
         train(num_env=2)
 
 
+@pytest.mark.slow
 def test_a_run_stops_by_the_clock_or_on_a_plateau(train, tmp_path):
     assert train(overrides=ENDLESS, stop_after_minutes=0.001).ended == "time_limit"
     frozen = ENDLESS | {"behaviors.3DBall.hyperparameters.learning_rate": 0}

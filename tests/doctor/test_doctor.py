@@ -49,6 +49,7 @@ def test_a_numpy_that_kills_its_process_does_not_kill_the_doctor(tmp_path):
 
 
 @pytest.mark.skipif(not OPENMP.exists(), reason="needs the intel-openmp package")
+@pytest.mark.slow
 def test_two_openmp_runtimes_are_listed(tmp_path, monkeypatch):
     copies = [str(shutil.copy(OPENMP, tmp_path / f"libiomp5-{n}.so")) for n in (1, 2)]
     (tmp_path / "sitecustomize.py").write_text(f"import ctypes; [*map(ctypes.CDLL, {copies})]")

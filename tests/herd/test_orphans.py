@@ -110,6 +110,7 @@ class TestClosing:
         assert is_gone(worker)
         assert not log_dir.exists()
 
+    @pytest.mark.slow
     def test_leaks_no_descriptor_or_thread(self, tmp_path, monkeypatch):
         def in_use():
             return psutil.Process().num_fds(), threading.active_count()

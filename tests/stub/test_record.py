@@ -88,6 +88,7 @@ def test_a_request_that_does_not_fit_is_refused(scene, request_, hint, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_official_loader_reads_what_simherd_reads(peers, tmp_path):
     if not (peers / "mlagents" / "bin" / "mlagents-learn").exists():
         pytest.skip("the peers have mlagents-envs but not the mlagents trainer")

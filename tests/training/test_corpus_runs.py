@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import onnxruntime
 import pytest
 
+from simherd.learning.cameras import SMALLEST_SIDE
 from simherd.settings import load_settings
 from unity_stub.record import record_demo
 
@@ -17,7 +19,7 @@ ACCEPTED = [
     for path in sorted(Path(os.environ.get("SIMHERD_CORPUS", "none")).glob("configs/*/*.yaml"))
     if "resolved" in json.loads(path.with_suffix(".expected.json").read_text("utf-8"))
 ]
-SHAPE = ["--continuous", "1", "--branches", "2", "--camera", "36x36", "--episode-length", "5"]
+SHAPE = ["--continuous", "1", "--branches", "2", "--episode-length", "5"]
 
 
 def shrunk(value, demo):
@@ -34,10 +36,13 @@ def shrunk(value, demo):
 @pytest.mark.parametrize("path", ACCEPTED, ids=lambda path: path.stem)
 def test_it_trains_through_an_update_and_exports(project, path):
     settings = load_settings(path).settings
-    demo = record_demo("load", project.folder / "expert.demo", episodes=4, flags=SHAPE)
+    encoders = re.findall(r'"vis_encode_type": "(\w+)"', json.dumps(settings.to_dict()))
+    side = max(SMALLEST_SIDE[encoder] for encoder in encoders)
+    shape = [*SHAPE, "--camera", f"{side}x{side}"]
+    demo = record_demo("load", project.folder / "expert.demo", episodes=4, flags=shape)
     project.config.write_text(json.dumps(shrunk(settings.to_dict(), str(demo))))
     names = list(settings.behaviors) or ["Unlisted"]
-    stub = [*SHAPE, "--agents", 4, "--group-size", 2]
+    stub = [*shape, "--agents", 4, "--group-size", 2]
     stub += [word for name in names for word in ("--behavior-name", name)]
     if any(settings.for_behavior(name).self_play for name in names):
         stub += ["--teams", 2]

@@ -6,6 +6,7 @@ from simherd.errors import RunError, SettingsError
 from tests.training.runs import same_weights
 
 
+@pytest.mark.slow
 def test_cartpole_is_learned(project, said):
     hyper = {"buffer_size": 1024, "batch_size": 128, "num_epoch": 8, "learning_rate": 3e-3}
     project.configure(

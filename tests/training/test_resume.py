@@ -127,6 +127,7 @@ def test_a_checkpoint_of_a_later_release_is_named(trained):
         trained.train("--resume")
 
 
+@pytest.mark.slow
 def test_reward_signals_may_come_go_and_change(trained, said):
     def resume(steps, **signals):
         trained.configure(max_steps=steps, reward_signals=signals)

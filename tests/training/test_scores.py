@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from simherd.learning.rollout import Episodes
 from simherd.settings.run import SimherdSettings
@@ -49,6 +50,7 @@ def test_in_self_play_the_rating_counts():
     assert [played(scores, n, -n, rating=elo) for n, elo in enumerate([10, 30, 20])] == [0, 1, 1]
 
 
+@pytest.mark.slow
 def test_the_best_survives_a_resume_that_does_worse(project):
     project.configure(max_steps=3000)
     project.train("--seed", 1)

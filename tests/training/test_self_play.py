@@ -102,6 +102,7 @@ def test_only_the_learning_team_counts_and_the_league_survives_a_resume(project,
     assert after == before
 
 
+@pytest.mark.slow
 def test_in_an_asymmetric_game_both_behaviors_get_their_turns(project, said):
     project.configure(name=None, max_steps=2000, self_play=SETTINGS)
     result = project.train(scene="duel", stub=["--behavior-name", "A", "--behavior-name", "B"])
