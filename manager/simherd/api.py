@@ -167,8 +167,8 @@ class _Training:
             must_wait = settings.simherd.in_process or (folder.resumes and curriculum.has_lessons)
             early = [] if must_wait else poll_while_importing(herd, "simherd.training.run")
 
-            from simherd.training.behavior import RunContext
             from simherd.training.compute import Threads, choose_device
+            from simherd.training.context import RunContext
             from simherd.training.local_collector import LocalCollector
             from simherd.training.run import Run
             from simherd.training.self_play import SelfPlay

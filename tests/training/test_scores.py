@@ -21,11 +21,11 @@ def played(scores, step, reward, episodes=100, rating=None):
     return scores.best and scores.best.step
 
 
-def test_the_best_needs_a_full_window_and_a_later_lesson_beats_any_reward():
+def test_a_full_window_and_then_a_later_lesson_beat_any_reward():
     course = curriculum(wall=lessons({"threshold": 1}))
     scores = Scores(SimherdSettings(stop_at_reward=2), course)
     assert [played(scores, 1, 9, episodes=99), played(scores, 2, 5), played(scores, 3, 4)] == [
-        None,
+        1,
         2,
         2,
     ]

@@ -61,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
 def _settings(args: argparse.Namespace, folder: Path | None) -> RunSettings:
     from simherd.training.support import check_supported
 
+    is_users_own = args.config or args.assignments
     if folder and not args.config and (folder / CONFIGURATION_FILE).is_file():
         args.config = folder / CONFIGURATION_FILE
         # The run's seed would replay the very episodes that it was trained on.
@@ -68,9 +69,11 @@ def _settings(args: argparse.Namespace, folder: Path | None) -> RunSettings:
         if args.env_path and args.env_args is None:  # They were meant for the run's own build.
             args.env_args = []
     args.inference = True
-    settings = settings_from_flags(args).settings
-    check_supported(settings)
-    return settings
+    loaded = settings_from_flags(args)
+    for warning in loaded.warnings if is_users_own else ():
+        _log.warning("%s", warning)
+    check_supported(loaded.settings)
+    return loaded.settings
 
 
 def _described(key: str, figures: dict[str, Any]) -> str:

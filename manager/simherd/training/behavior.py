@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import time
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -20,27 +18,18 @@ from simherd.learning.batch import Demonstrations
 from simherd.learning.policy import Policy
 from simherd.learning.rollout import Rollout
 from simherd.learning.stats import Stats
-from simherd.reporting.plugins import CallbackWriter, installed_writers
-from simherd.reporting.stats import ELO, StatsWriter
-from simherd.reporting.summary_line import SummaryLines
-from simherd.reporting.tensorboard import TensorBoardWriter
-from simherd.reporting.timers import Timers
-from simherd.settings import BehaviorSettings, RunSettings
+from simherd.reporting.stats import ELO
+from simherd.settings import BehaviorSettings
 from simherd.training import restore
 from simherd.training.checkpoint_format import Checkpoint, detached
 from simherd.training.checkpoints import CheckpointFolder
-from simherd.training.compute import Threads
-from simherd.training.curriculum import Curriculum
+from simherd.training.context import RunContext
 from simherd.training.overlap import Overlap
-from simherd.training.results import RunFolder
 from simherd.training.saved_run import Saved
 from simherd.training.saver import Saver
 from simherd.training.scores import Scores
-from simherd.training.self_play import League, SelfPlay
-from simherd.training.status import TrainingStatus
-from simherd.training.stop import StopRequest
+from simherd.training.self_play import League
 from simherd.training.summaries import Summaries
-from simherd.training.watchers import Watchers
 
 # ML-Agents updates the normalizer with every trajectory. Small rollouts at first, while it still
 # changes fast, come close to that; later ones are large enough to be cheap.
@@ -53,24 +42,6 @@ _STOPS = {
     "plateau": "it has had no new best for the steps of --stop-on-plateau",
 }
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class RunContext:
-    """What the behaviors of a run share."""
-
-    settings: RunSettings
-    seed: int
-    folder: RunFolder
-    status: TrainingStatus | None
-    """None in inference, which writes nothing."""
-    device: torch.device
-    threads: Threads
-    timers: Timers
-    stop: StopRequest
-    curriculum: Curriculum
-    self_play: SelfPlay
-    watchers: Watchers
 
 
 class BehaviorTrainer:
@@ -124,14 +95,9 @@ class BehaviorTrainer:
             self.league.take_snapshot()
         self._last_sound = self._checkpoint()
 
-        writers: list[StatsWriter] = [SummaryLines(), self._run.timers]
-        if on_stats := self._run.watchers.on_stats:
-            writers.append(CallbackWriter(on_stats))
         if self._saver:
             self._saver.start(self._last_sound, saved)
-            writers += installed_writers(self.name, self._run.folder.path)
-            text = json.dumps(self.settings.model_dump(mode="json"), indent=2)
-            writers.append(TensorBoardWriter(self.files.path, self.step, text))
+        writers = self._run.stats_writers(self.files, self.name, self.settings, self.step)
         self.summaries = Summaries(
             self.name, self.settings, self.step, writers, self._run.timers, self._gauges
         )
@@ -232,7 +198,7 @@ class BehaviorTrainer:
         self._require_sound()
         rewards, self._last_sound = self._latest_rewards, self._checkpoint()
         if final and rewards:  # Else these weights have not played yet.
-            self.scores.judge(self._last_sound, self.rating, is_last=True)
+            self.scores.judge(self._last_sound, self.rating)
         with self._run.timers.timing("saving"):
             reward = float(np.mean(rewards)) if rewards else None
             self._saver.write_numbered(self._last_sound, reward, final)

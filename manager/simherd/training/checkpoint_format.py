@@ -47,6 +47,7 @@ class Checkpoint:
     saved_at: float = 0.0
     score: float | None = None
     """Only in the best one: its mean reward, or in self-play its rating."""
+    scored_episodes: int = 0
 
     @property
     def is_imported(self) -> bool:

@@ -45,7 +45,7 @@ def _export(files: CheckpointFolder, step: int | None, best: bool) -> Export:
     except DamagedCheckpoint as error:
         raise SettingsError(f"{files.best} is damaged ({error}). Use --step.") from error
     if not saved:
-        raise SettingsError(f"{files.path} has no such checkpoint. Try --step, or no option.")
+        raise SettingsError(f"{files.path} has no best checkpoint yet. Go without --best.")
     checkpoint, path = saved
     if checkpoint.is_imported:
         # It does not say what its sensors are, so only the model that was made with it can serve.

@@ -15,9 +15,10 @@ from simherd.learning.rollout import Rollout
 from simherd.reporting.failures import FailureReports
 from simherd.reporting.progress import BehaviorProgress, Progress
 from simherd.training import behavior_settings, restore, saved_run
-from simherd.training.behavior import BehaviorTrainer, RunContext
+from simherd.training.behavior import BehaviorTrainer
 from simherd.training.checkpoint_format import Checkpoint
 from simherd.training.collector import Collector, Harvest, Newcomer, Seat
+from simherd.training.context import RunContext
 from simherd.training.demos import load_demos
 from simherd.training.exits import handle_exit
 from simherd.training.first_contact import (

@@ -37,15 +37,18 @@ class Scores:
             rewards = rewards[~rollout.mates.go_on[rollout.last_trajectories]]
         self._rewards.extend(rewards[-WINDOW:].tolist())
 
-    def judge(self, acting: Checkpoint, rating: float | None, is_last: bool = False) -> None:
+    def judge(self, acting: Checkpoint, rating: float | None) -> None:
         """Credits the latest episodes to the weights that are `acting`.
 
         A later lesson beats any earlier one. In self-play the rating counts, not the reward.
+        A mean of fewer episodes is mostly luck, and stands only until there is a full window.
         """
-        if len(self._rewards) < (1 if is_last and not self.best else WINDOW):
+        if not self._rewards:
             return
         score = self.reward if rating is None else rating
-        candidate = dataclasses.replace(acting, score=score, lessons=self._lessons)
+        candidate = dataclasses.replace(
+            acting, score=score, scored_episodes=len(self._rewards), lessons=self._lessons
+        )
         if not self.best or _rank(candidate) > _rank(self.best):
             self.best = candidate
 
@@ -56,10 +59,12 @@ class Scores:
         is_last_lesson = self._curriculum.is_complete and self._lessons == self._curriculum.numbers
         if target is not None and is_last_lesson and fmean(self._rewards) >= target:
             return "target_reward"
-        if plateau is not None and self.best and step - self.best.step >= plateau:
+        best = self.best
+        if plateau and best and best.scored_episodes == WINDOW and step - best.step >= plateau:
             return "plateau"
         return None
 
 
-def _rank(checkpoint: Checkpoint) -> tuple[int, float]:
-    return sum(checkpoint.lessons.values()), checkpoint.score or 0.0
+def _rank(checkpoint: Checkpoint) -> tuple[bool, int, float]:
+    is_sure = checkpoint.scored_episodes == WINDOW
+    return is_sure, sum(checkpoint.lessons.values()), checkpoint.score or 0.0
