@@ -96,18 +96,14 @@ def test_workers_give_what_sync_vector_env_does(opened, mode, envs_per_worker):
 def test_vector_wrappers_work_on_it(opened):
     def wrapped(envs):
         envs = wrappers.NormalizeObservation(wrappers.ClipAction(envs))
-        return wrappers.DictInfoToList(
-            wrappers.RecordEpisodeStatistics(wrappers.NormalizeReward(envs))
-        )
+        return wrappers.RecordEpisodeStatistics(wrappers.NormalizeReward(envs))
 
     sources = [lambda: gymnasium.make("Pendulum-v1", max_episode_steps=4)] * 2
     results = []
     for envs in (wrapped(opened(sources, in_process=True)), wrapped(SyncVectorEnv(sources))):
         envs.reset(seed=1)
         *_, (observations, *_, infos) = (envs.step(np.full((2, 1), 9.0)) for _ in range(9))
-        results.append(
-            (observations, [(info["episode"]["r"], info["episode"]["l"]) for info in infos])
-        )
+        results.append((observations, infos["episode"]["r"], infos["episode"]["l"]))
     assert_same(*results)
 
 

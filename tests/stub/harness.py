@@ -30,9 +30,17 @@ def welcome(status=200, **changes):
     )
 
 
+def input_of(fields):
+    """Old releases of protobuf take no dicts as the values of a map."""
+    lists = {
+        key: pb.AgentActionList(**each) for key, each in fields.get("agent_actions", {}).items()
+    }
+    return pb.RLInput(**fields | {"agent_actions": lists})
+
+
 def response(status=200, **rl_input):
     """The response to any later call."""
-    return pb.UnityMessage(header={"status": status}, unity_input={"rl_input": rl_input})
+    return pb.UnityMessage(header={"status": status}, unity_input={"rl_input": input_of(rl_input)})
 
 
 def entries(message, key="3DBall?team=0"):

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from simherd.unity.messages import communicator_pb2 as pb
-from tests.stub.harness import ALL_CAPABILITIES, entries, vector
+from tests.stub.harness import ALL_CAPABILITIES, entries, input_of, vector
 from unity_stub.academy import Academy
 from unity_stub.options import parse_options
 from unity_stub.player_log import PlayerLog, UnityException
@@ -38,7 +38,7 @@ class Game:
 
     def next(self, answered=True, **rl_input):
         """The next step message, which is answered with `rl_input`."""
-        self._answer = pb.RLInput(**rl_input) if answered else None
+        self._answer = input_of(rl_input) if answered else None
         sent = len(self.requests)
         while len(self.requests) == sent:
             self.academy.step()

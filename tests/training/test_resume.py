@@ -1,3 +1,6 @@
+import io
+import zipfile
+
 import pytest
 import torch
 
@@ -38,7 +41,8 @@ def test_resume_if_exists_starts_a_run_that_does_not(project):
 
 
 def flip_a_bit(data):
-    middle = data.index(b"data/2") + 200
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    middle = data.index(archive.read(next(n for n in archive.namelist() if n.endswith("/data/3"))))
     return data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
 
 

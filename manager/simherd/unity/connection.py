@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import socket
 from typing import Any
 
 import psutil
 
+_DONT_WAIT = getattr(socket, "MSG_DONTWAIT", 0)  # Windows has none, and never gets that far.
 _LOOKS = 3  # Linux may skip a connection while its table changes.
 
 
@@ -32,7 +34,8 @@ class Connection:
             return self._closed_already
         if self._descriptor < 0:  # Windows lists connections, but not their descriptors.
             return self._find_descriptor() is None
-        return self._inode is None or self._current_inode() != self._inode
+        is_ours = self._inode is not None and self._current_inode() == self._inode
+        return not is_ours or _is_shut_down(self._descriptor)
 
     def _current_inode(self) -> int | None:
         if self._descriptor is None or self._descriptor < 0:
@@ -47,6 +50,19 @@ class Connection:
             if found.laddr and found.raddr and (found.laddr[1], found.raddr[1]) == self._ports:
                 return found.fd if found.status == psutil.CONN_ESTABLISHED else None
         return None
+
+
+def _is_shut_down(descriptor: int) -> bool:
+    """Older releases of gRPC keep the descriptor for as long as a call is unanswered."""
+    try:
+        copy = os.dup(descriptor)
+    except OSError:  # Closed this instant, which the next look will see.
+        return False
+    try:
+        with socket.socket(fileno=copy) as connection:
+            return not connection.recv(1, socket.MSG_PEEK | _DONT_WAIT)
+    except OSError as error:
+        return isinstance(error, ConnectionError)
 
 
 def _own_connections() -> list[Any]:
