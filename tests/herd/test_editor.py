@@ -1,14 +1,12 @@
 """Simulators that the user starts: the Editor, and players that dial a listener."""
 
 import contextlib
-import socket
 import subprocess
 
 import pytest
 
 from simherd import Outcome, UnityEditor, UnityListener
-from simherd.unity.connection import Connection
-from tests.herd.driving import STUB, Driver, faults, posix_only, refusal, running
+from tests.herd.driving import STUB, Driver, faults, refusal, running
 from tests.support import stub_reports
 
 
@@ -93,17 +91,6 @@ def test_listener_outlasts_a_player_that_dies_while_connecting(tmp_path, free_po
             assert run.step().generation == 1
             run.herd.close()
             assert successor.wait(60) == 0
-
-
-@posix_only
-def test_connection_that_closed_before_it_was_looked_at(free_port):
-    with socket.create_server(("127.0.0.1", free_port)) as server:
-        with socket.create_connection(server.getsockname()) as client, server.accept()[0]:
-            peer = f"ipv4:127.0.0.1:{client.getsockname()[1]}"
-            seen_alive = Connection(peer, free_port)
-            assert not seen_alive.is_closed()
-        assert seen_alive.is_closed()
-        assert Connection(peer, free_port).is_closed()
 
 
 def test_nobody_presses_play(tmp_path, free_port):

@@ -89,7 +89,7 @@ def _watch_lifeline() -> None:
 def _leave() -> NoReturn:
     kill_all_children()
     system.end_own_family()
-    os._exit(0)  # Interpreter shutdown would wait for gRPC's threads.
+    os._exit(0)  # Interpreter shutdown would wait for an environment's threads.
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections import deque
 
 from simherd.cause import Phase
 from simherd.diagnosis.evidence import Symptom
@@ -14,12 +13,10 @@ from simherd.herd.owner import Owner
 from simherd.herd.source import Launch
 from simherd.hosts.unity_player import Player
 from simherd.unity import conversation
-from simherd.unity.connection import Connection
-from simherd.unity.link import Call, Link
+from simherd.unity.link import Call, Connection, Link
 from simherd.unity.messages import communicator_pb2 as pb
 
-_PLAYER_LOOK_S = 0.25
-_CONNECTION_LOOK_S = 0.04
+_LOOK_S = 0.25
 _EXIT_AFTER_DISCONNECT_S = 1.0
 _LONGEST_COUNTED_GAP_S = 1.0
 _MOST_WARNINGS = 20
@@ -35,17 +32,15 @@ class Ended(Exception):
 class Client:
     """Every wait here also ends when the simulator dies, hangs up or logs a fatal line."""
 
-    def __init__(self, owner: Owner, link: Link, calls: deque[Call], player: Player | None) -> None:
+    def __init__(self, owner: Owner, link: Link, player: Player | None) -> None:
         self.phase: Phase = "launch"
         self.unanswered: Call | None = None
         self._owner = owner
         self._link = link
-        self._calls = calls
+        self._calls = link.calls
         self._player = player
         self._connection: Connection | None = None
         self._closed_at: float | None = None
-        # A launched player's exit ends the wait by itself; only a connection must be looked at.
-        self._look_s = _PLAYER_LOOK_S if player else _CONNECTION_LOOK_S
         self._next_look = 0.0
         self._warned: set[str] = set()
 
@@ -86,14 +81,14 @@ class Client:
         connection = self._connection
         if connection is None:
             return self._admit_first(call)
-        if self.unanswered or call.peer != connection.peer:
-            if not connection.is_closed():
+        if self.unanswered or call.connection is not connection:
+            if not connection.is_closed:
                 self._turn_away(call)
                 return None
             if self.unanswered or _is_hello(call):
                 self._calls.appendleft(call)  # It belongs to the next generation.
                 raise Ended("disconnect")
-            self._connection, self._closed_at = Connection(call.peer, self._link.port), None
+            self._connection, self._closed_at = call.connection, None
         self.unanswered = call
         message = conversation.parse(call.request)
         if conversation.is_goodbye(message):
@@ -109,7 +104,7 @@ class Client:
             call.answer(conversation.GOODBYE)  # A straggler from a generation that is over.
             return None
         self.unanswered = call
-        self._connection = Connection(call.peer, self._link.port)
+        self._connection = call.connection
         message = conversation.parse(call.request)
         if conversation.is_goodbye(message):
             raise Ended("quit")
@@ -128,9 +123,10 @@ class Client:
             self._raise_exit()
         now = time.monotonic()
         if now >= self._next_look:
-            self._next_look = now + self._look_s
+            self._next_look = now + _LOOK_S
             self._look_at_log()
-            self._look_at_connection(now)
+        if self._connection and self._connection.is_closed:
+            self._judge_hang_up(now)
 
     def _raise_exit(self) -> None:
         if any(_is_goodbye(call) for call in self._calls):
@@ -143,9 +139,7 @@ class Client:
                 raise Ended("marker")
             self._warn(marker.message)
 
-    def _look_at_connection(self, now: float) -> None:
-        if not self._connection or not self._connection.is_closed():
-            return
+    def _judge_hang_up(self, now: float) -> None:
         if self._calls and not self.unanswered:
             return  # Its last words are still to be read.
         self._closed_at = self._closed_at or now

@@ -6,7 +6,6 @@ import dataclasses
 import logging
 import math
 import time
-from collections import deque
 from typing import NoReturn
 
 from simherd.cause import Phase
@@ -19,7 +18,7 @@ from simherd.hosts.unity_client import Client, Ended
 from simherd.hosts.unity_player import Player
 from simherd.hosts.unity_sources import UnitySettings
 from simherd.unity.conversation import GOODBYE, Conversation, is_hello
-from simherd.unity.link import Call, Link
+from simherd.unity.link import Link
 from simherd.unity.messages import communicator_pb2 as pb
 from simherd.unity.players import has_flag
 
@@ -32,7 +31,6 @@ _HIGHEST_PORT = 65535
 class UnityHost:
     def __init__(self, owner: Owner) -> None:
         self._owner = owner
-        self._calls: deque[Call] = deque()
         self._link: Link | None = None
         self._player: Player | None = None
         self._client: Client | None = None
@@ -53,9 +51,9 @@ class UnityHost:
         client, self._client = self._client, None
         # During the handshake a goodbye does not end a player.
         told_to_quit = client is not None and client.phase in ("reset", "step")
-        if client and told_to_quit:
+        if client and self._link and told_to_quit:
             deadline = time.monotonic() + _LAST_CALL_WAIT_S
-            while not (client.unanswered or self._calls) and time.monotonic() < deadline:
+            while not (client.unanswered or self._link.calls) and time.monotonic() < deadline:
                 if self._player and self._player.child.returncode is not None:
                     break
                 self._owner.waiter.wait(deadline - time.monotonic())
@@ -72,13 +70,13 @@ class UnityHost:
             self._owner.waiter.watch(player.child.exited, lambda: None)
             status = HostStatus("launch", link.port, player.child.pid, player.own_logs)
         self._owner.report_status(status)
-        return Client(self._owner, link, self._calls, self._player)
+        return Client(self._owner, link, self._player)
 
     def _listen(self, launch: Launch, settings: UnitySettings) -> Link:
         launched = bool(settings.command)
         port = min(settings.port + launch.worker_id, _HIGHEST_PORT) if launched else settings.port
         try:
-            link = Link(port, settings.listen, may_move=launched)
+            link = Link(self._owner.waiter, port, settings.listen, may_move=launched)
         except Finding as finding:
             if settings.is_editor and not finding.fix:
                 finding.fix = (
@@ -90,7 +88,6 @@ class UnityHost:
             self._owner.notice(
                 logging.INFO, f"Port {port} is taken; worker {launch.worker_id} uses {link.port}."
             )
-        self._owner.waiter.watch(link.bell, lambda: self._calls.append(link.take()))
         return link
 
     def _serve(self, client: Client, launch: Launch, settings: UnitySettings) -> NoReturn:

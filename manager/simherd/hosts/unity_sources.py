@@ -14,8 +14,6 @@ from simherd.unity import players, preflight
 from simherd.unity.images import FloatOrder
 
 _HOST = "simherd.hosts.unity_host:UnityHost"
-# The worker forks only to exec the player; gRPC's fork handlers would stall that.
-_ENVIRONMENT = {"GRPC_ENABLE_FORK_SUPPORT": "0"}
 _HIGHEST_PORT = 65535
 
 
@@ -90,7 +88,7 @@ class UnityPlayer(_UnitySource):
             arguments=arguments,
             no_graphics=self.no_graphics,
         )
-        return HostPlan(_HOST, settings, environment=_ENVIRONMENT)
+        return HostPlan(_HOST, settings)
 
 
 @dataclass(frozen=True)
@@ -114,7 +112,7 @@ class UnityListener(_UnitySource):
             is_editor=isinstance(self, UnityEditor),
             connect_timeout=self.connect_timeout,
         )
-        return HostPlan(_HOST, settings, started_by_user=True, environment=_ENVIRONMENT)
+        return HostPlan(_HOST, settings, started_by_user=True)
 
 
 @dataclass(frozen=True)

@@ -1,108 +1,159 @@
-"""The gRPC server that Unity dials. It hands calls to one thread, which answers them in turn."""
+"""The gRPC server that Unity dials. It has no thread: its sockets join the worker's one wait."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import socket
-import threading
+import time
 from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
-from typing import Any
-
-import grpc
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from simherd.diagnosis.evidence import Finding
 from simherd.unity import ports
 from simherd.unity.conversation import GOODBYE
+from simherd.unity.http2 import ProtocolError, UnaryCalls
 
 LARGEST_MESSAGE = 1 << 30
-_SERVICE = "communicator_objects.UnityToExternalProto"
-_OPTIONS = (("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", LARGEST_MESSAGE))
-_HANDLER_THREADS = 4
-_STOP_GRACE_S = 1.0
+METHOD = "/communicator_objects.UnityToExternalProto/Exchange"
+_READ_SIZE = 1 << 18
+_PARTING_S = 1.0
 _PORT_ATTEMPTS = 8
+_MOST_STRANGERS = 16
+"""Connections that have made no call, such as a port scanner's. The oldest gives way."""
 
 
-class Call:
+class Waiter(Protocol):
+    def watch(
+        self, sock: socket.socket, on_ready: Callable[[], None], write: bool = False
+    ) -> None: ...
+
+    def forget(self, sock: socket.socket | None) -> None: ...
+
+    def wait(self, timeout: float) -> None: ...
+
+
+class Call(NamedTuple):
     """One request. Unity's main thread is frozen until it is answered."""
 
-    __slots__ = ("_reply", "peer", "request")
-
-    def __init__(self, request: bytes, peer: str) -> None:
-        self.request = request
-        self.peer = peer
-        self._reply: SimpleQueue[bytes] = SimpleQueue()
+    request: bytes
+    connection: Connection
+    stream: int
 
     def answer(self, reply: bytes) -> None:
-        self._reply.put(reply)
+        self.connection.answer(self.stream, reply)
 
-    def wait_for_answer(self) -> bytes:
-        return self._reply.get()
+
+class Connection:
+    def __init__(self, sock: socket.socket, waiter: Waiter, calls: deque[Call]) -> None:
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.is_closed = False
+        self.has_called = False
+        self._socket = sock
+        self._waiter = waiter
+        self._calls = calls
+        self._wire = UnaryCalls(METHOD, LARGEST_MESSAGE)
+        self._buffer = memoryview(bytearray(_READ_SIZE))
+        self._unanswered: set[int] = set()
+        self._is_blocked = False
+        waiter.watch(sock, self._on_ready)
+
+    def answer(self, stream: int, reply: bytes) -> None:
+        if stream in self._unanswered and not self.is_closed:
+            self._unanswered.remove(stream)
+            self._wire.reply(stream, reply)
+            self._flush()
+
+    def say_goodbye(self) -> None:
+        """To every open call. The client's hanging up then shows that it has all arrived."""
+        for stream in list(self._unanswered):
+            self.answer(stream, GOODBYE)
+        self._wire.go_away()
+        self._flush()
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._waiter.forget(self._socket)
+        self._socket.close()
+
+    def _on_ready(self) -> None:
+        try:
+            size = self._socket.recv_into(self._buffer)
+            complete = self._wire.receive(self._buffer[:size])
+        except BlockingIOError:
+            pass
+        except (OSError, ProtocolError):
+            self.close()
+        else:
+            for stream, request in complete:
+                self.has_called = True
+                self._unanswered.add(stream)
+                self._calls.append(Call(request, self, stream))
+            if not size:
+                self.close()
+        self._flush()
+
+    def _flush(self) -> None:
+        outgoing = self._wire.outgoing
+        if not outgoing or self.is_closed:
+            return
+        try:
+            del outgoing[: self._socket.send(outgoing)]
+        except BlockingIOError:
+            pass
+        except OSError:  # Its last words may still be unread; reading finds the end.
+            outgoing.clear()
+        if self._is_blocked != bool(outgoing):
+            self._is_blocked = bool(outgoing)
+            self._waiter.watch(self._socket, self._on_ready, write=self._is_blocked)
 
 
 class Link:
-    def __init__(self, port: int, host: str | None = None, may_move: bool = False) -> None:
+    def __init__(
+        self, waiter: Waiter, port: int, host: str | None = None, may_move: bool = False
+    ) -> None:
         """Listens on `port`, or with `may_move` on a free one if that is taken."""
-        self.bell, self._ringer = socket.socketpair()
-        """Readable while calls are waiting."""
-        self._waiting: deque[Call] = deque()
-        self._unanswered: set[Call] = set()
-        self._lock = threading.Lock()
-        self._closed = False
+        self.calls: deque[Call] = deque()
+        """Grows during the waiter's waits."""
+        self._waiter = waiter
+        self._connections: list[Connection] = []
 
         addresses = ports.listening_addresses(host)
         self.port = port
+        self._listeners = ports.listen(addresses, port)
         for _ in range(_PORT_ATTEMPTS):
-            if server := self._listen(addresses):
-                self._server = server
-                return
-            if not may_move:
-                break
-            self.port = ports.any_free_port(addresses[0])
-        raise Finding("port-in-use", f"Port {port} is held by {ports.describe_holder(port)}.")
-
-    def take(self) -> Call:
-        """The oldest call. Only for when `bell` is readable."""
-        self.bell.recv(1)
-        return self._waiting.popleft()
+            if may_move and not self._listeners:
+                self.port = ports.any_free_port(addresses[0])
+                self._listeners = ports.listen(addresses, self.port)
+        if not self._listeners:
+            raise Finding("port-in-use", f"Port {port} is held by {ports.describe_holder(port)}.")
+        for listener in self._listeners:
+            listener.setblocking(False)
+            waiter.watch(listener, functools.partial(self._accept, listener))
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            for call in self._unanswered:
-                call.answer(GOODBYE)
-        # With no grace, a reply that is still on its way out is lost.
-        self._server.stop(_STOP_GRACE_S).wait(_STOP_GRACE_S)
-        self.bell.close()
-        self._ringer.close()
+        for listener in self._listeners:
+            self._waiter.forget(listener)
+            listener.close()
+        for connection in self._connections:
+            connection.say_goodbye()
+        # Closing on unread data resets a connection, which can take the last reply with it.
+        deadline = time.monotonic() + _PARTING_S
+        while (left := deadline - time.monotonic()) > 0 and any(
+            each.has_called and not each.is_closed for each in self._connections
+        ):
+            self._waiter.wait(left)
+        for connection in self._connections:
+            connection.close()
 
-    def _listen(self, addresses: Sequence[str]) -> grpc.Server | None:
-        if not ports.is_free(addresses, self.port):
-            return None
-        exchange: Any = grpc.unary_unary_rpc_method_handler(self._exchange)
-        handler = grpc.method_handlers_generic_handler(_SERVICE, {"Exchange": exchange})
-        server = grpc.server(ThreadPoolExecutor(_HANDLER_THREADS), [handler], options=_OPTIONS)
-        bound = False
-        with contextlib.suppress(RuntimeError):  # Someone was quicker.
-            hosts = (f"[{address}]" if ":" in address else address for address in addresses)
-            bound = all(server.add_insecure_port(f"{host}:{self.port}") for host in hosts)
-        server.start()  # Only a started server can release the addresses that it did get.
-        if bound:
-            return server
-        server.stop(None).wait(_STOP_GRACE_S)
-        return None
-
-    def _exchange(self, request: bytes, context: grpc.ServicerContext) -> bytes:
-        call = Call(request, context.peer())
-        with self._lock:
-            if self._closed:
-                return GOODBYE
-            self._unanswered.add(call)
-            self._waiting.append(call)
-            self._ringer.send(b"\0")
-        reply = call.wait_for_answer()
-        with self._lock:
-            self._unanswered.discard(call)
-        return reply
+    def _accept(self, listener: socket.socket) -> None:
+        self._connections = [each for each in self._connections if not each.is_closed]
+        strangers = [each for each in self._connections if not each.has_called]
+        if len(strangers) >= _MOST_STRANGERS:
+            strangers[0].close()
+        with contextlib.suppress(OSError):  # It has hung up already.
+            self._connections.append(Connection(listener.accept()[0], self._waiter, self.calls))

@@ -1,4 +1,4 @@
-"""Whether a TCP port is free, and who holds it if not."""
+"""Listening on a TCP port, and who holds it if it is taken."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ def listening_addresses(host: str | None) -> list[str]:
     if host is None or host == "localhost":
         return ["127.0.0.1", "::1"] if _bind_error("::1", 0) is None else ["127.0.0.1"]
     host = host.strip("[]")
+    if host == "0.0.0.0" and _bind_error("::", 0) is None:
+        return ["::"]  # Or a `localhost` that is only ::1 would not get through.
     if error := _bind_error(host, 0):
         raise Finding(
             "port-in-use",
@@ -34,6 +36,19 @@ def is_free(addresses: Sequence[str], port: int) -> bool:
     everywhere = [] if sys.platform == "linux" else ["0.0.0.0", "::"]
     errors = (_bind_error(address, port) for address in [*addresses, *everywhere])
     return not any(error and error.errno in _TAKEN for error in errors)
+
+
+def listen(addresses: Sequence[str], port: int) -> list[socket.socket]:
+    """On all of these, or on none if the port is taken."""
+    if not is_free(addresses, port):
+        return []
+    with contextlib.suppress(OSError), contextlib.ExitStack() as opened:  # Someone was quicker.
+        listeners = [opened.enter_context(_bound(address, port)) for address in addresses]
+        for listener in listeners:
+            listener.listen()
+        opened.pop_all()
+        return listeners
+    return []
 
 
 def any_free_port(address: str) -> int:
@@ -59,10 +74,21 @@ def _family(address: str) -> socket.AddressFamily:
 
 def _bind_error(address: str, port: int) -> OSError | None:
     try:
-        with socket.socket(_family(address)) as probe:
-            if sys.platform != "win32":  # Connections in TIME_WAIT do not hold a port.
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((address, port))
+        _bound(address, port).close()
     except OSError as error:
         return error
     return None
+
+
+def _bound(address: str, port: int) -> socket.socket:
+    sock = socket.socket(_family(address))
+    try:
+        if sys.platform != "win32":  # Connections in TIME_WAIT do not hold a port.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if address == "::":  # Every interface means IPv4's too.
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        sock.bind((address, port))
+    except OSError:
+        sock.close()
+        raise
+    return sock
