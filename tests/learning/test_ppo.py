@@ -39,9 +39,15 @@ def batch_for(ppo, rows=40):
 
 @pytest.mark.parametrize("signals", [["extrinsic"], ["rnd", "extrinsic", "curiosity"]])
 @pytest.mark.parametrize("actions", ACTIONS)
-def test_written_out_gradients_equal_autograds(actions, signals):
-    ppo = trained_looking(spec_of(ACTIONS[actions]), reward_signals={name: {} for name in signals})
-    batch = batch_for(ppo)
+@pytest.mark.parametrize(("rows", "library"), [(40, np), (1024, np), (1025, torch)])
+def test_written_out_gradients_equal_autograds(actions, signals, rows, library):
+    ppo = trained_looking(
+        spec_of(ACTIONS[actions], sizes=(4, 0, 13)),  # With 1,024 rows, torch's product.
+        reward_signals={name: {} for name in signals},
+        hyperparameters={"batch_size": rows},
+    )
+    assert ppo._math.library is library
+    batch = batch_for(ppo, rows)
     batch.returns = batch.returns + torch.arange(len(signals))
     losses = ppo.losses(batch, epsilon=0.2, beta=0.05)
     ppo.optimizer.backward(losses.total)

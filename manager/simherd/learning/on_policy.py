@@ -13,6 +13,7 @@ from torch import Tensor
 
 from simherd.learning import schedules
 from simherd.learning.advantages import estimate_advantages
+from simherd.learning.arithmetic import arithmetic_for
 from simherd.learning.batch import Batch, Transitions
 from simherd.learning.learner import Absorbed, Learner
 from simherd.learning.rollout import Rollout
@@ -50,6 +51,8 @@ class OnPolicy(Learner):
         # An update needs *more* than `buffer_size` rows, padding included, and one minibatch.
         self._rows_for_update = max(self._hyper.buffer_size + 1, self._hyper.batch_size)
         self._rows_per_step = 1.0
+        width = self._settings.network_settings.hidden_units
+        self._math = arithmetic_for(self._hyper.batch_size, width, self._device)
 
     @property
     def steps_until_update(self) -> int:

@@ -45,7 +45,9 @@ class POCA(OnPolicy):
         super()._prepare()
         layer = self.critic.body.memory
         self._memories = [CriticMemory(layer), CriticMemory(layer)] if layer else []
-        self._dense_actor = ActorGradients(self.actor) if self.actor.body.is_dense else None
+        self._dense_actor = (
+            ActorGradients(self.actor, self._math) if self.actor.body.is_dense else None
+        )
         self._tables: list[_MateTable] = []
         self._table: _MateTable | None = None
         """During an update, the buffer's: all of `_tables`, normalized."""

@@ -34,7 +34,8 @@ class PPO(OnPolicy):
         self._memory = CriticMemory(body.memory) if body and body.memory else None
         self._dense = None
         if body and body.is_dense:
-            self._dense = ActorGradients(self.actor), CriticGradients(self.critic, VALUE_WEIGHT)
+            actor = ActorGradients(self.actor, self._math)
+            self._dense = actor, CriticGradients(self.critic, VALUE_WEIGHT, self._math)
 
     def _build_critics(self) -> dict[str, nn.Module]:
         settings = self._settings
