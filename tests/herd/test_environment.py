@@ -62,8 +62,8 @@ def test_seen_from_inside_the_worker_and_the_simulator(tmp_path, monkeypatch):
             assert seen["no_proxy"] == seen["NO_PROXY"] == "intranet,localhost,127.0.0.1,::1"
         assert str(tmp_path) not in in_simulator.get("PYTHONPATH", "")
         modules = set(json.loads((tmp_path / f"{worker.pid}.modules").read_text()))
-        assert "grpc" in modules
-        assert not modules & {"torch", "pydantic", "rich", "pytest"}
+        assert "google.protobuf" in modules
+        assert not modules & {"torch", "pydantic", "rich", "pytest", "grpc"}
 
 
 @pytest.mark.usefixtures("proxied")

@@ -272,7 +272,7 @@ class TestAfterConnecting:
     [
         (f"import os; os.write(2, b'{OMP_15}'); os.abort()", "omp-15", None),
         ("import os; os._exit(3)", "worker-died", 3),
-        ("import sys; sys.modules['grpc'] = None", "worker-error", None),
+        ("import sys; sys.modules['hpack'] = None", "worker-error", None),
     ],
 )
 def test_worker_that_fails_as_its_libraries_load(tmp_path, monkeypatch, startup, code, exit_code):
@@ -281,7 +281,7 @@ def test_worker_that_fails_as_its_libraries_load(tmp_path, monkeypatch, startup,
     cause = refusal(stub(), tmp_path)
     assert (cause.code, cause.process, cause.phase) == (code, "worker", "launch")
     assert cause.exit_code == exit_code
-    assert ("grpc" in (cause.traceback or "")) == (code == "worker-error")
+    assert ("hpack" in (cause.traceback or "")) == (code == "worker-error")
 
 
 def test_descriptor_limit_is_raised_or_else_named():

@@ -1,9 +1,11 @@
 """The wire through `EnvManager`, with real workers and real clients."""
 
 import contextlib
+import socket
 import subprocess
 import sys
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -162,6 +164,39 @@ def test_a_client_as_old_as_unitys_shakes_hands_steps_and_leaves(peers, free_por
         wire.reply({BEHAVIOR: [wire.action([-5, -6])]}),
         wire.GOODBYE,
     ]
+
+
+def test_a_client_as_old_as_unitys_sends_and_takes_megabytes(peers, free_port, tmp_path):
+    values = np.arange(200_000.0)
+    step = wire.step(
+        {BEHAVIOR: [agent(0, vector(*values.tolist()))]}, [wire.brain(continuous=len(values))]
+    )
+    python = peers / "old-grpc" / "bin" / "python"
+    requests = [wire.hello(), wire.OK, *[step] * 25, wire.GOODBYE]
+    with (
+        EnvManager([UnityListener(free_port)], log_dir=tmp_path) as herd,
+        raw_client(python, free_port, tmp_path, requests) as replies,
+        ThreadPoolExecutor(1) as reader,
+    ):
+        received = reader.submit(replies)
+        for _ in range(25):
+            event = next_event(herd)
+            herd.act(event, {BEHAVIOR: ActionTuple(-event.steps[BEHAVIOR][0].obs[0])})
+        next_event(herd, EventKind.ENV_EXITED)
+        answers = received.result()[2:-1]
+    assert answers == [wire.reply({BEHAVIOR: [wire.action((-values).tolist())]})] * 25
+
+
+def test_a_stranger_on_the_port_disturbs_nobody(free_port, tmp_path):
+    step = wire.step({BEHAVIOR: [agent(0, vector(1, 2))]}, [wire.brain()])
+    with (
+        EnvManager([UnityListener(free_port)], log_dir=tmp_path) as herd,
+        socket.create_connection(("127.0.0.1", free_port)),
+        socket.create_connection(("127.0.0.1", free_port)) as browser,
+        raw_client(sys.executable, free_port, tmp_path, [wire.hello(), wire.OK, step]),
+    ):
+        browser.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        assert next_event(herd).steps[BEHAVIOR][0].obs[0].tolist() == [[1, 2]]
 
 
 def test_a_message_above_four_mebibytes_arrives_and_closing_says_goodbye(free_port, tmp_path):

@@ -15,7 +15,7 @@ import sys
 
 import psutil
 
-_TRAINER_IMPORTS = ("numpy", "torch", "onnx", "grpc", "PIL.Image", "torch.utils.tensorboard")
+_TRAINER_IMPORTS = ("numpy", "torch", "onnx", "hpack", "PIL.Image", "torch.utils.tensorboard")
 _OPENMP = re.compile(r"(lib)?(iomp5|omp|gomp|vcomp)(md|140)?([-.]|$)", re.IGNORECASE)
 
 

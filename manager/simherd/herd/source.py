@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol, runtime_checkable
 
@@ -50,7 +50,6 @@ class HostPlan:
     """Pickled, and handed to the host."""
     started_by_user: bool = False
     """Then the worker must be listening before the user acts."""
-    environment: Mapping[str, str] = field(default_factory=dict)
     in_process: bool = False
 
 

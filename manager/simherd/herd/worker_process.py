@@ -47,12 +47,11 @@ class WorkerProcess:
         self._ended_simulator: int | None = None
 
         self._rendezvous = rendezvous = new_rendezvous()
-        environment = worker_environment(threads) | dict(launch.plan.environment)
         try:
             self._child = Child(
                 [sys.executable, "-P", "-u", "-m", "simherd.herd.worker"],
                 self.log,
-                environment=environment | {ADDRESS_VARIABLE: rendezvous.address},
+                environment=worker_environment(threads) | {ADDRESS_VARIABLE: rendezvous.address},
                 watches_lifeline=True,
                 inherited=rendezvous.inherited,
                 on_exit=self._end_simulator,

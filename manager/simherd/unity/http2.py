@@ -162,7 +162,7 @@ class UnaryCalls:
                 headers = self._decoder.decode(bytes(block), raw=True)
             except hpack.HPACKError as error:
                 raise ProtocolError(f"unreadable headers: {error}") from error
-            if (b":path", self._method) in headers:
+            if any(header[:2] == (b":path", self._method) for header in headers):
                 self._decoder = None
         return not self._decoder
 
