@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 CONFIGURATION_FILE = "configuration.yaml"
 LOG_FOLDER = "run_logs"
 EVENTS_FILE = "events.jsonl"
+STATUS_FILE = "training_status.json"
 
 
 def write_atomically(path: Path, data: bytes) -> None:

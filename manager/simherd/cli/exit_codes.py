@@ -14,7 +14,7 @@ BAD_SETTINGS = 2
 _log = logging.getLogger(__name__)
 
 
-def explain(error: SimherdError) -> int:
+def report_error(error: SimherdError) -> int:
     """Prints the error, with our own traceback only under --debug, and returns its exit code."""
     _log.error("%s", error, exc_info=error if _log.isEnabledFor(logging.DEBUG) else None)
     return BAD_SETTINGS if isinstance(error, SettingsError) else FAILED

@@ -66,11 +66,11 @@ def run(args: argparse.Namespace) -> int:
     try:
         code = _train(args, stop, ward)
     except SimherdError as error:
-        code = exit_codes.explain(error)
+        code = exit_codes.report_error(error)
         cause = error.cause if isinstance(error, RunError) else None
     except Exception as error:  # From before the run had a folder, such as a broken install.
         cause = explain(error, "launch", Path())
-        code = exit_codes.explain(RunError(cause))
+        code = exit_codes.report_error(RunError(cause))
     ward.note_end(code, cause)
     signals.ignore_stop_signals()
     return code

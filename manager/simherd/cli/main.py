@@ -6,6 +6,8 @@ import os
 import sys
 from collections.abc import Sequence
 
+_COMMANDS = ("learn", "check", "doctor", "eval", "export", "report")
+"""Each is a module here, with `add_arguments` and `run`. Its docstring is its help."""
 _INTERRUPTED = 130
 
 
@@ -20,17 +22,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: list[str]) -> int:
     # Only here, so that a Ctrl-C during these imports prints no traceback.
     import argparse
+    import importlib
 
-    from simherd.cli import check, doctor, eval, export, learn, report
-    from simherd.cli.exit_codes import FAILED, explain
+    from simherd.cli.exit_codes import FAILED, report_error
     from simherd.errors import SimherdError
     from simherd.reporting.console import log_to_console
     from simherd.version import __version__
 
-    modules = {
-        each.__name__.rpartition(".")[2]: each
-        for each in (learn, check, doctor, eval, export, report)
-    }
+    modules = {name: importlib.import_module(f"simherd.cli.{name}") for name in _COMMANDS}
     parser = argparse.ArgumentParser(
         prog="simherd", description="Train Unity ML-Agents projects on a herd of simulators."
     )
@@ -47,7 +46,7 @@ def _run(argv: list[str]) -> int:
         code = int(modules[args.command].run(args))
         sys.stdout.flush()
     except SimherdError as error:
-        return explain(error)
+        return report_error(error)
     except BrokenPipeError:  # As in `simherd check config.yaml | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED

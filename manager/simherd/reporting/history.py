@@ -15,7 +15,7 @@ from ruamel.yaml.error import YAMLError
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from simherd.cause import Cause
-from simherd.files import CONFIGURATION_FILE, EVENTS_FILE, LOG_FOLDER
+from simherd.files import CONFIGURATION_FILE, EVENTS_FILE, LOG_FOLDER, STATUS_FILE
 from simherd.reporting.stats import ELO, GROUP_REWARD, REWARD
 
 _log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def read_history(run: Path, name: str) -> History:
     logs = run / LOG_FOLDER
     folders = sorted({file.parent for file in run.glob("*/events.out.tfevents.*")})
     timers = _section(_read(logs / "timers.json", json.loads), "children")
-    ended = _section(_read(logs / "training_status.json", json.loads), "metadata", "ended")
+    ended = _section(_read(logs / STATUS_FILE, json.loads), "metadata", "ended")
     totals = {key: _section(timers, key).get("total") for key in timers}
     return History(
         name,

@@ -46,6 +46,12 @@ def behaviors_with_checkpoints(run: Path) -> list[str]:
     return sorted({checkpoint.parent.name for checkpoint in run.glob("*/*.pt")})
 
 
+def other_runs(results: Path, holding: str) -> str:
+    """A sentence to end an error with, on the runs that have a file which matches `holding`."""
+    runs = sorted({file.relative_to(results).parts[0] for file in results.glob(f"*/{holding}")})
+    return f" Runs in {results}: {', '.join(runs[:20])}." if runs else ""
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -139,11 +145,9 @@ def _run_to_initialize_from(
 
 def _require_checkpoints(path: Path, purpose: str, results: Path) -> None:
     if not behaviors_with_checkpoints(path):
-        runs = sorted({checkpoint.parts[-3] for checkpoint in results.glob("*/*/checkpoint.pt")})
-        others = f"Runs in {results}: {', '.join(runs[:20])}." if runs else ""
         raise SettingsError(
             f"{purpose}, but there is no checkpoint in {path}. Check the run id and "
-            f"--results-dir. {others}".strip()
+            f"--results-dir.{other_runs(results, '*/checkpoint.pt')}"
         )
 
 

@@ -8,10 +8,10 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from simherd.files import LOG_FOLDER, STATUS_FILE
 from simherd.training.checkpoint_format import Checkpoint
 from simherd.training.checkpoints import CheckpointFolder
 from simherd.training.results import RunFolder, behaviors_with_checkpoints
-from simherd.training.status import STATUS_FILE
 
 Saved = tuple[Checkpoint, Path]
 

@@ -6,8 +6,11 @@ import dataclasses
 from collections import deque
 from statistics import fmean
 
+import numpy as np
+
 from simherd.learning.rollout import Rollout
 from simherd.settings.run import SimherdSettings
+from simherd.specs import Array
 from simherd.training.checkpoint_format import Checkpoint
 from simherd.training.curriculum import Curriculum
 
@@ -33,9 +36,7 @@ class Scores:
             self._lessons = dict(self._curriculum.numbers)
             self._rewards.clear()
         rewards = rollout.episodes.reward + rollout.episodes.group_reward
-        if rollout.mates:  # Who left early has not seen how the group fared.
-            rewards = rewards[~rollout.mates.go_on[rollout.last_trajectories]]
-        self._rewards.extend(rewards[-WINDOW:].tolist())
+        self._rewards.extend(rewards[stayed_to_the_end(rollout)][-WINDOW:].tolist())
 
     def judge(self, acting: Checkpoint, rating: float | None) -> None:
         """Credits the latest episodes to the weights that are `acting`.
@@ -63,6 +64,13 @@ class Scores:
         if plateau and best and best.scored_episodes == WINDOW and step - best.step >= plateau:
             return "plateau"
         return None
+
+
+def stayed_to_the_end(rollout: Rollout) -> Array:
+    """For each episode, whether its group ended with it. Who left early missed how that fared."""
+    if not rollout.mates:
+        return np.ones(len(rollout.episodes.reward), np.bool_)
+    return ~rollout.mates.go_on[rollout.last_trajectories]
 
 
 def _rank(checkpoint: Checkpoint) -> tuple[bool, int, float]:

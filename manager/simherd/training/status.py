@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from simherd.cause import Cause
-from simherd.files import set_aside, write_atomically
+from simherd.files import STATUS_FILE, set_aside, write_atomically
 from simherd.version import __version__
 
-STATUS_FILE = "training_status.json"
 _log = logging.getLogger(__name__)
 
 

@@ -6,18 +6,16 @@ from pathlib import Path
 
 from simherd.errors import SettingsError
 from simherd.files import CONFIGURATION_FILE
-from simherd.training.results import behaviors_with_checkpoints
+from simherd.training.results import behaviors_with_checkpoints, other_runs
 
 
-def find_run(name: str, results_dir: str = "results") -> Path:
+def find_run(name: str, results_dir: str) -> Path:
     """By its folder, or by its id."""
     results = Path(results_dir).expanduser()
     for path in (Path(name).expanduser(), results / name):
         if (path / CONFIGURATION_FILE).is_file() or behaviors_with_checkpoints(path):
             return path
-    runs = sorted(path.parent.name for path in results.glob(f"*/{CONFIGURATION_FILE}"))
-    others = f" Runs in {results}: {', '.join(runs[:20])}." if runs else ""
     raise SettingsError(
         f"There is no run at {name}, nor at {results / name}. Give a run's folder or its id."
-        f"{others}"
+        f"{other_runs(results, CONFIGURATION_FILE)}"
     )

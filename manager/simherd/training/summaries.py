@@ -13,6 +13,7 @@ from simherd.learning.rollout import Rollout
 from simherd.reporting.stats import GROUP_REWARD, REWARD, StatsBook, StatsWriter, Summary
 from simherd.reporting.timers import Timers
 from simherd.settings import BehaviorSettings
+from simherd.training.scores import stayed_to_the_end
 
 
 class Summaries:
@@ -47,9 +48,7 @@ class Summaries:
         per_episode = {"Environment/Episode Length": episodes.length - 1}
         for tag, rewards in absorbed.rewards.items() if absorbed else ():
             per_episode[tag] = self._sums[tag].add(rollout, rewards)
-        ends_group = np.zeros(len(episodes.reward), np.bool_)
-        if self._reports_groups and rollout.mates:
-            ends_group = ~rollout.mates.go_on[rollout.last_trajectories]
+        ends_group = stayed_to_the_end(rollout) & self._reports_groups
         start = 0
         while start < len(rollout):
             end = min(len(rollout), start + self.steps_until_next)
