@@ -1,9 +1,13 @@
+import json
 import logging
+import shutil
 
 import pytest
+import torch
 
 from simherd.cli.main import main
 from tests.training.runs import Project
+from tests.training.test_curriculum import lessons
 
 HOSTILE = "<img src=x onerror=alert(1)> [red]$\\frac$"
 
@@ -16,6 +20,23 @@ def troubled(tmp_path_factory):
     faults = ["--fault", f"log:{HOSTILE}@100", "--fault", "exit:3@100"]
     project.train("--seed", 3, stub=[*faults, "--fault-once", project.folder / "once"])
     return project
+
+
+@pytest.fixture
+def imported(troubled, tmp_path):
+    """The folder of a run as mlagents-learn leaves it, at step 77 and in its second lesson."""
+    project = Project(tmp_path)
+    (project.run / "3DBall").mkdir(parents=True)
+    (project.run / "run_logs").mkdir()
+    for name in ("3DBall.onnx", "3DBall/3DBall-77.onnx"):
+        shutil.copy(troubled.run / "3DBall.onnx", project.run / name)
+    checkpoint = {"Policy": {}, "global_step": {"_GlobalSteps__global_step": torch.tensor(77)}}
+    torch.save(checkpoint, project.run / "3DBall" / "checkpoint.pt")
+    status = {"3DBall": {"final_checkpoint": {"steps": 77}}, "gravity": {"lesson_num": 1}}
+    (project.run / "run_logs" / "training_status.json").write_text(json.dumps(status))
+    project.configure({"environment_parameters": {"gravity": lessons({"threshold": 1})}})
+    project.config.rename(project.run / "configuration.yaml")
+    return project.run
 
 
 @pytest.fixture

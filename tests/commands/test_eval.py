@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -62,8 +63,28 @@ def test_episodes_lost_to_a_crash_are_played_again(simherd, troubled, tmp_path):
     code, output, errors = simherd(
         *("eval", troubled.run, "--best", "--episodes", 20, "--env-args", *fault)
     )
-    assert (code, "SIGSEGV" in errors) == (0, True)
+    assert (code, "SIGSEGV" in errors, "Next: Restarting it." in errors) == (0, True, True)
     assert "3DBall?team=0: 20 episodes, and 12 lost to failures\n  reward       mean " in output
+
+
+def test_a_run_of_mlagents_learn_is_played_in_its_lesson(simherd, imported):
+    figures = figures_of(simherd, imported, "--episodes", 1, "--env", "stub:balance")
+    assert figures["lessons"] == {"gravity": 1}
+
+
+def test_only_what_the_user_set_in_vain_is_warned_of(simherd, troubled, tmp_path):
+    run = shutil.copytree(troubled.run, tmp_path / "ppo")
+    with (run / "configuration.yaml").open("a") as config:
+        config.write("simherd: {stop_at_reward: 1}\n")
+    code, output, errors = simherd(
+        *("eval", run, "--json", "--episodes", 1, "--env", "stub:balance"),
+        *("--set", "env_settings.seed=4", "--set", "behaviors.3DBall.max_steps=5"),
+        *("--base-port", free_ports(1)),
+    )
+    assert (code, json.loads(output)["seed"]) == (0, 4)
+    (warning,) = (line for line in errors.splitlines() if not line.startswith("[INFO]"))
+    assert "--set behaviors.3DBall.max_steps has no effect" in warning
+    assert f"[INFO] Playing {run}, step " in errors
 
 
 @pytest.mark.slow

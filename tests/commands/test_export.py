@@ -4,6 +4,8 @@ import shutil
 import onnx
 import pytest
 
+from tests.training.runs import snapshot
+
 
 def metadata(path):
     return {entry.key: entry.value for entry in onnx.load(path).metadata_props}
@@ -43,3 +45,26 @@ def test_what_cannot_be_done_is_refused(simherd, troubled, flags, message):
 
 def test_an_unknown_run_lists_the_known(simherd, troubled):
     assert "results: ppo." in simherd("export", "pop", "--results-dir", troubled.results)[2]
+
+
+def test_a_folder_is_made_and_a_newer_model_is_not_replaced(simherd, troubled, tmp_path):
+    run = shutil.copytree(troubled.run, tmp_path / "ppo")
+    assert simherd("export", run, "--out", tmp_path / "new")[0] == 0
+    final = (tmp_path / "new" / "3DBall.onnx").read_bytes()
+    step = metadata(run / "3DBall.onnx")["step"]
+    for name in ("checkpoint.pt", "checkpoint.previous.pt", f"3DBall-{step}.pt"):
+        (run / "3DBall" / name).write_bytes(b"torn")
+    assert simherd("export", run)[0] == 0
+    assert (run / "3DBall.onnx").read_bytes() == final
+    assert len(list(run.glob("3DBall-[0-9]*.onnx"))) == 1
+
+
+def test_a_run_of_mlagents_learn_keeps_its_own_model(simherd, imported):
+    before = snapshot(imported)
+    assert simherd("export", imported)[0] == 0
+    (added,) = (after := snapshot(imported)).keys() - before.keys()
+    assert (added.name, before.items() <= after.items()) == ("3DBall-77.onnx", True)
+    said = metadata(imported / added)
+    assert (said["step"], said["sensors"]) == ("77", '[{"name": "obs_0", "shape": [8]}]')
+    (imported / "3DBall" / "3DBall-77.onnx").write_bytes(b"")
+    assert "3DBall-77.onnx is missing or damaged" in simherd("export", imported)[2]

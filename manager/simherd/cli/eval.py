@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import logging
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,10 @@ from simherd.settings.flags import add_playing_flags, settings_from_flags
 if TYPE_CHECKING:
     from simherd.settings import RunSettings
 
+_ONLY_FOR_TRAINING = (
+    *("behaviors", "default_settings", "checkpoint_settings", "torch_settings"),
+    *("simherd.stop_", "simherd.resume_", "simherd.checkpoint_"),
+)
 _log = logging.getLogger(__name__)
 
 
@@ -34,13 +40,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from simherd.evaluation.evaluate import evaluate, model_file, models_of_run
-    from simherd.training.stored_runs import find_run
-
     if args.episodes < 1:
         raise SettingsError(f"--episodes must be 1 or more, not {args.episodes}.")
     if args.json:
-        logging.getLogger("simherd").setLevel(logging.WARNING)  # The rest goes to stdout.
+        with contextlib.redirect_stdout(sys.stderr):  # "Press Play" must still be seen.
+            figures = _figures(args)
+        print(json.dumps(figures, indent=2))
+    else:
+        for key, own in _figures(args)["behaviors"].items():
+            _log.info("%s", _described(key, own))
+    return exit_codes.DONE
+
+
+def _figures(args: argparse.Namespace) -> dict[str, Any]:
+    from simherd.evaluation.contenders import model_file, models_of_run
+    from simherd.evaluation.evaluate import evaluate
+    from simherd.training.stored_runs import find_run
+
     if args.played.lower().endswith(".onnx"):
         if args.best or args.step is not None:
             raise SettingsError("--best and --step choose from a run, but this is one model.")
@@ -50,25 +66,24 @@ def run(args: argparse.Namespace) -> int:
         folder = find_run(args.played, args.runs_folder)
         settings = _settings(args, folder)
         contenders = models_of_run(folder, args.step, args.best, args.behavior)
-    figures = evaluate(contenders, settings, args.episodes, bool(args.deterministic))
-    if args.json:
-        print(json.dumps(figures, indent=2))
-    for key, own in {} if args.json else figures["behaviors"].items():
-        _log.info("%s", _described(key, own))
-    return exit_codes.DONE
+    return evaluate(contenders, settings, args.episodes, bool(args.deterministic))
 
 
 def _settings(args: argparse.Namespace, folder: Path | None) -> RunSettings:
     from simherd.training.support import check_supported
 
-    is_users_own = args.config or args.assignments
+    assignments = args.assignments or []
+    for key in (each.partition("=")[0].strip() for each in assignments):
+        if key.startswith(_ONLY_FOR_TRAINING):
+            _log.warning("--set %s has no effect on eval, which trains nothing.", key)
+    is_users_own = args.config or assignments
+    undone = ["simherd.stop_at_reward=null", "simherd.stop_on_plateau=null"]
     if folder and not args.config and (folder / CONFIGURATION_FILE).is_file():
         args.config = folder / CONFIGURATION_FILE
-        # The run's seed would replay the very episodes that it was trained on.
-        args.seed = -1 if args.seed is None else args.seed
-        if args.env_path and args.env_args is None:  # They were meant for the run's own build.
-            args.env_args = []
-    args.inference = True
+        undone.append("env_settings.seed=-1")  # The run's would replay what it was trained on.
+        if args.env_path:
+            undone.append("env_settings.env_args=null")  # They were meant for its own build.
+    args.assignments, args.inference = undone + assignments, True
     loaded = settings_from_flags(args)
     for warning in loaded.warnings if is_users_own else ():
         _log.warning("%s", warning)

@@ -7,7 +7,7 @@ import logging
 from pathlib import Path
 
 from simherd.cli import exit_codes
-from simherd.cli.stored import add_checkpoint_choice, write_output
+from simherd.cli.stored import add_checkpoint_choice, names_a_file, write_output
 from simherd.errors import SettingsError
 
 _log = logging.getLogger(__name__)
@@ -24,16 +24,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from simherd.training.stored_runs import find_run
 
-    folder = find_run(args.run, args.runs_folder)
-    from simherd.training.exports import export_run  # After that, as torch takes seconds.
+    folder, is_file = find_run(args.run, args.runs_folder), names_a_file(args.out, ".onnx")
+    from simherd.training.exports import export_run  # After those, as torch takes seconds.
 
     exports = export_run(folder, args.step, args.best, args.behavior)
-    is_file = args.out and not args.out.is_dir()
     if is_file and len(exports) > 1:
-        names = ", ".join(each.checkpoint.behavior for each in exports)
-        raise SettingsError(f"--out names one file, but the run has {names}. Add --behavior.")
-    for checkpoint, model, usual in exports:
+        names = ", ".join(each.saved[0].behavior for each in exports)
+        raise SettingsError(
+            f"--out names one file, but the run has {names}. Add --behavior, or name a folder."
+        )
+    for (checkpoint, _), model, usual in exports:
         path = args.out if is_file else (args.out or usual.parent) / usual.name
-        write_output(path, model, ".onnx")
+        write_output(path, model)
         _log.info("Exported %s at step %d to %s", checkpoint.behavior, checkpoint.step, path)
     return exit_codes.DONE

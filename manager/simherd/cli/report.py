@@ -8,7 +8,7 @@ import logging
 from pathlib import Path
 
 from simherd.cli import exit_codes
-from simherd.cli.stored import add_results_dir, write_output
+from simherd.cli.stored import add_results_dir, names_a_file, write_output
 from simherd.errors import SettingsError
 
 _log = logging.getLogger(__name__)
@@ -18,7 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or its id")
     add_results_dir(parser)
     parser.add_argument(
-        "--out", type=Path, metavar="FILE", help="default: report.html, in the run if it is one"
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="a file or a folder (default: report.html in the run, or for several, here)",
     )
 
 
@@ -26,6 +29,8 @@ def run(args: argparse.Namespace) -> int:
     from simherd.training.stored_runs import find_run
 
     folders = list(dict.fromkeys(find_run(name, args.runs_folder) for name in args.runs))
+    home = args.out or (folders[0] if len(folders) == 1 else Path())
+    path = args.out if names_a_file(args.out, ".html") else home / "report.html"
     if not importlib.util.find_spec("matplotlib"):
         raise SettingsError("A report needs simherd's extra `report`: pip install matplotlib")
     from simherd.reporting.history import read_history
@@ -35,7 +40,6 @@ def run(args: argparse.Namespace) -> int:
     if len(set(names)) < len(names):
         names = list(map(str, folders))
     page = render_page([read_history(*pair) for pair in zip(folders, names, strict=True)])
-    path = args.out or (folders[0] if len(folders) == 1 else Path()) / "report.html"
-    write_output(path, page.encode(errors="replace"), ".html")
+    write_output(path, page.encode(errors="replace"))
     _log.info("Wrote %s", path)
     return exit_codes.DONE

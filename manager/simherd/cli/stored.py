@@ -29,9 +29,16 @@ def add_checkpoint_choice(parser: argparse.ArgumentParser) -> None:
     add_results_dir(parser)
 
 
-def write_output(path: Path, content: bytes, suffix: str) -> None:
-    if path.suffix.lower() != suffix and path.exists():
-        raise SettingsError(f"--out {path} exists, and is no {suffix} file. Choose another name.")
+def names_a_file(out: Path | None, suffix: str) -> bool:
+    """Else --out is absent, or names a folder, which need not exist yet."""
+    if out is None or out.is_dir() or not (out.suffix or out.exists()):
+        return False
+    if out.suffix.lower() != suffix:
+        raise SettingsError(f"--out {out} is no {suffix} file, and no folder. Choose another name.")
+    return True
+
+
+def write_output(path: Path, content: bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, content)

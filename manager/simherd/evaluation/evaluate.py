@@ -1,15 +1,14 @@
-"""From a run or a model, and settings, to figures."""
+"""From models and settings, to figures."""
 
 from __future__ import annotations
 
+import logging
 import secrets
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnxruntime
 
-from simherd.errors import SettingsError
+from simherd.evaluation.contenders import Contenders
 from simherd.evaluation.model import Model
 from simherd.evaluation.play import Play
 from simherd.evaluation.tally import Tally, estimate
@@ -19,36 +18,7 @@ from simherd.training.curriculum import Curriculum
 from simherd.training.parameters import Parameters
 from simherd.training.simulators import launch_herd
 
-
-class Contender(NamedTuple):
-    content: bytes
-    label: str
-
-
-class Contenders(NamedTuple):
-    by_behavior: dict[str, Contender]
-    any_name: bool
-    lessons: Mapping[str, int] | None
-
-
-def model_file(path: Path, behavior: str | None) -> Contenders:
-    try:
-        contender = Contender(path.read_bytes(), str(path))
-    except OSError as error:
-        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from error
-    return Contenders({behavior or path.stem: contender}, behavior is None, None)
-
-
-def models_of_run(run: Path, step: int | None, best: bool, behavior: str | None) -> Contenders:
-    from simherd.training.exports import export_run  # Only this needs torch.
-
-    exports = export_run(run, step, best, behavior)
-    checkpoints = [each.checkpoint for each in exports]
-    by_behavior = {
-        checkpoint.behavior: Contender(model, f"{run}, step {checkpoint.step}")
-        for checkpoint, model, _ in exports
-    }
-    return Contenders(by_behavior, False, max(checkpoints, key=lambda each: each.saved_at).lessons)
+_log = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -59,6 +29,8 @@ def evaluate(
     seed = secrets.randbelow(10_000) if env.seed == -1 else env.seed
     onnxruntime.set_seed(seed)
     models = {name: Model(*each, deterministic) for name, each in contenders.by_behavior.items()}
+    labels = {name: model.label for name, model in models.items()}
+    _log.info("Playing %s, with seed %d.", "; ".join(dict.fromkeys(labels.values())), seed)
     curriculum, parameters = Curriculum(settings), Parameters(settings, seed)
     if contenders.lessons is not None:
         curriculum.resume(contenders.lessons)
@@ -68,7 +40,7 @@ def evaluate(
     with launch_herd(settings, seed, None, stats, parameters) as herd:
         tallies = Play(models, episodes, contenders.any_name).run(herd, env.timeout_wait)
     return {
-        "models": {name: model.label for name, model in models.items()},
+        "models": labels,
         "seed": seed,
         "deterministic": deterministic,
         "lessons": curriculum.numbers,

@@ -15,6 +15,7 @@ from simherd.evaluation.tally import Agent, Tally
 from simherd.herd.events import Event, Outcome
 from simherd.herd.manager import EnvManager
 from simherd.reporting.failures import FailureReports
+from simherd.reporting.what_next import what_next
 from simherd.specs import Array, split_behavior_key
 
 _NEWS_EVERY_S = 10.0
@@ -78,30 +79,38 @@ class Play:
 
     def run(self, herd: EnvManager, patience_s: float) -> dict[str, Tally]:
         """By behavior and team. One that has not appeared after `patience_s` is not waited for."""
-        first_step, news = None, time.monotonic() + _NEWS_EVERY_S
+        deadline, news = None, time.monotonic() + _NEWS_EVERY_S
         while True:
             for event in herd.poll(1.0):
                 if event.cause:
-                    self._on_exit(event)
+                    self._on_exit(event, is_alone=len(herd.workers) == 1)
                 else:
-                    first_step = first_step or time.monotonic()
+                    deadline = deadline or time.monotonic() + patience_s
                     herd.act(event, self._answer(event))
             self._failures.flush()
             now = time.monotonic()
-            if first_step and self._is_over(has_waited=now - first_step > patience_s):
+            if deadline and self._is_over(has_waited=now > deadline):
                 self._failures.flush(everything=True)
                 return {key: team.tally for key, team in sorted(self._teams.items())}
-            if self._teams and now > news:
-                news, fewest = (
-                    now + _NEWS_EVERY_S,
-                    min(len(t.tally.finished) for t in self._teams.values()),
-                )
-                _log.info("%d of %d episodes are finished.", fewest, self._episodes)
+            if deadline and now > news:
+                news = now + _NEWS_EVERY_S
+                _log.info("%s", self._news(deadline - now))
+
+    def _news(self, patience_left_s: float) -> str:
+        fewest = min((len(team.tally.finished) for team in self._teams.values()), default=None)
+        if fewest is not None and fewest < self._episodes:
+            return f"{fewest} of {self._episodes} episodes are finished."
+        return (
+            f"Waiting {patience_left_s:.0f} s more for another behavior to appear (see "
+            "--timeout-wait)."
+        )
 
     def _is_over(self, has_waited: bool) -> bool:
         if not self._teams and has_waited:
             reasons = "; ".join(f"{key}: {why}" for key, why in self._passed_over.items())
-            raise SettingsError(f"No behavior could be played ({reasons}). Check --env.")
+            raise SettingsError(
+                f"No behavior could be played ({reasons}). Check --env and --behavior."
+            )
         if not self._teams or not all(team.tally.is_complete for team in self._teams.values()):
             return False
         absent = self._models.keys() - {split_behavior_key(key)[0] for key in self._teams}
@@ -138,11 +147,12 @@ class Play:
             self._passed_over[key] = reason
             _log.warning("Behavior %s acts with zeros, as %s.", key, reason)
 
-    def _on_exit(self, event: Event) -> None:
+    def _on_exit(self, event: Event, is_alone: bool) -> None:
         assert event.cause
         if event.outcome is Outcome.FATAL:
             raise EnvExitedError(event.cause)
-        self._failures.report(event.worker_id, event.cause, "Its open episodes are not counted.")
+        sequel = f"{what_next(event, is_alone)} Its open episodes are not counted."
+        self._failures.report(event.worker_id, event.cause, sequel)
         for team in self._teams.values():
             team.cut_off(event.worker_id, event.env_index)
 

@@ -9,20 +9,19 @@ from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import RunError, SettingsError
 from simherd.training.checkpoint_format import Checkpoint, DamagedCheckpoint, read_checkpoint
-from simherd.training.checkpoints import CheckpointFolder
-from simherd.training.model_file import model_of
+from simherd.training.checkpoints import LATEST, CheckpointFolder
+from simherd.training.model_file import labelled, model_of
 from simherd.training.results import behaviors_with_checkpoints, file_name
+from simherd.training.saved_run import Saved
 
 
 class Export(NamedTuple):
-    checkpoint: Checkpoint
+    saved: Saved
     model: bytes
     usual_path: Path
 
 
-def export_run(
-    run: Path, step: int | None, best: bool, behavior: str | None = None
-) -> list[Export]:
+def export_run(run: Path, step: int | None, best: bool, behavior: str | None) -> list[Export]:
     """For each behavior: its latest checkpoint, the latest at or before `step`, or its best."""
     names = behaviors_with_checkpoints(run)
     if not names:
@@ -38,25 +37,39 @@ def export_run(
 
 def _export(files: CheckpointFolder, step: int | None, best: bool) -> Export:
     run = files.path.parent
+    saved = _best(files) if best else files.load(step, "--step")
+    if not saved:
+        raise SettingsError(f"{files.path} has no numbered or latest checkpoint. Try --best.")
+    checkpoint, path = saved
+    run_id = run.absolute().name
+    if checkpoint.is_imported:
+        model = _their_model(files.numbered(checkpoint.step, ".onnx"), checkpoint, run_id)
+    else:
+        model = model_of(checkpoint, run_id)
+    # <Behavior>.onnx may be mlagents-learn's, or newer than the checkpoint that could be read.
+    is_our_latest = path.name == LATEST and step is None and not checkpoint.is_imported
+    usual = files.model_path if is_our_latest else run / f"{files.name}-{checkpoint.step}.onnx"
+    return Export(saved, model, files.best_model if best else usual)
+
+
+def _best(files: CheckpointFolder) -> Saved:
     try:
-        saved = (read_checkpoint(files.best), files.best) if best else files.load(step, "--step")
+        return read_checkpoint(files.best), files.best
     except FileNotFoundError:
-        saved = None
+        raise SettingsError(
+            f"{files.path} has no best checkpoint: no episode had ended when it last saved, or "
+            "mlagents-learn made it. Go without --best."
+        ) from None
     except DamagedCheckpoint as error:
         raise SettingsError(f"{files.best} is damaged ({error}). Use --step.") from error
-    if not saved:
-        raise SettingsError(f"{files.path} has no best checkpoint yet. Go without --best.")
-    checkpoint, path = saved
-    if checkpoint.is_imported:
-        # It does not say what its sensors are, so only the model that was made with it can serve.
-        theirs = files.numbered(checkpoint.step, ".onnx")
-        if not theirs.is_file():
-            raise SettingsError(
-                f"{path} is from mlagents-learn, and does not record its sensors. Run `simherd "
-                "learn --resume` on it once, which exports it."
-            )
-        model = theirs.read_bytes()
-    else:
-        model = model_of(checkpoint, run.absolute().name)
-    usual = files.model_path if step is None else run / f"{files.name}-{checkpoint.step}.onnx"
-    return Export(checkpoint, model, files.best_model if best else usual)
+
+
+def _their_model(path: Path, checkpoint: Checkpoint, run_id: str) -> bytes:
+    """Their checkpoint does not say what its sensors are, so only the model beside it can serve."""
+    try:
+        return labelled(path.read_bytes(), checkpoint, run_id)
+    except Exception as error:  # Those of protobuf and onnx have no common base.
+        raise SettingsError(
+            f"{path} is missing or damaged, and a checkpoint of mlagents-learn does not record its "
+            "sensors. Run `simherd learn --resume` on the run once, which exports it."
+        ) from error

@@ -22,12 +22,14 @@ def read_saved(folder: RunFolder, at_or_before: int | None) -> dict[str, Saved]:
     """By the name of the behavior's folder."""
     names = behaviors_with_checkpoints(folder.path) if folder.resumes else []
     found = {name: CheckpointFolder(folder.path, name).load(at_or_before) for name in names}
-    saved = {name: each for name, each in found.items() if each}
-    if imported := [name for name, (checkpoint, _) in saved.items() if checkpoint.is_imported]:
-        status = _their_status(folder.log_dir / STATUS_FILE, imported)
-        for name in imported:
-            saved[name] = _completed(saved[name][0], status), saved[name][1]
-    return saved
+    return with_their_status(folder.path, {name: each for name, each in found.items() if each})
+
+
+def with_their_status(run: Path, saved: dict[str, Saved]) -> dict[str, Saved]:
+    """Adds lessons and ratings to the checkpoints of mlagents-learn, which keeps those apart."""
+    imported = {name: each for name, each in saved.items() if each[0].is_imported}
+    status = _their_status(run / LOG_FOLDER / STATUS_FILE, list(imported)) if imported else {}
+    return saved | {name: (_completed(each, status), p) for name, (each, p) in imported.items()}
 
 
 def newest(saved: dict[str, Saved]) -> Checkpoint | None:
@@ -50,7 +52,6 @@ def _their_status(path: Path, behaviors: list[str]) -> dict[str, dict[str, Any]]
 
 
 def _completed(checkpoint: Checkpoint, status: dict[str, dict[str, Any]]) -> Checkpoint:
-    """mlagents-learn keeps lessons and ratings outside its checkpoints."""
     own = status.get(checkpoint.behavior, {})
     final = own.get("final_checkpoint")
     recorded = final.get("steps") if isinstance(final, dict) else None
