@@ -24,7 +24,7 @@ def drawn(width, encoding="utf-8", workers=2):
     for second in range(4):
         behavior = BehaviorProgress("[red]é\x1b[2J", 500 * second, 6000, second / 2, 1234.5, True)
         each = [WorkerProgress(n, "stepping", 100 * second, 0) for n in range(workers - 1)]
-        each.append(WorkerProgress(workers - 1, "retired", 0, 3))
+        each.append(WorkerProgress(workers - 1, "retired", 10 * second, 3))
         progress = Progress([behavior], each, {"wall": "High (2 of 3)"}, "It crashed.")
         shown = view.render(progress, now=second)
     console.print(shown)
@@ -53,11 +53,11 @@ def test_many_workers_are_folded_but_for_the_odd_ones():
     ]
 
 
-@pytest.mark.parametrize("width", [20, 50, 80])
-def test_it_fits_a_narrow_ascii_console(width):
+@pytest.mark.parametrize("width", [30, 50, 70, 80])
+def test_it_fits_a_narrow_ascii_console_and_cuts_off_no_figure(width):
     text = drawn(width, "ascii")
     assert max(map(len, text.splitlines())) <= width
-    assert width < 50 or "reward 1.500 rising" in text
+    assert {"25%", "500", "0:09", "1.500", "rising", "1234", "restarts"} <= set(text.split())
 
 
 def test_on_a_terminal_it_is_drawn_under_the_log_and_honours_no_color(tmp_path):

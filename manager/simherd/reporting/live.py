@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import textwrap
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
@@ -23,6 +24,7 @@ _MOST_SHARE_OF_TIME = 0.01
 _RATE_SPAN_S = 30.0
 _MOST_WORKER_LINES, _MOST_BEHAVIORS = 4, 8
 _TREND_POINTS = 12
+_GAP = 2
 _BAR_NEEDS_COLUMNS, _TREND_NEEDS_COLUMNS = 70, 100
 
 
@@ -30,6 +32,7 @@ class LiveView:
     def __init__(self, live: Live) -> None:
         self._live = live
         self._due = 0.0
+        self._widest = 0
         self._counts: defaultdict[Hashable, deque[tuple[float, int]]] = defaultdict(deque)
         self._rewards: defaultdict[str, list[float]] = defaultdict(list)
 
@@ -42,9 +45,7 @@ class LiveView:
             )
 
     def render(self, progress: Progress, now: float) -> RenderableType:
-        table = Table.grid(padding=(0, 2), expand=False)
-        for behavior in progress.behaviors[:_MOST_BEHAVIORS]:
-            table.add_row(*self._cells(behavior, now))
+        table = self._table(progress.behaviors[:_MOST_BEHAVIORS], now)
         lines = []
         if (hidden := len(progress.behaviors) - _MOST_BEHAVIORS) > 0:
             lines.append(self._line(f"and {hidden} more behaviors", "dim"))
@@ -53,26 +54,44 @@ class LiveView:
             lines.append(self._line(f"Lessons  {lessons}"))
         lines += self._worker_lines(progress.workers, now)
         if progress.latest_failure:
-            lines.append(self._line(f"Latest failure  {progress.latest_failure}", "yellow"))
+            room = max(2 * self._live.console.width - 20, 20)  # The log has the rest.
+            failure = textwrap.shorten(progress.latest_failure, room, placeholder=" ...")
+            lines.append(self._line(f"Latest failure  {failure}", "yellow"))
         return Group(Text(), table, *lines)
 
-    def _cells(self, behavior: BehaviorProgress, now: float) -> Iterator[RenderableType]:
-        width, rate = self._live.console.width, self._rate(behavior.name, behavior.step, now)
-        share = min(1.0, behavior.step / max(behavior.max_steps, 1))
-        yield self._line(behavior.name, "bold")
-        if width >= _BAR_NEEDS_COLUMNS:
-            yield ProgressBar(1, share, width=width // 7)
-        left = _duration((behavior.max_steps - behavior.step) / rate) + " left" if rate else ""
-        speed = f"{rate:,.0f} steps/s  {left}" if behavior.is_training else "not training"
-        yield self._line(f"{share:4.0%}")
-        reward = "no episode yet"
-        if behavior.reward is not None:
-            reward = f"reward {behavior.reward:.3f} {self._trend(behavior.name, behavior.reward)}"
-        reward += "" if behavior.elo is None else f"  ELO {behavior.elo:.0f}"
-        if width >= _BAR_NEEDS_COLUMNS:
-            yield from (self._line(speed), self._line(reward))
-        else:
-            yield Group(self._line(speed), self._line(reward))
+    def _table(self, behaviors: list[BehaviorProgress], now: float) -> Table:
+        """Reward goes under speed where both do not fit: a number that is cut off would lie."""
+        width, table = self._live.console.width, Table.grid(padding=(0, _GAP))
+        names = [self._line(behavior.name, "bold") for behavior in behaviors]
+        for name in names:
+            name.truncate(width // 4, overflow="crop")
+        texts = [(self._speed(behavior, now), self._reward(behavior)) for behavior in behaviors]
+        bar_width = width // 7 if width >= _BAR_NEEDS_COLUMNS else 0
+        before = max((name.cell_len for name in names), default=0), bar_width, len("100%")
+        # Never shrinks, so that the view does not jump between one line and two.
+        self._widest = max([self._widest, *(len(a) + _GAP + len(b) for a, b in texts)])
+        fits = sum(size + _GAP for size in before if size) + self._widest <= width
+        for behavior, name, both in zip(behaviors, names, texts, strict=True):
+            share = min(1.0, behavior.step / max(behavior.max_steps, 1))
+            bar = [ProgressBar(1, share, width=bar_width)] if bar_width else []
+            figures = Text((" " * _GAP if fits else "\n").join(both), overflow="fold")
+            table.add_row(name, *bar, Text(f"{share:4.0%}"), figures)
+        for column in table.columns[:-1]:
+            column.no_wrap = True
+        return table
+
+    def _speed(self, behavior: BehaviorProgress, now: float) -> str:
+        rate = self._rate(behavior.name, behavior.step, now)
+        if not behavior.is_training:
+            return "not training"
+        left = f"  {_duration((behavior.max_steps - behavior.step) / rate)} left" if rate else ""
+        return f"{rate:,.0f} steps/s{left}"
+
+    def _reward(self, behavior: BehaviorProgress) -> str:
+        elo = "" if behavior.elo is None else f"  ELO {behavior.elo:.0f}"
+        if behavior.reward is None:
+            return f"no episode yet{elo}"
+        return f"reward {behavior.reward:.3f} {self._trend(behavior.name, behavior.reward)}{elo}"
 
     def _trend(self, name: str, reward: float) -> str:
         """A sparkline of the whole run so far, or where there is no room, its direction."""
@@ -90,6 +109,7 @@ class LiveView:
     def _worker_lines(self, workers: list[WorkerProgress], now: float) -> list[Text]:
         """With many, only those that stand out get a line of their own."""
         rates = {w.worker_id: self._rate(w.worker_id, w.agent_steps, now) for w in workers}
+        rates |= {worker.worker_id: 0.0 for worker in workers if worker.state != "stepping"}
         lines = []
         if len(workers) > _MOST_WORKER_LINES:
             states = Counter(worker.state for worker in workers)
@@ -122,7 +142,7 @@ class LiveView:
         """Names come from the simulator, and must stay text."""
         encoding = self._live.console.encoding
         plain = printable(text).replace("\n", " ").encode(encoding, "replace").decode(encoding)
-        return Text(plain, style, no_wrap=True, overflow="crop")
+        return Text(plain, style, overflow="fold")
 
 
 @contextlib.contextmanager
