@@ -36,6 +36,15 @@ def test_a_full_window_and_then_a_later_lesson_beat_any_reward():
     assert (scores.best.score, scores.reason_to_stop(6)) == (2, "target_reward")
 
 
+def test_a_plateau_needs_later_weights_that_did_no_better():
+    scores = Scores(SimherdSettings(stop_on_plateau=1000), curriculum())
+    for step, reward in ((0, 1), (2000, 2), (4000, 3)):
+        played(scores, step, reward)
+        assert scores.reason_to_stop(step + 3999) is None
+    played(scores, 6000, 3)
+    assert scores.reason_to_stop(8000) == "plateau"
+
+
 def test_a_member_that_left_its_group_early_does_not_count():
     scene = Scene(new_learner(spec_of(ACTIONS["one branch"])), group=1)
     scene.step()

@@ -25,6 +25,7 @@ class Scores:
         self._curriculum = curriculum
         self._rewards: deque[float] = deque(maxlen=WINDOW)
         self._lessons = dict(curriculum.numbers)
+        self._judged_step = 0
 
     @property
     def reward(self) -> float | None:
@@ -46,6 +47,7 @@ class Scores:
         """
         if not self._rewards:
             return
+        self._judged_step = acting.step
         score = self.reward if rating is None else rating
         candidate = dataclasses.replace(
             acting, score=score, scored_episodes=len(self._rewards), lessons=self._lessons
@@ -60,8 +62,9 @@ class Scores:
         is_last_lesson = self._curriculum.is_complete and self._lessons == self._curriculum.numbers
         if target is not None and is_last_lesson and fmean(self._rewards) >= target:
             return "target_reward"
-        best = self.best
-        if plateau and best and best.scored_episodes == WINDOW and step - best.step >= plateau:
+        # Not up to `step`: the newest weights are judged only after a buffer, and may be the best.
+        best, judged = self.best, min(step, self._judged_step)
+        if plateau and best and best.scored_episodes == WINDOW and judged - best.step >= plateau:
             return "plateau"
         return None
 
