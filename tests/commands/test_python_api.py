@@ -36,7 +36,7 @@ def test_callbacks_get_stats_and_events_and_can_stop_the_run(train, tmp_path):
         if events:
             stop.request()
 
-    fault = ["--fault", "exit:3@90", "--fault-once", str(tmp_path / "once")]
+    fault = ["--fault", "exit:3@90", "--fault-once", tmp_path / "once", "--agents", 12]
     result = train(
         overrides=ENDLESS, env_args=fault, on_stats=on_stats, on_event=events.append, stop=stop
     )
@@ -88,6 +88,12 @@ class Writer:
         print(summary.step, file=self.file)
     def close(self):
         self.file.close()
+
+class Failing(Writer):
+    def __init__(self, behavior, run):
+        self.mark = run / "closed"
+    def close(self):
+        self.mark.touch(exist_ok=False)
 """
 
 
@@ -98,7 +104,9 @@ def test_installed_stats_writers_are_found_and_a_broken_one_is_named(
     (info := tmp_path / "steps_plugin-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: steps-plugin\nVersion: 1\n")
     entries = "[simherd.stats_writers]\nsteps = steps_plugin:Writer\nbad = steps_plugin:Missing\n"
-    (info / "entry_points.txt").write_text(entries)
+    (info / "entry_points.txt").write_text(entries + "late = steps_plugin:Failing\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert (train().path / "3DBall.txt").read_text().split() == ["250", "500", "750", "1000"]
     assert "stats writer bad (steps_plugin:Missing) is switched off" in caplog.text
+    assert caplog.text.count("stats writer late") == 1
+    assert (tmp_path / "results" / "ppo" / "closed").exists()

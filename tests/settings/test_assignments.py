@@ -45,6 +45,8 @@ def test_any_key_can_be_set_and_an_alias_keeps_its_own(assigned):
         ("behaviors.Ball.hyperparameters.betta=1", r"--set: .*betta: unknown key.*`beta`"),
         ("behaviors.Ball.max_steps=many", r"--set: behaviors.Ball.max_steps: "),
         ("behaviors.ball.max_steps=1", "Did you mean 'Ball'"),
+        ("v1.2.max_steps=1", "Did you mean behaviors.v1.2.max_steps"),
+        ("hyperparameters.beta=1", "Did you mean behaviors.Ball.hyperparameters.beta"),
         ("behaviors.Ball.max_steps", "takes KEY=VALUE"),
         ("environment_parameters.wall.curriculum.2.value=1", "no index from 0 to 1"),
     ],
@@ -52,3 +54,9 @@ def test_any_key_can_be_set_and_an_alias_keeps_its_own(assigned):
 def test_a_mistake_is_refused_by_name(assigned, assignment, message):
     with pytest.raises(SettingsError, match=message):
         assigned(assignment)
+
+
+def test_a_default_that_a_behavior_overrides_is_warned_of():
+    config = {"behaviors": {"A": {"max_steps": 5}, "B": {"summary_freq": 5}}}
+    (warning,) = load_settings(config, {}, ["default_settings.max_steps=9"]).warnings
+    assert "--set: default_settings.max_steps: does not reach A, where" in warning

@@ -33,24 +33,25 @@ class _Plugin:
         try:
             self._writer = entry.load()(behavior, run)
         except Exception as error:
-            self._drop(error)
+            self._warn(error)
 
     def write(self, summary: Summary) -> None:
         try:
-            if self._writer:
+            if self._writer is not None:
                 self._writer.write(summary)
         except Exception as error:
-            self._drop(error)
+            self._warn(error)
+            self.close()  # So that what it has buffered is kept.
 
     def close(self) -> None:
+        writer, self._writer = self._writer, None
         try:
-            if self._writer:
-                self._writer.close()
+            if writer is not None:
+                writer.close()
         except Exception as error:
-            self._drop(error)
+            self._warn(error)
 
-    def _drop(self, error: Exception) -> None:
-        self._writer = None
+    def _warn(self, error: Exception) -> None:
         _log.warning(
             "The stats writer %s is switched off, as it raised %s: %s",
             *(self._name, type(error).__name__, error),

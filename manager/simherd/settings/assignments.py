@@ -6,7 +6,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from simherd.settings.behavior import BehaviorSettings
 from simherd.settings.findings import Findings, Place
+from simherd.settings.run import RunSettings
 from simherd.settings.spelling import nearest
 from simherd.settings.tree import Block, Items, Node, Scalar, parse
 
@@ -30,15 +32,30 @@ def assign(document: Block, assignments: Sequence[str], findings: Findings) -> B
 
 
 def _check_behavior(document: Block, keys: list[str], place: Place, findings: Findings) -> None:
-    """With a misspelt name, a whole sweep would train the same thing."""
+    """With a key that reaches no behavior, a whole sweep would train the same thing."""
     listed = document.entries.get("behaviors")
     names = listed.entries if isinstance(listed, Block) else {}
+    if keys[0] not in RunSettings.model_fields:
+        if _first_key(names, keys)[0] in names:
+            findings.stop(place, f"is no whole path. Did you mean behaviors.{place.key}?")
+        if keys[0] in BehaviorSettings.model_fields:
+            name = next(iter(names), "Name")
+            findings.stop(place, f"is no whole path. Did you mean behaviors.{name}.{place.key}?")
+    own = [name for name, entry in names.items() if _sets(entry, keys[1:])]
+    if keys[0] == "default_settings" and own:
+        findings.warn(place, f"does not reach {', '.join(own)}, where that key is set too")
     if keys[0] != "behaviors" or len(keys) < 2 or _first_key(names, keys[1:])[0] in names:
         return
     near = nearest(keys[1], names)
     if names and (near or "default_settings" not in document.entries):
         hint = f"Did you mean {near!r}?" if near else f"It lists {', '.join(names)}."
         findings.stop(place, f"the config has no behavior {keys[1]!r}. {hint}")
+
+
+def _sets(node: Node, keys: list[str]) -> bool:
+    if not isinstance(node, Block):
+        return not keys
+    return bool(keys) and keys[0] in node.entries and _sets(node.entries[keys[0]], keys[1:])
 
 
 def _first_key(entries: dict[str, Node], keys: list[str]) -> tuple[str, list[str]]:

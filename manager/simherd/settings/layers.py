@@ -20,7 +20,7 @@ def combine(from_file: Values, overrides: Mapping[str, Any], findings: Findings)
         flag = FLAG_FOR_PATH.get(path)
         findings.places[keys] = Place(flag.option if flag else path)
         if path != DETERMINISTIC:
-            nested = os.fspath(value) if isinstance(value, os.PathLike) else value
+            nested = _as_typed(value)
             for key in reversed(keys):
                 nested = {key: nested}
             values = _merge(values, nested)
@@ -36,6 +36,13 @@ def combine(from_file: Values, overrides: Mapping[str, Any], findings: Findings)
     if defaults is not None:
         defaults = _merge(defaults, on_top)
     return values | {"default_settings": defaults, "behaviors": behaviors}
+
+
+def _as_typed(value: Any) -> Any:
+    """From Python, a flag may hold a path, and `env_args` paths and numbers."""
+    if isinstance(value, list | tuple):
+        return [str(word) if isinstance(word, int | float) else _as_typed(word) for word in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _merge(under: Values, over: Values) -> Values:
