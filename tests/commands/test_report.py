@@ -1,7 +1,12 @@
+import dataclasses
 import html.parser
+import json
 import shutil
 
+import pytest
+
 from simherd.reporting.history import read_history
+from simherd.reporting.page import render_page
 from tests.commands.conftest import HOSTILE
 from tests.training.runs import Project
 
@@ -20,8 +25,9 @@ class Page(html.parser.HTMLParser):
         self.texts.append(data.strip())
 
 
+@pytest.mark.filterwarnings("error:Glyph")
 def test_one_page_has_the_failures_the_time_and_what_differs(simherd, troubled, tmp_path):
-    other = tmp_path / "_<b>$x$"
+    other = tmp_path / "_<b>$x$ 実験"
     shutil.copytree(troubled.run, other)
     (other / "3DBall").rename(other / "<script>$\\frac$")
     (other / "run_logs" / "timers.json").write_text("{")
@@ -51,3 +57,23 @@ def test_a_resume_replaces_what_it_went_back_on_and_its_pause_is_no_slowness(tro
     points = read_history(project.run, "run").curves["3DBall"]
     assert [point.step for point in points] == list(range(250, 3001, 250))
     assert [point.step for point in points if point.steps_per_s is None] == [250, 2250]
+
+
+def test_a_behavior_that_a_run_lacks_is_no_differing_setting(troubled):
+    run = read_history(troubled.run, "run")
+    renamed = {key.replace("3DBall", "Other"): value for key, value in run.settings.items()}
+    other = dataclasses.replace(run, curves={}, settings=renamed | {"debug": "true"})
+    differences = render_page([run, other]).partition("Settings that differ")[2]
+    assert ("<td>debug</td>" in differences, differences.count("<tr>")) == (True, 2)
+
+
+def test_the_timers_of_mlagents_learn_are_given_our_names(simherd, imported, tmp_path):
+    def timer(total, **children):
+        return {"total": total, "self": total / 2, "children": children}
+
+    inner = timer(9.0, env_step=timer(4.0), trainer_advance=timer(5.0, _update_policy=timer(3.0)))
+    timers = timer(9.0, **{"TrainerController.start_learning": inner})
+    (imported / "run_logs" / "timers.json").write_text(json.dumps(timers))
+    assert read_history(imported, "run").seconds == {"simulators": 2, "learning": 3}
+    assert simherd("report", imported, "--out", tmp_path)[0] == 0
+    assert "no summary yet" in Page(tmp_path / "report.html").texts

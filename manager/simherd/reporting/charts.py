@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import itertools
+import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -15,8 +17,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from simherd.diagnosis.logs import printable
-from simherd.reporting.history import History
+from simherd.reporting.history import History, Point
 from simherd.reporting.stats import ELO, GROUP_REWARD, REWARD
+from simherd.specs import Array
 
 # Names stay text: no outlines, and no formula between dollar signs.
 _STYLE: Any = {
@@ -31,6 +34,8 @@ _TITLES = {REWARD: "Mean reward", GROUP_REWARD: "Mean group reward", ELO: "ELO"}
 _SPEED = "Agent steps/s"
 _BESIDE: Any = "outside right upper"
 _MARKERS = "Xv^sDP*o"
+_COLORS = [f"C{index}" for index in range(10) if index != 3]  # Red is for failures.
+_FAILURE: Any = {"color": "#c62828", "markeredgecolor": "white", "markersize": 9, "zorder": 3}
 
 
 def behavior_chart(behavior: str, runs: Sequence[History]) -> str:
@@ -38,50 +43,63 @@ def behavior_chart(behavior: str, runs: Sequence[History]) -> str:
     tags = {tag for run in runs for point in run.curves.get(behavior, ()) for tag in point.values}
     panels = [tag for tag in _TITLES if tag in tags] + [_SPEED]
     codes = sorted({failure.cause.code for run in runs for failure in run.failures})
+    markers = dict(zip(codes, itertools.cycle(_MARKERS)))
     with matplotlib.rc_context(_STYLE):
         figure = Figure((9, 0.6 + 2.1 * len(panels)), layout="constrained")
-        legend: dict[str, Artist] = {}
-        for panel, (axes,) in zip(
-            panels, figure.subplots(len(panels), sharex=True, squeeze=False), strict=True
-        ):
+        lines: dict[str, Artist] = {}
+        marks: dict[str, Artist] = {}
+        column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+        for panel, axes in zip(panels, column, strict=True):
             axes.set_ylabel(_TITLES.get(panel, panel))
             axes.grid(alpha=0.25)
-            for index, run in enumerate(runs):
-                if behavior in run.curves:
-                    legend |= _draw(axes, panel, run, behavior, f"C{index % 10}", codes)
-        axes.set_ylim(bottom=0)
+            for run, color in zip(runs, itertools.cycle(_COLORS)):
+                points = run.curves.get(behavior, [])
+                curve = _speeds(points) if panel == _SPEED else _values(points, panel)
+                if np.isfinite(curve[:, 1]).any():
+                    dots = "." if panel != _SPEED and len(curve) < 40 else ""
+                    (lines[run.name],) = axes.plot(*curve.T, color=color, marker=dots)
+                    marks |= _mark_failures(axes, curve, _failure_steps(run, points), markers)
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
         axes.set_xlabel("Agent steps")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        figure.legend(legend.values(), legend, loc=_BESIDE)
+        # A label that starts with an underscore would be left out of the legend.
+        labels = [f" {printable(name)}" for name in (*lines, *marks)]
+        figure.legend([*lines.values(), *marks.values()], labels, loc=_BESIDE)
         return _svg(figure)
 
 
-def _draw(
-    axes: Axes, panel: str, run: History, behavior: str, color: str, codes: list[str]
-) -> dict[str, Artist]:
-    points = run.curves[behavior]
-    pairs = [(p.step, p.steps_per_s if panel == _SPEED else p.values.get(panel)) for p in points]
-    known = np.array([pair for pair in pairs if pair[1] is not None], float).reshape(-1, 2)
-    if not len(known):
-        return {}
-    (line,) = axes.plot(*known.T, color=color, marker="." if len(known) < 40 else "")
-    # A label that starts with an underscore would be left out of the legend.
-    drawn = {f" {printable(run.name)}": line}
-    times_by_code = defaultdict(list)
+def _values(points: Sequence[Point], tag: str) -> Array:
+    pairs = [(point.step, point.values[tag]) for point in points if tag in point.values]
+    return np.array(pairs, float).reshape(-1, 2)
+
+
+def _speeds(points: Sequence[Point]) -> Array:
+    """Level from one summary to the next, with a gap where the run was resumed."""
+    pairs = [
+        (step, end.steps_per_s)
+        for start, end in itertools.pairwise(points)
+        for step in (start.step, end.step)
+    ]
+    return np.array(pairs, float).reshape(-1, 2)
+
+
+def _failure_steps(run: History, points: Sequence[Point]) -> dict[str, list[float]]:
+    """By code. A failure has only a time, so its step is estimated from the summaries around it."""
+    times, steps = [point.time for point in points], [point.step for point in points]
+    by_code = defaultdict(list)
     for failure in run.failures:
-        times_by_code[failure.cause.code].append(failure.time)
-    for code, times in times_by_code.items():
-        steps = np.interp(times, [p.time for p in points], [p.step for p in points])
-        marker = _MARKERS[codes.index(code) % len(_MARKERS)]
-        (drawn[f" {printable(code)}"],) = axes.plot(
-            steps,
-            np.interp(steps, *known.T),
-            marker,
-            color="#c62828",
-            markeredgecolor="white",
-            markersize=9,
-        )
-    return dict(drawn)
+        by_code[failure.cause.code].append(float(np.interp(failure.time, times, steps)))
+    return by_code
+
+
+def _mark_failures(
+    axes: Axes, curve: Array, steps: Mapping[str, list[float]], markers: Mapping[str, str]
+) -> dict[str, Artist]:
+    known = curve[np.isfinite(curve[:, 1])]
+    return {
+        code: axes.plot(own, np.interp(own, *known.T), markers[code], **_FAILURE)[0]
+        for code, own in steps.items()
+    }
 
 
 def time_chart(runs: Sequence[History]) -> str:
@@ -109,7 +127,9 @@ def time_chart(runs: Sequence[History]) -> str:
 
 def _svg(figure: Figure) -> str:
     text = io.StringIO()
-    figure.savefig(
-        text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser's fonts draw the text.
+        figure.savefig(
+            text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        )
     return "<svg" + text.getvalue().partition("<svg")[2]

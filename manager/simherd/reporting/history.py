@@ -18,6 +18,16 @@ from simherd.cause import Cause
 from simherd.files import CONFIGURATION_FILE, EVENTS_FILE, LOG_FOLDER, STATUS_FILE
 from simherd.reporting.stats import ELO, GROUP_REWARD, REWARD
 
+_THEIR_ROOT = "TrainerController.start_learning"
+_THEIR_TIMERS = {
+    "no simulator": ("TrainerController._reset_env", "total"),
+    "acting": ("SubprocessEnvManager._take_step", "total"),
+    "simulators": ("env_step", "self"),
+    "advantages": ("process_trajectory", "total"),
+    "learning": ("_update_policy", "total"),
+    "saving": ("TrainerController._save_models", "total"),
+}
+"""Our activities, in the timers of mlagents-learn."""
 _log = logging.getLogger(__name__)
 
 
@@ -53,14 +63,12 @@ class History:
 def read_history(run: Path, name: str) -> History:
     logs = run / LOG_FOLDER
     folders = sorted({file.parent for file in run.glob("*/events.out.tfevents.*")})
-    timers = _section(_read(logs / "timers.json", json.loads), "children")
     ended = _section(_read(logs / STATUS_FILE, json.loads), "metadata", "ended")
-    totals = {key: _section(timers, key).get("total") for key in timers}
     return History(
         name,
         {folder.name: points for folder in folders if (points := _points(folder))},
         list(_failures(logs / EVENTS_FILE)),
-        {key: total for key, total in totals.items() if isinstance(total, float) and total > 0},
+        _seconds(_section(_read(logs / "timers.json", json.loads), "children")),
         dict(_flattened(_section(_read(run / CONFIGURATION_FILE, YAML(typ="safe").load)))),
         ended.get("reason"),
     )
@@ -84,6 +92,20 @@ def _section(content: Any, *keys: str) -> Mapping[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
+def _seconds(timers: Mapping[str, Any]) -> dict[str, float]:
+    totals = {key: _section(timers, key).get("total") for key in timers}
+    if _THEIR_ROOT in timers:
+        totals = {name: _their_seconds(timers, *key) for name, key in _THEIR_TIMERS.items()}
+    return {key: total for key, total in totals.items() if isinstance(total, float) and total > 0}
+
+
+def _their_seconds(timers: Mapping[str, Any], name: str, field: str) -> float:
+    """Wherever in the tree that timer is."""
+    own = _section(timers, name).get(field)
+    inner = (_their_seconds(_section(timers, key, "children"), name, field) for key in timers)
+    return own if isinstance(own, float) else sum(inner, 0.0)
+
+
 def _flattened(content: Any, path: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(content, list) and any(isinstance(item, dict) for item in content):
         content = dict(enumerate(content))
@@ -91,7 +113,8 @@ def _flattened(content: Any, path: str = "") -> Iterator[tuple[str, str]]:
         for key, value in content.items():
             yield from _flattened(value, f"{path}.{key}" if path else str(key))
     else:
-        yield path, json.dumps(content, default=str, ensure_ascii=False)
+        is_text = isinstance(content, str)
+        yield path, content if is_text else json.dumps(content, default=str, ensure_ascii=False)
 
 
 def _points(folder: Path) -> list[Point]:

@@ -21,7 +21,7 @@ body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto
   color: #222; background: #fff; overflow-wrap: break-word }
 h2 { margin-top: 2.2rem; border-bottom: 1px solid #ddd }
 svg { width: 100%; height: auto }
-table { border-collapse: collapse }
+table { border-collapse: collapse; display: block; overflow-x: auto }
 th, td { text-align: left; vertical-align: top; padding: .25rem 1.2rem .25rem 0;
   border-bottom: 1px solid #eee }
 details { margin: .5rem 0 }
@@ -55,7 +55,7 @@ def _overview(runs: Sequence[History]) -> str:
             rows.append((run.name, behavior, f"{points[-1].step:,}", *figures, *outcome))
         if not run.curves:
             rows.append((run.name, "no summary yet", "", "", "", *outcome))
-    header = ("Run", "Behavior", "Steps", "Last reward", "Highest", "Failures", "Ended by")
+    header = ("Run", "Behavior", "Last summary", "Its reward", "Highest", "Failures", "Ended by")
     return _table(header, rows)
 
 
@@ -86,9 +86,20 @@ def _failures(runs: Sequence[History]) -> Iterator[str]:
 def _differences(runs: Sequence[History]) -> str:
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     keys.pop("checkpoint_settings.run_id", None)
-    rows = [(key, *(run.settings.get(key, "") for run in runs)) for key in keys]
-    rows = [row for row in rows if len(set(row[1:])) > 1]
+    rows = [
+        (key, *(run.settings.get(key, "") for run in runs))
+        for key in keys
+        if len({run.settings.get(key) for run in runs if _could_have(run, key)}) > 1
+    ]
     return _table(("Key", *(run.name for run in runs)), rows) if rows else "<p>None.</p>"
+
+
+def _could_have(run: History, key: str) -> bool:
+    """That a run lacks a whole behavior is in the overview, and needs no row for each key."""
+    if not key.startswith("behaviors."):
+        return bool(run.settings)
+    entries = (own.removesuffix("trainer_type") for own in run.settings)
+    return any(key.startswith(entry) for entry in entries if entry.endswith("."))
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
