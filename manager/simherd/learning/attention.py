@@ -17,6 +17,7 @@ EMPTY_BELOW = 0.01
 """Unity sends no count: a row whose sum of squares is below this is padding."""
 PADDING_SCORE = -1e6
 MEAN_EPSILON = 1e-7
+_FEW_ROWS = 8
 
 
 def embedding(inputs: int, size: int, generator: torch.Generator) -> Dense:
@@ -43,13 +44,36 @@ class SelfAttention(nn.Module):
         parts = [rows, self.query(rows), self.key(rows), self.value(rows)]
         if places is not None:
             parts = [part.index_select(0, places.flatten()).view(*real.shape, -1) for part in parts]
-        rows = parts[0]
-        query, key, value = (part.unflatten(2, (HEADS, -1)).transpose(1, 2) for part in parts[1:])
+        rows, query, key, value = parts
+        mix = _mix_heads_together if real.shape[1] <= _FEW_ROWS else _mix_head_by_head
         # By the root of the whole size, not of a head's, as in ML-Agents.
-        scores = query @ key.transpose(2, 3) / math.sqrt(rows.shape[2])
-        weights = scores.masked_fill(~real[:, None, None], PADDING_SCORE).softmax(3)
-        rows = layer_norm(rows + self.out((weights @ value).transpose(1, 2).flatten(2)))
+        mixed = mix(query, key, value, real, 1 / math.sqrt(rows.shape[2]))
+        rows = layer_norm(rows + self.out(mixed))
         return (rows * real.unsqueeze(2)).sum(1) / (real.sum(1, keepdim=True) + MEAN_EPSILON)
+
+
+def _mix_head_by_head(
+    query: Tensor, key: Tensor, value: Tensor, real: Tensor, scale: float
+) -> Tensor:
+    query, key, value = (t.unflatten(2, (HEADS, -1)).transpose(1, 2) for t in (query, key, value))
+    scores = (query @ key.transpose(2, 3) * scale).masked_fill(~real[:, None, None], PADDING_SCORE)
+    return (scores.softmax(3) @ value).transpose(1, 2).flatten(2)
+
+
+def _mix_heads_together(
+    query: Tensor, key: Tensor, value: Tensor, real: Tensor, scale: float
+) -> Tensor:
+    """The same, with each head of each row as a row, hidden from the other heads.
+
+    That is more arithmetic, but needs no copies, and torch is very slow on tiny matrices.
+    """
+    (batch, rows), shape = real.shape, query.shape
+    query, key, value = (t.reshape(batch, rows * HEADS, -1) for t in (query, key, value))
+    other_heads = query.new_full((HEADS, HEADS), 2 * PADDING_SCORE).fill_diagonal_(0)
+    padding = (~real * PADDING_SCORE).repeat_interleave(HEADS, 1).unsqueeze(1)
+    hidden = other_heads.repeat(rows, rows) + padding
+    scores = torch.baddbmm(hidden, query, key.transpose(1, 2), alpha=scale)
+    return (scores.softmax(2) @ value).view(shape)
 
 
 class EntityAttention(SelfAttention):

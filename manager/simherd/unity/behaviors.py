@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -66,19 +67,21 @@ class BehaviorReader:
         terminal = [info for info in arrived if info.done] if deciding < len(arrived) else []
         rows += terminal
         ids = [info.id for info in rows]
+        rewards, group_rewards = [info.reward for info in rows], [row.group_reward for row in rows]
         entries = Entries(
             deciding=deciding,
             agent_id=np.array(ids, np.int32),
-            reward=np.array([info.reward for info in rows], np.float32),
+            reward=np.array(rewards, np.float32),
             group_id=np.array([info.group_id for info in rows], np.int32),
-            group_reward=np.array([info.group_reward for info in rows], np.float32),
+            group_reward=np.array(group_rewards, np.float32),
             observations=self.read_observations(rows, ids),
             interrupted=np.array([info.max_step_reached for info in terminal], np.bool_),
             forbidden=self.read_masks(rows[:deciding]),
             superseded=_superseded_decisions(arrived) if len(set(ids)) < len(ids) else [],
         )
-        refuse_non_finite(entries.reward, ids, self._reward_label)
-        refuse_non_finite(entries.group_reward, ids, self._group_reward_label)
+        if not math.isfinite(sum(rewards) + sum(group_rewards)):  # Quicker than asking NumPy.
+            refuse_non_finite(entries.reward, ids, self._reward_label)
+            refuse_non_finite(entries.group_reward, ids, self._group_reward_label)
         return entries
 
     def read_observations(self, rows: Sequence[pb.AgentInfo], ids: Sequence[int]) -> list[Array]:

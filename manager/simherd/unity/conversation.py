@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -119,13 +119,13 @@ class Conversation:
                 watch.look(entries.observations)
         return step
 
-    def reset(self, mail: Iterable[side_frames.Frame]) -> bytes:
+    def reset(self, mail: Sequence[side_frames.Frame]) -> bytes:
         reply = self._reply(mail)
         reply.unity_input.rl_input.command = pb.RESET
         return reply.SerializeToString()
 
     def act(
-        self, actions: Mapping[str, tuple[Array, Array]], mail: Iterable[side_frames.Frame]
+        self, actions: Mapping[str, tuple[Array, Array]], mail: Sequence[side_frames.Frame]
     ) -> bytes:
         """`actions` holds each behavior's continuous and discrete rows, in order of decision."""
         reply = self._reply(mail)
@@ -151,12 +151,13 @@ class Conversation:
                     add(continuous_actions=floats)
         return reply.SerializeToString()
 
-    def _reply(self, mail: Iterable[side_frames.Frame]) -> pb.UnityMessage:
+    def _reply(self, mail: Sequence[side_frames.Frame]) -> pb.UnityMessage:
         reply = pb.UnityMessage()
         reply.header.status = _OK
         # Present even when empty, or Unity keeps its waiting agents and misaligns the next reply.
         reply.unity_input.rl_input.SetInParent()
-        reply.unity_input.rl_input.side_channel = side_frames.pack(mail)
+        if mail:
+            reply.unity_input.rl_input.side_channel = side_frames.pack(mail)
         return reply
 
     def _note_behaviors(self, message: pb.UnityMessage) -> None:
