@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Iterator
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
+from rich.segment import Segments
 from rich.table import Table
 from rich.text import Text
 
@@ -38,8 +39,10 @@ class LiveView:
 
     def offer(self, progress: Callable[[], Progress]) -> None:
         if (now := time.monotonic()) >= self._due:
+            # Laid out once, as every log line draws it again.
+            laid_out = Segments(self._live.console.render(self.render(progress(), now)))
             with contextlib.suppress(OSError):  # The terminal is gone, and the run will save.
-                self._live.update(self.render(progress(), now), refresh=True)
+                self._live.update(laid_out, refresh=True)
             self._due = now + max(
                 _SHORTEST_PERIOD_S, (time.monotonic() - now) / _MOST_SHARE_OF_TIME
             )
