@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
-import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,8 @@ from simherd.diagnosis.evidence import Finding
 from simherd.errors import RunError, SettingsError, SideChannelError
 from simherd.herd.events import Event
 from simherd.reporting.stats import Summary
-from simherd.settings.flags import flags_by_path
+from simherd.reporting.timers import Timers
+from simherd.settings.flags import LOCAL_RAY, flags_by_path
 from simherd.settings.load import as_yaml, load_settings
 from simherd.training import ending
 from simherd.training.curriculum import Curriculum
@@ -30,6 +31,7 @@ from simherd.unity.preflight import resolve_command
 
 if TYPE_CHECKING:
     from simherd.settings import RunSettings
+    from simherd.training.collector import Collector
     from simherd.training.run import Run
 
 _log = logging.getLogger(__name__)
@@ -82,9 +84,8 @@ def train(
 
 def run_training(settings: RunSettings, stop: StopRequest, watchers: Watchers) -> RunResult:
     check_supported(settings)
-    seed = settings.env_settings.seed
-    seed = secrets.randbelow(10_000) if seed == -1 else seed
-    _check_build(settings.env_settings.env_path)  # Before --force moves anything.
+    seed = settings.env_settings.draw_seed()
+    _check_build(settings)  # Before --force moves anything.
     try:
         with open_run_folder(settings, seed) as folder:
             if watchers.on_start:
@@ -95,9 +96,11 @@ def run_training(settings: RunSettings, stop: StopRequest, watchers: Watchers) -
         raise RunError(ending.explain(error, "launch", results)) from error
 
 
-def _check_build(path: str | None) -> None:
+def _check_build(settings: RunSettings) -> None:
+    """A cluster's nodes look for themselves, and this machine may need no copy."""
+    path, runs_here = settings.env_settings.env_path, settings.simherd.ray in (None, LOCAL_RAY)
     try:
-        if path is not None and factory_for(path) is None:
+        if path is not None and factory_for(path) is None and runs_here:
             resolve_command(path)
     except Finding as finding:
         raise RunError(cause_of(finding, "simulator", "launch")) from None
@@ -149,42 +152,57 @@ class _Training:
         return result
 
     def _train(self) -> RunResult:
-        from simherd.reporting.timers import Timers
-        from simherd.side_channels import StatsSideChannel
-        from simherd.training.head_start import poll_while_importing
-        from simherd.training.parameters import Parameters
-        from simherd.training.simulators import launch_herd
-
         settings, seed, folder, status = self._settings, self._seed, self._folder, self._status
-        timers = Timers()
+        timers, curriculum = Timers(), Curriculum(settings)
         _log.info("%s %s, with seed %d.", "Training in" if status else "Playing", folder.path, seed)
-        stats = [StatsSideChannel() for _ in range(settings.env_settings.num_envs)]
-        parameters, log_dir = Parameters(settings, seed), folder.log_dir if status else None
-        with launch_herd(settings, seed, log_dir, stats, parameters) as herd:
-            # The lessons of a resumed run are in its checkpoints, which it takes torch to read.
-            curriculum = Curriculum(settings)
-            parameters.send(curriculum.samplers)
-            must_wait = settings.simherd.in_process or (folder.resumes and curriculum.has_lessons)
-            early = [] if must_wait else poll_while_importing(herd, "simherd.training.run")
-
+        with self._open_collector(curriculum) as collector:
             from simherd.training.compute import Threads, choose_device
             from simherd.training.context import RunContext
-            from simherd.training.local_collector import LocalCollector
             from simherd.training.run import Run
             from simherd.training.self_play import SelfPlay
 
             device = choose_device(settings.torch_settings.device)
             env = settings.env_settings
-            threads = Threads(is_repeatable=env.seed != -1 and env.num_envs == 1)
+            is_alone = env.num_envs == 1 and not settings.simherd.ray
+            threads = Threads(is_repeatable=env.seed != -1 and is_alone)
             context = RunContext(
                 *(settings, seed, folder, status, device, threads, timers, self._stop),
                 *(curriculum, SelfPlay(), self._watchers),
             )
-            collector = LocalCollector(herd, stats, parameters)
-            collector.hold(early)
             run = self._run = Run(context, collector)
             run.train()
         return self._result(run)
+
+    def _open_collector(self, curriculum: Curriculum) -> AbstractContextManager[Collector]:
+        log_dir = self._folder.log_dir if self._status else None
+        if self._settings.simherd.ray:
+            from simherd.cluster.launch import ray_collector
+
+            return ray_collector(self._settings, self._seed, log_dir)
+        return self._local_collector(curriculum, log_dir)
+
+    @contextmanager
+    def _local_collector(self, curriculum: Curriculum, log_dir: Path | None) -> Iterator[Collector]:
+        from simherd.side_channels import StatsSideChannel
+        from simherd.training.head_start import poll_while_importing
+        from simherd.training.parameters import Parameters
+        from simherd.training.simulators import launch_herd
+
+        settings = self._settings
+        stats = [StatsSideChannel() for _ in range(settings.env_settings.num_envs)]
+        parameters = Parameters(settings, self._seed)
+        with launch_herd(settings, self._seed, log_dir, stats, parameters) as herd:
+            parameters.send(curriculum.samplers)
+            # The lessons of a resumed run are in its checkpoints, which it takes torch to read.
+            lacks_lessons = self._folder.resumes and curriculum.has_lessons
+            must_wait = settings.simherd.in_process or lacks_lessons
+            early = [] if must_wait else poll_while_importing(herd, "simherd.training.run")
+
+            from simherd.training.local_collector import LocalCollector
+
+            collector = LocalCollector(herd, stats, parameters)
+            collector.hold(early)
+            yield collector
 
     def _result(self, run: Run) -> RunResult:
         trainers = run.trainers.items()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
-Process = Literal["simulator", "worker", "trainer"]
+Process = Literal["simulator", "worker", "collector", "trainer"]
 Phase = Literal["launch", "handshake", "reset", "step", "close"]
 
 
@@ -30,6 +30,8 @@ class Cause:
     log_path: str | None = None
     transport_error: str | None = None
     """The EOF, broken pipe or reset that revealed the failure, if one did."""
+    host: str | None = None
+    """On Ray, the node where it happened: `name (address)`."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -44,7 +46,8 @@ class Cause:
 
     def report(self, what_next: str | None = None) -> str:
         """What died and why, the evidence, the fix, what happens next, and where the log is."""
-        lines = [f"{self.summary} [{self.code}; {self.process}, during {self.phase}]"]
+        where = f"{self.process} on {self.host}" if self.host else self.process
+        lines = [f"{self.summary} [{self.code}; {where}, during {self.phase}]"]
         for title, text in (("Traceback", self.traceback), ("Last output", self.log_tail)):
             if text:
                 lines.append(f"  {title}:")

@@ -21,7 +21,13 @@ if TYPE_CHECKING:
 
 _ONLY_FOR_TRAINING = (
     *("behaviors", "default_settings", "checkpoint_settings", "torch_settings"),
-    *("simherd.stop_", "simherd.resume_", "simherd.checkpoint_"),
+    *(
+        "simherd.stop_",
+        "simherd.resume_",
+        "simherd.checkpoint_",
+        "simherd.ray",
+        "simherd.collectors",
+    ),
 )
 _log = logging.getLogger(__name__)
 
@@ -87,8 +93,22 @@ def _settings(args: argparse.Namespace, folder: Path | None) -> RunSettings:
     loaded = settings_from_flags(args)
     for warning in loaded.warnings if is_users_own else ():
         _log.warning("%s", warning)
-    check_supported(loaded.settings)
-    return loaded.settings
+    settings = (
+        _off_ray(loaded.settings, args.num_envs) if loaded.settings.simherd.ray else loaded.settings
+    )
+    check_supported(settings)
+    return settings
+
+
+def _off_ray(settings: RunSettings, num_envs: int | None) -> RunSettings:
+    """A cluster's worth of simulators must not start on one machine."""
+    _log.info("eval plays on this machine, not on Ray, with --num-envs %d.", num_envs or 1)
+    return settings.model_copy(
+        update={
+            "simherd": settings.simherd.model_copy(update={"ray": None, "collectors": None}),
+            "env_settings": settings.env_settings.model_copy(update={"num_envs": num_envs or 1}),
+        }
+    )
 
 
 def _described(key: str, figures: dict[str, Any]) -> str:

@@ -52,6 +52,7 @@ class KnownCause:
 
 
 _SIMULATOR: tuple[Process, ...] = ("simulator",)
+_OURS: tuple[Process, ...] = ("trainer", "collector")
 _UNCONNECTED: tuple[Phase, ...] = ("launch", "handshake")
 _STARTING: tuple[Phase, ...] = ("launch", "handshake", "reset")
 _RUNNING: tuple[Phase, ...] = ("reset", "step")
@@ -336,10 +337,10 @@ CATALOGUE: tuple[KnownCause, ...] = (
         Restart.USELESS,
         (
             Sign(
-                "The trainer cannot load a library: {problem}",
+                "The {process} cannot load a library: {problem}",
                 marker=r"(?m)^(ModuleNotFoundError|ImportError): (?P<problem>.{1,200})",
                 symptoms=("exception",),
-                processes=("trainer",),
+                processes=_OURS,
             ),
             Sign(
                 "The {process} loaded generated code that is too old for its protobuf.",
@@ -648,10 +649,10 @@ CATALOGUE: tuple[KnownCause, ...] = (
     ),
     KnownCause(
         "trainer-error",
-        "Python code in the trainer raised an exception.",
+        "Python code in the trainer, or in a collector on Ray, raised an exception.",
         "If the traceback ends inside simherd, this is a bug: please report it.",
         Restart.USELESS,
-        (Sign("The trainer raised {error}", symptoms=("exception",), processes=("trainer",)),),
+        (Sign("The {process} raised {error}", symptoms=("exception",), processes=_OURS),),
     ),
     KnownCause(
         "trainer-died",
@@ -660,6 +661,47 @@ CATALOGUE: tuple[KnownCause, ...] = (
         "crash, the stack shows which library was running; `simherd doctor` checks the install.",
         Restart.HELPS,
         (Sign("The trainer {ended}.", processes=("trainer",)),),
+    ),
+    # ---- On Ray ----
+    KnownCause(
+        "ray-unreachable",
+        "Ray cannot be started or joined, or its head has stopped answering.",
+        "Check `ray status` on this machine, which must be a node of the cluster.",
+        Restart.HELPS,
+    ),
+    KnownCause(
+        "no-room",
+        "Ray has no node with enough free CPUs for any collector.",
+        "See `ray status` for what holds the CPUs. Add a node, or raise --collectors so that each "
+        "needs fewer. If nodes take longer to arrive, raise --start-timeout.",
+        Restart.HELPS,
+    ),
+    KnownCause(
+        "node-unfit",
+        "A node cannot run a collector: simherd is missing there, or is of another version.",
+        "Install the same versions of Python, simherd and torch on every node, in the environment "
+        "from which `ray start` is run.",
+        Restart.USELESS,
+    ),
+    KnownCause(
+        "node-lost",
+        "A node has left the cluster: it was shut down, preempted, or cut off from the network.",
+        "Check that machine and its network. When it is back, run `ray start --address` on it.",
+        Restart.HELPS,
+    ),
+    KnownCause(
+        "collector-died",
+        "A collector's process ended, while its node lives.",
+        "On that node, see `dmesg` for the out-of-memory killer, and the files with that pid in "
+        "Ray's session_latest/logs folder for a crash.",
+        Restart.HELPS,
+    ),
+    KnownCause(
+        "collector-silent",
+        "A collector stopped answering, while Ray counts its node as alive.",
+        "Check that node's load, its swap, and its network to this machine. If it is just slow, "
+        "raise --timeout-wait.",
+        Restart.HELPS,
     ),
 )
 

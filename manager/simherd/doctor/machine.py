@@ -13,6 +13,7 @@ from simherd.doctor.check import Check
 from simherd.herd.descriptors import reserve_descriptors
 from simherd.herd.system.limits import describe_bytes, memory_limit, usable_cpus
 from simherd.settings import RunSettings
+from simherd.settings.flags import LOCAL_RAY
 from simherd.training.python_envs import is_python_env
 from simherd.unity import ports
 
@@ -24,6 +25,9 @@ _LITTLE_DISK = 500 << 20
 
 
 def check_machine(settings: RunSettings) -> Iterator[Check]:
+    if settings.simherd.ray not in (None, LOCAL_RAY):
+        fix = "Run it on each node too, with that node's part of --num-envs."
+        yield Check("ray", "warning", "the doctor checks this machine, not the cluster", fix)
     yield _check_cores()
     yield _check_memory(settings.env_settings.num_envs)
     yield _check_descriptors(settings.env_settings.num_envs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import secrets
 from typing import Any
 
 import onnxruntime
@@ -26,7 +25,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Plain data, as `--json` prints it."""
     env = settings.env_settings
-    seed = secrets.randbelow(10_000) if env.seed == -1 else env.seed
+    seed = env.draw_seed()
     onnxruntime.set_seed(seed)
     models = {name: Model(*each, deterministic) for name, each in contenders.by_behavior.items()}
     labels = {name: model.label for name, model in models.items()}

@@ -13,13 +13,15 @@ _log = logging.getLogger("simherd.herd")
 
 
 class Journal:
-    def __init__(self, log_dir: Path) -> None:
-        self._path = log_dir / EVENTS_FILE
+    def __init__(self, log_dir: Path | None) -> None:
+        self._path = log_dir and log_dir / EVENTS_FILE
         self._said: set[str] = set()
         self.has_exits = False
 
     def record(self, kind: str, worker_id: int, generation: int, **details: object) -> None:
-        append_event(self._path, kind, {"worker_id": worker_id, "generation": generation} | details)
+        if self._path:
+            whose = {"worker_id": worker_id, "generation": generation}
+            append_event(self._path, kind, whose | details)
 
     def record_exit(self, event: Event) -> None:
         assert event.cause

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import uuid
 from collections import deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from simherd.errors import UsageError
@@ -18,14 +18,14 @@ _log = logging.getLogger(__name__)
 
 
 class PostOffice:
-    def __init__(self, channels_by_worker: Sequence[Sequence[Mailbox]]) -> None:
-        self._channels = [_by_id(channels) for channels in channels_by_worker]
+    def __init__(self, channels_by_worker: Mapping[int, Sequence[Mailbox]]) -> None:
+        self._channels = {worker: _by_id(own) for worker, own in channels_by_worker.items()}
         self._readers: dict[int, tuple[Mailbox, list[int]]] = {}
-        for worker_id, channels in enumerate(self._channels):
+        for worker_id, channels in self._channels.items():
             for channel in channels.values():
                 self._readers.setdefault(id(channel), (channel, []))[1].append(worker_id)
-        self._unsent: list[list[tuple[Letter, bool]]] = [[] for _ in channels_by_worker]
-        self._state: list[dict[Hashable, Letter]] = [{} for _ in channels_by_worker]
+        self._unsent: dict[int, list[tuple[Letter, bool]]] = {id_: [] for id_ in self._channels}
+        self._state: dict[int, dict[Hashable, Letter]] = {id_: {} for id_ in self._channels}
         self._arrived: deque[tuple[int, Letter]] = deque()
         self._unknown: set[int] = set()
 

@@ -62,6 +62,8 @@ class EnvManager:
         images: `"uint8"` gives compressed images as bytes where that loses nothing.
         log_dir: For logs and events.jsonl. By default a temporary folder, which is removed on
             closing unless something failed.
+        first_worker_id: For one of several herds in a run, so that ids, ports and log files
+            differ. Seeds count from `seed` all the same.
 
     Raises:
         EnvExitedError: If a source cannot possibly start, such as a path with no player.
@@ -85,6 +87,7 @@ class EnvManager:
         in_process: bool = False,
         images: ImageFormat = "float32",
         log_dir: str | os.PathLike[str] | None = None,
+        first_worker_id: int = 0,
     ) -> None:
         try:
             sources = _as_sources(sources, envs_per_worker, in_process, self._serves_requests)
@@ -98,7 +101,11 @@ class EnvManager:
             raise UsageError("timeout and start_timeout must be above 0; None means no limit.")
         if images not in ("float32", "uint8"):
             raise UsageError(f'images must be "float32" or "uint8", not {images!r}.')
-        post = PostOffice([[*side_channels, *source.side_channels] for source in sources])
+        if first_worker_id < 0:
+            raise UsageError(f"first_worker_id must be 0 or more, not {first_worker_id}.")
+        self._first_id = first_worker_id
+        numbered = enumerate(sources, first_worker_id)
+        post = PostOffice({id_: [*side_channels, *each.side_channels] for id_, each in numbered})
         try:
             plans = [source._plan() for source in sources]
             reserve_descriptors(len(sources))
@@ -114,7 +121,7 @@ class EnvManager:
                 source,
                 Launch(
                     plan=plan,
-                    worker_id=index,
+                    worker_id=first_worker_id + index,
                     seed=self.seed + index,
                     log_dir=self.log_dir,
                     timeout=timeout,
@@ -193,14 +200,15 @@ class EnvManager:
         self._require_open()
         if event.kind is not EventKind.STEP:
             raise UsageError(f"Only a STEP event can be answered, not {event.kind.name}.")
-        self._slots[event.worker_id].act(event, actions)
+        self._slots[event.worker_id - self._first_id].act(event, actions)
 
     def reset(self, worker_id: int | None = None) -> None:
         """Starts new episodes in one simulator or in all. Their next events are `first`."""
         self._require_open()
-        if worker_id is not None and not 0 <= worker_id < len(self._slots):
+        chosen = [slot for slot in self._slots if worker_id in (None, slot.id)]
+        if not chosen:
             raise UsageError(f"There is no worker {worker_id}; this herd has {len(self._slots)}.")
-        for slot in self._slots if worker_id is None else [self._slots[worker_id]]:
+        for slot in chosen:
             slot.reset()
 
     def wake(self) -> None:

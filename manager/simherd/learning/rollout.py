@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
 from simherd.specs import Array
+
+_Columns = TypeVar("_Columns", "Rollout", "Episodes", "Groupmates")
 
 
 @dataclass(frozen=True)
@@ -88,3 +93,47 @@ class Rollout:
     def last_trajectories(self) -> Array:
         """For each of `episodes`, the trajectory that ends it."""
         return np.searchsorted(self.lengths.cumsum(), self.episodes.ended_at)
+
+
+def join(rollouts: Sequence[Rollout]) -> Rollout:
+    """End to end, in new arrays. No two may use one agent key for different agents."""
+    rows = _starts(map(len, rollouts))
+    episodes = [
+        replace(each.episodes, ended_at=each.episodes.ended_at + start)
+        for each, start in zip(rollouts, rows, strict=True)
+    ]
+    mates = [each.mates for each in rollouts if each.mates]
+    return _joined(
+        rollouts, episodes=_joined(episodes), mates=_joined_mates(mates) if mates else None
+    )
+
+
+def _joined_mates(parts: list[Groupmates]) -> Groupmates:
+    starts = _starts(len(part.continuous) for part in parts)
+
+    def renumbered(tables: list[Array]) -> Array:
+        width = max(table.shape[1] for table in tables)
+        joined = np.full((sum(map(len, tables)), width), -1)
+        for table, start, row in zip(tables, starts, _starts(map(len, tables)), strict=True):
+            joined[row : row + len(table), : table.shape[1]] = np.where(
+                table < 0, -1, table + start
+            )
+        return joined
+
+    of_rows, of_finals = [part.of_rows for part in parts], [part.of_finals for part in parts]
+    return _joined(parts, of_rows=renumbered(of_rows), of_finals=renumbered(of_finals))
+
+
+def _joined(parts: Sequence[_Columns], **given: Any) -> _Columns:
+    for name, first in vars(parts[0]).items():
+        if name not in given and first is not None:
+            values = [getattr(part, name) for part in parts]
+            if isinstance(first, list):
+                given[name] = [np.concatenate(sensor) for sensor in zip(*values, strict=True)]
+            else:
+                given[name] = np.concatenate(values)
+    return replace(parts[0], **given)
+
+
+def _starts(sizes: Iterable[int]) -> list[int]:
+    return list(itertools.accumulate(sizes, initial=0))[:-1]

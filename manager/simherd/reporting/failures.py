@@ -13,6 +13,10 @@ _FOLD_S = 3.0
 _log = logging.getLogger(__name__)
 
 
+def name_worker(worker_id: int, cause: Cause) -> str:
+    return f"{worker_id} on {cause.host}" if cause.host else str(worker_id)
+
+
 @dataclass
 class _Seen:
     last_printed: float
@@ -21,11 +25,12 @@ class _Seen:
 
 class FailureReports:
     def __init__(self) -> None:
-        self._seen: dict[tuple[str, str], _Seen] = {}
+        self._seen: dict[tuple[str | None, ...], _Seen] = {}
 
     def report(self, worker_id: int, cause: Cause, what_next: str) -> None:
         now = time.monotonic()
-        key = (cause.code, re.sub(r"\d+", "", cause.summary))  # Ports and agent ids differ.
+        # Ports and agent ids differ.
+        key = (cause.code, cause.host, re.sub(r"\d+", "", cause.summary))
         seen = self._seen.get(key)
         if seen is None:
             self._seen[key] = _Seen(now)
@@ -36,8 +41,8 @@ class FailureReports:
             seen.last_printed = now
             where = f" Log: {cause.log_path}" if cause.log_path else ""
             _log.warning(
-                "Worker %d: %s [%s, as before] %s%s",
-                *(worker_id, cause.summary, cause.code, what_next, where),
+                "Worker %s: %s [%s, as before] %s%s",
+                *(name_worker(worker_id, cause), cause.summary, cause.code, what_next, where),
             )
 
     def flush(self, everything: bool = False) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from simherd.diagnosis.logs import printable
 from simherd.reporting.charts import behavior_chart, time_chart
+from simherd.reporting.failures import name_worker
 from simherd.reporting.history import Failure, History
 from simherd.reporting.stats import REWARD
 
@@ -69,7 +70,9 @@ def _failures(runs: Sequence[History]) -> Iterator[str]:
             rows = [
                 (
                     time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(each.time)),
-                    "trainer" if each.worker_id is None else f"worker {each.worker_id}",
+                    "trainer"
+                    if each.worker_id is None
+                    else f"worker {name_worker(each.worker_id, each.cause)}",
                     each.outcome,
                     each.cause.summary,
                 )

@@ -17,17 +17,21 @@ class TimeSpent(NamedTuple):
     agents_per_step: float
     spare_cores: float
     """While steps were being collected."""
+    transport: float | None = None
+    """Only on Ray. There, `simulators` and `acting` are the wait for collectors, split as their
+    own time is."""
 
     @property
     def total(self) -> float:
-        return self.simulators + self.acting + self.learning
+        return self.simulators + self.acting + self.learning + (self.transport or 0)
 
 
 def describe_time(spent: TimeSpent) -> str:
     simulators, acting, learning = (seconds / spent.total for seconds in spent[:3])
+    transport = f", {spent.transport / spent.total:.0%} transport" if spent.transport else ""
     return (
         f"Time: {simulators:.0%} waiting for simulators, {acting:.0%} acting, "
-        f"{learning:.0%} learning. {_advice(spent)}"
+        f"{learning:.0%} learning{transport}. {_advice(spent)}"
     )
 
 
@@ -37,6 +41,13 @@ def _advice(spent: TimeSpent) -> str:
             "Neither more simulators nor more agents will help much: most of it is learning, which "
             "follows batch_size, the number of gradient steps, and the network's size."
         )
+    if spent.transport is not None:
+        flag = (
+            "collectors (--collectors)"
+            if spent.acting > spent.simulators
+            else "simulators (--num-envs)"
+        )
+        return f"More {flag} will help, as long as the nodes have cores to spare."
     if spent.simulators > spent.acting and spent.spare_cores >= 0.5:
         return "Cores were idle meanwhile, so more simulators will help (--num-envs)."
     if spent.agents_per_step < _FEW_AGENTS:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 # An override with this path applies to every behavior.
 DETERMINISTIC = "deterministic"
+LOCAL_RAY = "local"
 
 
 class Flag(NamedTuple):
@@ -20,6 +21,8 @@ class Flag(NamedTuple):
     kind: type[Any]
     help: str | None  # None hides the flag.
     metavar: str = "N"
+    alone: str | None = None
+    """What it means with no value, if it may stand so."""
 
     @property
     def dest(self) -> str:
@@ -81,6 +84,13 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
              "Unity's Application.targetFrameRate (default: -1, no limit)"),
         Flag("--capture-frame-rate", "engine_settings.capture_frame_rate", int,
              "Unity's Time.captureFramerate (default: 60)"),
+    ),
+    "several machines": (
+        Flag("--ray", "simherd.ray", str,
+             "run the simulators on a Ray cluster: auto, or its head's HOST:PORT (alone: start a "
+             "local Ray)", "ADDRESS", alone=LOCAL_RAY),
+        Flag("--collectors", "simherd.collectors", int,
+             "Ray actors that share --num-envs (default: one a node, and more on large nodes)"),
     ),
     "the run": (
         Flag("--run-id", "checkpoint_settings.run_id", str,
@@ -182,6 +192,8 @@ def _add_group(parser: argparse.ArgumentParser, title: str, flags: Iterable[Flag
             takes = {"nargs": argparse.REMAINDER}
         elif flag.kind is dict:
             takes = {"action": _NamedNumbers, "metavar": flag.metavar}
+        elif flag.alone:
+            takes |= {"nargs": "?", "const": flag.alone}
         group.add_argument(
             flag.option, dest=flag.dest, help=flag.help or argparse.SUPPRESS, **takes
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from pathlib import PureWindowsPath
 from typing import Annotated, Any, Literal, Self
 
@@ -9,6 +10,7 @@ from pydantic import Field, field_validator, model_validator
 
 from simherd.errors import SettingsError
 from simherd.settings.behavior import BehaviorSettings
+from simherd.settings.flags import LOCAL_RAY
 from simherd.settings.parameters import TEAM_SUFFIX, EnvironmentParameter
 from simherd.settings.section import (
     FLOAT32_MAX,
@@ -41,6 +43,10 @@ class EnvSettings(Section):
     max_lifetime_restarts: Quota = 10
     restarts_rate_limit_n: Quota = 1
     restarts_rate_limit_period_s: Count = 60
+
+    def draw_seed(self) -> int:
+        """The one that is set, or for -1 a random one."""
+        return secrets.randbelow(10_000) if self.seed == -1 else self.seed
 
     @model_validator(mode="after")
     def _check_last_port(self) -> Self:
@@ -113,6 +119,31 @@ class SimherdSettings(Section):
     envs_per_worker: PositiveCount = 1
     in_process: bool = False
     float_image_order: Literal["auto", "hwc", "chw"] = "auto"
+    ray: Text | None = None
+    collectors: PositiveCount | None = None
+
+    @field_validator("ray", mode="before")
+    @classmethod
+    def _read_ray_address(cls, value: object) -> str | None:
+        given = str(value)
+        if given.casefold() in ("none", "false", "no", "off"):
+            return None
+        if given.casefold() in ("true", "yes", "on", LOCAL_RAY):
+            return LOCAL_RAY
+        if given.lower().endswith((".yaml", ".yml")):
+            raise Conflict(f"{given} is taken for Ray's address. Put the config before --ray")
+        if "://" in given:
+            raise Conflict(
+                f"{given} is an address for Ray Client or its dashboard. Run simherd on a node of "
+                "the cluster, and give auto or the head's HOST:PORT, such as 10.0.0.1:6379"
+            )
+        host, _, port = given.rpartition(":")
+        if given != "auto" and not (host and port.isdecimal() and 0 < int(port) <= 65535):
+            raise Conflict(
+                f"{given!r} is no address of Ray. Give auto, or the head's HOST:PORT, such as "
+                "10.0.0.1:6379, or none for a local Ray"
+            )
+        return given
 
 
 class RunSettings(Section):

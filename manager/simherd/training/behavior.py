@@ -15,7 +15,6 @@ from mlagents_envs.base_env import BehaviorSpec
 from simherd.diagnosis.evidence import Finding
 from simherd.learning.algorithms import LEARNERS
 from simherd.learning.batch import Demonstrations
-from simherd.learning.policy import Policy
 from simherd.learning.rollout import Rollout
 from simherd.learning.stats import Stats
 from simherd.reporting.stats import ELO
@@ -23,6 +22,7 @@ from simherd.settings import BehaviorSettings
 from simherd.training import restore
 from simherd.training.checkpoint_format import Checkpoint, detached
 from simherd.training.checkpoints import CheckpointFolder
+from simherd.training.collector import SeatPlan
 from simherd.training.context import RunContext
 from simherd.training.overlap import Overlap
 from simherd.training.saved_run import Saved
@@ -80,7 +80,7 @@ class BehaviorTrainer:
         self._latest_rewards: list[float] = []
         self._saved_at: object = None
         self._finally_saved_at: object = None
-        self._policies = 0
+        self._seats = 0
         self._saves_soon = run.curriculum.was_set
         """A resume after an early kill must not miss what only this command line says."""
 
@@ -139,12 +139,18 @@ class BehaviorTrainer:
             self.settings.max_steps + 1 - self.step,
         )
 
-    def new_policy(self) -> Policy:
-        self._policies += 1
-        deterministic = self.settings.network_settings.deterministic
-        policy = Policy(self.name, self.learner.actor, self._seed + self._policies, deterministic)
-        policy.version = self.updates
-        return policy
+    def plan_seat(self) -> SeatPlan:
+        self._seats += 1
+        settings = self.settings
+        return SeatPlan(
+            self.learner.actor,
+            self.updates,
+            self._seed + self._seats,
+            settings.network_settings.deterministic,
+            settings.time_horizon,
+            tracks_groups=settings.trainer_type == "poca" or settings.self_play is not None,
+            is_on_policy=settings.trainer_type != "sac",
+        )
 
     def absorb(self, rollout: Rollout) -> None:
         """Then call `catch_up`."""
@@ -170,7 +176,7 @@ class BehaviorTrainer:
         work = self.learner.work_per_row * len(rollout) // _GRADIENT_STEP_TO_APPRAISAL
         with self._run.timers.timing("advantages"), self._run.threads.for_work(work):
             absorbed = self.learner.add(rollout)
-        if self.settings.threaded:
+        if self.settings.threaded or self._run.settings.simherd.ray:
             absorbed.estimates["Policy/Version Lag"] = self.updates - rollout.policy_version
         step_before, self.step = self.step, self.step + len(rollout)
         self._latest_rewards += rollout.episodes.reward.tolist()

@@ -10,7 +10,7 @@ from mlagents_envs.base_env import BehaviorSpec
 from torch import Tensor
 
 from simherd.herd.events import Event
-from simherd.learning.policy import Policy
+from simherd.learning.networks import Actor
 from simherd.learning.rollout import Rollout
 from simherd.reporting.progress import WorkerProgress
 from simherd.reporting.stats import Aggregation
@@ -24,6 +24,20 @@ class Seat(NamedTuple):
     behavior: str
     team: int | None = None
     """Only in self-play. Otherwise all teams of a behavior share a seat."""
+
+
+class SeatPlan(NamedTuple):
+    """What it takes to act for a seat, and to cut its trajectories."""
+
+    actor: Actor
+    version: int
+    seed: int
+    deterministic: bool
+    time_horizon: int
+    tracks_groups: bool
+    """Only on request, as that takes time."""
+    is_on_policy: bool
+    """Whether rollouts go stale as the weights move on."""
 
 
 class Newcomer(NamedTuple):
@@ -49,6 +63,7 @@ class Harvest:
     decisions: int = 0
     acting_s: float = 0.0
     waiting_s: float = 0.0
+    transport_s: float = 0.0
 
 
 class Collector(Protocol):
@@ -61,8 +76,7 @@ class Collector(Protocol):
         in self-play are handed over together, so that results meet the right opponent.
         """
 
-    def add_seat(self, seat: Seat, policy: Policy, time_horizon: int, tracks_groups: bool) -> None:
-        """Groups are tracked only on request, as that takes time."""
+    def add_seat(self, seat: Seat, plan: SeatPlan) -> None: ...
 
     def load_weights(self, seat: Seat, weights: Mapping[str, Tensor], version: int) -> None: ...
 

@@ -12,7 +12,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from simherd.cause import Cause, Phase
+from simherd.cause import Cause, Phase, Process
 from simherd.diagnosis.diagnose import cause_of, diagnose
 from simherd.diagnosis.evidence import Evidence, Finding
 from simherd.diagnosis.logs import read_log
@@ -25,7 +25,7 @@ from simherd.training.status import TrainingStatus
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
-def explain(error: BaseException, phase: Phase, run: Path) -> Cause:
+def explain(error: BaseException, phase: Phase, run: Path, process: Process = "trainer") -> Cause:
     if isinstance(error, EnvExitedError):
         return error.cause
     if isinstance(error, OSError) and error.errno in _DISK_FULL:
@@ -34,14 +34,14 @@ def explain(error: BaseException, phase: Phase, run: Path) -> Cause:
         summary = f"Cannot write {error.filename or run}: {error.strerror} ({free} free)."
         error = Finding("disk-full", summary)
     if isinstance(error, Finding):
-        return cause_of(error, "trainer", phase)
+        return cause_of(error, process, phase)
     facts = {
         "error": "".join(traceback.format_exception_only(error)).strip().partition("\n")[0],
         "memory": f"The limit is {describe_bytes(memory_limit())}.",
     }
     stack = "".join(traceback.format_exception(error))
     return diagnose(
-        Evidence(process="trainer", phase=phase, symptom="exception", traceback=stack, facts=facts)
+        Evidence(process=process, phase=phase, symptom="exception", traceback=stack, facts=facts)
     )
 
 

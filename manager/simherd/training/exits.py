@@ -34,8 +34,13 @@ def handle_exit(
                 trainer.save(final=True)
             _log.info("%s Ctrl-C ends the run.", what_next)
         return
-    if event.outcome is Outcome.RETIRED:
-        what_next = "This worker is retired (see --max-lifetime-restarts); the others go on."
+    if event.outcome is Outcome.RETIRED and not cause.restartable:
+        what_next = "Its collector is retired; the others go on."
+    elif event.outcome is Outcome.RETIRED:
+        who = "collector" if cause.process == "collector" else "worker"
+        what_next = f"This {who} is retired (see --max-lifetime-restarts); the others go on."
+    elif cause.process == "collector":
+        what_next = "Ray restarts the collector once a node has room. Any others go on."
     elif event.env_index is not None:
         what_next = f"Replacing its environment {event.env_index}."
     elif event.restart_in:

@@ -22,10 +22,9 @@ from simherd.reporting.stats import Aggregation
 from simherd.settings.parameters import Sampler
 from simherd.side_channels import StatsAggregationMethod, StatsSideChannel
 from simherd.specs import Array, action_difference, observation_difference, split_behavior_key
-from simherd.training.collector import Harvest, Newcomer, Seat
+from simherd.training.collector import Harvest, Newcomer, Seat, SeatPlan
 from simherd.training.parameters import Parameters
 
-_LONGEST_COLLECT_S = 1.0
 _STATES = {
     None: "waiting to start",
     "launch": "not connected yet",
@@ -54,8 +53,13 @@ class _Part(NamedTuple):
 
 class LocalCollector:
     def __init__(
-        self, herd: EnvManager, stats_channels: Sequence[StatsSideChannel], parameters: Parameters
+        self,
+        herd: EnvManager,
+        stats_channels: Sequence[StatsSideChannel],
+        parameters: Parameters,
+        longest_collect_s: float = 1.0,
     ) -> None:
+        self._longest_collect_s = longest_collect_s
         self._herd = herd
         self._stats_channels = stats_channels
         self._parameters = parameters
@@ -71,9 +75,13 @@ class LocalCollector:
         """Those that were polled before there was a collector."""
         self._held += events
 
-    def add_seat(self, seat: Seat, policy: Policy, time_horizon: int, tracks_groups: bool) -> None:
-        self._policies[seat] = policy
-        self._assemblers[seat] = TrajectoryAssembler(time_horizon, tracks_groups)
+    def add_seat(self, seat: Seat, plan: SeatPlan) -> None:
+        self._policies[seat] = Policy(seat.behavior, plan.actor, plan.seed, plan.deterministic)
+        self._policies[seat].version = plan.version
+        self._assemblers[seat] = TrajectoryAssembler(plan.time_horizon, plan.tracks_groups)
+
+    def has_seat(self, newcomer: Newcomer) -> bool:
+        return any(Seat(newcomer.behavior, t) in self._policies for t in (None, newcomer.team))
 
     def load_weights(self, seat: Seat, weights: Mapping[str, Tensor], version: int) -> None:
         self._policies[seat].load(weights, version)
@@ -85,6 +93,10 @@ class LocalCollector:
         self._herd.reset()
         for worker in self._herd.workers:
             self._cut_off(worker.worker_id)
+        return self.take_rollouts()
+
+    def take_rollouts(self) -> dict[Seat, Rollout]:
+        """All closed trajectories, however few."""
         return {seat: each.take() for seat, each in self._assemblers.items() if each.ready_steps}
 
     def workers(self) -> list[WorkerProgress]:
@@ -105,7 +117,7 @@ class LocalCollector:
     def collect(self, wanted: Mapping[Seat, int]) -> Harvest:
         harvest = Harvest()
         now = time.perf_counter()
-        deadline = now + _LONGEST_COLLECT_S
+        deadline = now + self._longest_collect_s
         ready: list[Seat] = []
         # Only counts decide when a rollout is handed over, never the clock: a seed repeats a run.
         while now < deadline and not (ready or harvest.exits or self._woken):
@@ -235,11 +247,11 @@ class LocalCollector:
             assembler.cut_off(worker_id)
 
     def _take_simulator_stats(self) -> Iterator[tuple[str, list[float], Aggregation]]:
-        first_alive = next((info.worker_id for info in self._herd.workers if not info.retired), 0)
-        for worker_id, channel in enumerate(self._stats_channels):
+        first_alive = next((i for i, info in enumerate(self._herd.workers) if not info.retired), 0)
+        for index, channel in enumerate(self._stats_channels):
             for key, samples in channel.get_and_reset_stats().items():
                 aggregation = _AGGREGATIONS[samples[-1][1]]
-                if aggregation != "latest" or worker_id == first_alive:
+                if aggregation != "latest" or index == first_alive:
                     yield key, [value for value, _ in samples], aggregation
 
 

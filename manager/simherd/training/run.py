@@ -12,7 +12,7 @@ from simherd.errors import SettingsError
 from simherd.files import write_atomically
 from simherd.herd.events import Event
 from simherd.learning.rollout import Rollout
-from simherd.reporting.failures import FailureReports
+from simherd.reporting.failures import FailureReports, name_worker
 from simherd.reporting.progress import BehaviorProgress, Progress
 from simherd.training import behavior_settings, restore, saved_run
 from simherd.training.behavior import BehaviorTrainer
@@ -44,7 +44,7 @@ class Run:
         self._seats: list[Seat] = []
         self._versions_sent: dict[str, int] = {}
         self._replay_bytes = 0
-        self._time = TimeKeeper(context.timers)
+        self._time = TimeKeeper(context.timers, is_on_ray=bool(self._settings.simherd.ray))
         self._unjudged_steps = 0.0
         """Of each simulator, since the curriculum was last asked."""
         self._saved = saved_run.read_saved(context.folder, self._settings.simherd.resume_step)
@@ -111,8 +111,8 @@ class Run:
 
     def _note_exit(self, event: Event) -> None:
         assert event.cause
-        when = time.strftime("%H:%M:%S")
-        self._latest_failure = f"{when}, worker {event.worker_id}: {event.cause.summary}"
+        when, who = time.strftime("%H:%M:%S"), name_worker(event.worker_id, event.cause)
+        self._latest_failure = f"{when}, worker {who}: {event.cause.summary}"
         if on_event := self._context.watchers.on_event:
             on_event(event)
 
@@ -224,9 +224,7 @@ class Run:
         if trainer.league:
             self._context.self_play.join(name, trainer.league, newcomer.team)
         self._seats.append(seat)
-        settings = trainer.settings
-        tracks_groups = settings.trainer_type == "poca" or settings.self_play is not None
-        self._collector.add_seat(seat, trainer.new_policy(), settings.time_horizon, tracks_groups)
+        self._collector.add_seat(seat, trainer.plan_seat())
 
     def _new_trainer(self, newcomer: Newcomer) -> BehaviorTrainer:
         name, folder = newcomer.behavior, self._context.folder

@@ -25,6 +25,7 @@ def launch_herd(
     log_dir: Path | None,
     stats: Sequence[StatsSideChannel],
     parameters: Parameters,
+    first_worker_id: int = 0,
 ) -> EnvManager:
     """One simulator for each channel in `stats`."""
     env, own = settings.env_settings, settings.simherd
@@ -34,7 +35,7 @@ def launch_herd(
     )
     factory = factory_for(env.env_path)
     herd = EnvManager(
-        [factory or _source(settings, index, channel) for index, channel in enumerate(stats)],
+        [factory or _source(settings, *each) for each in enumerate(stats, first_worker_id)],
         seed=seed,
         side_channels=[] if factory else [engine, parameters.channel],
         envs_per_worker=own.envs_per_worker,
@@ -47,6 +48,7 @@ def launch_herd(
         threads_per_worker=own.threads_per_worker,
         images="uint8",
         log_dir=log_dir,
+        first_worker_id=first_worker_id,
     )
     if env.env_path is None:
         _invite(settings)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import logging
 from collections.abc import Iterator
 
@@ -26,8 +27,21 @@ def check_supported(settings: RunSettings) -> None:
     ):
         flag = "--in-process" if own.in_process else "--envs-per-worker"
         raise SettingsError(f"{flag} is for --env gym:ID and py:MODULE:FUNCTION, not for Unity.")
+    if own.ray:
+        _check_ray(settings)
     for note in _without_effect(settings):
         _log.warning("%s", note)
+
+
+def _check_ray(settings: RunSettings) -> None:
+    if settings.env_settings.env_path is None:
+        raise SettingsError(
+            "--ray needs --env: each node launches its own simulators, so none is the Editor."
+        )
+    if settings.simherd.in_process:
+        raise SettingsError("--ray and --in-process exclude each other. Remove one.")
+    if importlib.util.find_spec("ray") is None:
+        raise SettingsError('--ray needs Ray. In simherd\'s folder, run: pip install ".[ray]"')
 
 
 def _without_effect(settings: RunSettings) -> Iterator[str]:
@@ -56,6 +70,8 @@ def _without_effect(settings: RunSettings) -> Iterator[str]:
         yield "--editor-port has no effect with --env or --num-envs. Use --base-port."
     if env.env_path is not None and own.listen:
         yield "--listen has no effect with --env: players that simherd launches use loopback."
+    if own.collectors and not own.ray:
+        yield "--collectors has no effect without --ray."
     if run.inference and run.force:
         yield "--force has no effect with --inference, which writes nothing."
     if run.inference and (own.stop_at_reward is not None or own.stop_on_plateau):

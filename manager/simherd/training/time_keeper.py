@@ -14,7 +14,8 @@ _log = logging.getLogger(__name__)
 
 
 class TimeKeeper:
-    def __init__(self, timers: Timers) -> None:
+    def __init__(self, timers: Timers, is_on_ray: bool) -> None:
+        self._is_on_ray = is_on_ray
         self._timers = timers
         self._cores: IdleCores | None = None
         self._simulator_steps = self._decisions = 0
@@ -25,6 +26,8 @@ class TimeKeeper:
         is_stepping = harvest.simulator_steps > 0
         self._timers.add("simulators" if is_stepping else "no simulator", harvest.waiting_s)
         self._timers.add("acting", harvest.acting_s, harvest.simulator_steps)
+        if harvest.transport_s:
+            self._timers.add("transport", harvest.transport_s)
         self._simulator_steps += harvest.simulator_steps
         self._decisions += harvest.decisions
 
@@ -36,4 +39,6 @@ class TimeKeeper:
             collecting = waiting + acting
             spare = self._cores.spare_within(collecting) - acting / collecting
             agents = self._decisions / self._simulator_steps
-            _log.info("%s", describe_time(TimeSpent(waiting, acting, learning, agents, spare)))
+            transport = seconds("transport") if self._is_on_ray else None
+            spent = TimeSpent(waiting, acting, learning, agents, spare, transport)
+            _log.info("%s", describe_time(spent))

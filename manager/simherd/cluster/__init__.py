@@ -1,0 +1,1 @@
+"""Collectors on Ray. Imported only for `--ray`."""

@@ -1,0 +1,50 @@
+"""Which nodes Ray counts as alive. Asked on a thread: with the head gone, the question blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+
+import ray
+
+from simherd.diagnosis.evidence import Finding
+
+_PERIOD_S = 0.5
+_HEAD_PATIENCE_S = 20.0
+"""After 60 s without its head, Ray ends this process, so the run must have saved by then."""
+
+
+class NodeWatch:
+    def __init__(self) -> None:
+        self.as_of = time.monotonic()
+        self.lost: dict[str, str] = {}
+        """Ray's reasons, by node id."""
+        self._is_closed = threading.Event()
+        self._unanswered_s = 0.0
+        self._thread = threading.Thread(target=self._watch, name="simherd-nodes", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_head_lost(self) -> bool:
+        return self._unanswered_s > _HEAD_PATIENCE_S
+
+    def require_head(self, waited_s: float) -> None:
+        self._unanswered_s += waited_s
+        if self.is_head_lost:
+            raise Finding(
+                "ray-unreachable",
+                f"The head of the Ray cluster has not answered for {_HEAD_PATIENCE_S:g} s.",
+            )
+
+    def close(self) -> None:
+        self._is_closed.set()
+        self._thread.join(1.0)
+
+    def _watch(self) -> None:
+        while not self._is_closed.wait(_PERIOD_S):
+            asked_at = time.monotonic()
+            with contextlib.suppress(Exception):  # Any failure counts as no answer.
+                dead = [node for node in ray.nodes() if not node["Alive"]]
+                self.lost = {node["NodeID"]: node.get("DeathReasonMessage", "") for node in dead}
+                self.as_of, self._unanswered_s = asked_at, 0.0

@@ -1,0 +1,47 @@
+"""How many collectors a run gets, and what each asks of Ray."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_SIMULATORS_A_COLLECTOR = 16
+_CPUS_A_COLLECTOR = 8
+"""A node is split only where both are exceeded: acting is cheaper on more rows at once."""
+
+
+class Share(NamedTuple):
+    number: int
+    worker_ids: range
+    environments: int
+    """As many as workers, unless they share workers."""
+    cpus: float
+
+
+def plan_shares(
+    environments: int, envs_per_worker: int, collectors: int | None, node_cpus: Sequence[float]
+) -> list[Share]:
+    """At most one for each worker."""
+    workers = math.ceil(environments / envs_per_worker)
+    node_cpus = [cpus for cpus in node_cpus if cpus > 0]
+    if collectors is None:
+        wanted = math.ceil(workers / _SIMULATORS_A_COLLECTOR)
+        collectors = max(1, len(node_cpus), min(wanted, int(sum(node_cpus)) // _CPUS_A_COLLECTOR))
+    collectors = min(collectors, workers)
+    fitting = _most_cpus_that_all_fit(collectors, node_cpus)
+    shares = []
+    for number in range(collectors):
+        first, end = (math.ceil(workers * n / collectors) for n in (number, number + 1))
+        own = min(end * envs_per_worker, environments) - first * envs_per_worker
+        shares.append(Share(number, range(first, end), own, min(end - first, fitting)))
+    return shares
+
+
+def _most_cpus_that_all_fit(collectors: int, node_cpus: Sequence[float]) -> float:
+    if not node_cpus:  # An autoscaler may yet bring nodes.
+        return math.inf
+    slices = [cpus / parts for cpus in node_cpus for parts in range(1, collectors + 1)]
+    cpus = sorted(slices, reverse=True)[collectors - 1]
+    # Ray takes fractions only below one.
+    return math.floor(cpus) if cpus >= 1 else math.floor(cpus * 1000) / 1000

@@ -1,0 +1,97 @@
+"""Starting or joining Ray, and leaving it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ray
+
+from simherd.diagnosis.evidence import Finding
+from simherd.settings.flags import LOCAL_RAY
+
+_DIAL_S = 10.0
+_LEAVE_S = 15.0
+_log = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def joined_to_ray(address: str) -> Iterator[None]:
+    """A program that has called `ray.init` itself keeps its connection."""
+    if ray.is_initialized():
+        if address not in (LOCAL_RAY, "auto", ray.get_runtime_context().gcs_address):
+            _log.warning(
+                "The address %s has no effect, as this program is on Ray already.", address
+            )
+        yield
+        return
+    try:
+        _join(address)
+        yield
+    finally:
+        bounded(ray.shutdown)
+
+
+def bounded(leave: Callable[[], None]) -> None:
+    """With the head gone, Ray's calls block or fail. Neither may hide how the run ended."""
+
+    def quietly() -> None:
+        try:
+            leave()
+        except Exception:
+            _log.debug("Leaving Ray failed.", exc_info=True)
+
+    thread = threading.Thread(target=quietly, name="simherd-leave", daemon=True)
+    thread.start()
+    thread.join(_LEAVE_S)
+
+
+def _join(address: str) -> None:
+    options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+    if address == LOCAL_RAY:
+        _log.info("Starting a local Ray.")
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        options |= {"include_dashboard": False}
+    elif address != "auto":
+        _dial(address)
+    try:
+        _init(address, options)
+    except Exception as error:
+        what = "start a local Ray" if address == LOCAL_RAY else f"join Ray at {address}"
+        raise Finding("ray-unreachable", f"Cannot {what}: {str(error).strip()}") from error
+
+
+def _dial(address: str) -> None:
+    """Ray itself would keep trying for many minutes."""
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _DIAL_S).close()
+    except (OSError, UnicodeError) as error:
+        raise Finding(
+            "ray-unreachable",
+            f"No Ray answers at {address}: {getattr(error, 'strerror', None) or error}.",
+            "Run `ray start --head` on the head, and give the address that it prints.",
+        ) from error
+
+
+def _init(address: str, options: dict[str, Any]) -> None:
+    """Ray takes over SIGTERM, to exit at once. It goes back to whoever had it, who may save."""
+    if threading.current_thread() is not threading.main_thread():
+        ray.init(address, **options)
+        return
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        try:
+            ray.init(address, **options)
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+    except SystemExit:  # One came in the meantime.
+        ray.shutdown()
+        signal.raise_signal(signal.SIGTERM)
+        _init(address, options)

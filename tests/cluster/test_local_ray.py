@@ -1,0 +1,45 @@
+"""`--ray` with no address."""
+
+import ipaddress
+import os
+import signal
+
+import pytest
+
+from tests.support import wait_until
+from tests.training.runs import FOREVER
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
+
+
+def listening_addresses(machine):
+    lines = machine.run("ss", "--listening", "--tcp", "--numeric", "--no-header").splitlines()
+    hosts = (line.split()[3].rpartition(":")[0].strip("[]") for line in lines)
+    return {host.removeprefix("::ffff:") for host in hosts}
+
+
+def test_it_stays_on_loopback_and_saves_when_the_whole_job_is_signalled(project, machines):
+    machine, _ = machines
+    project.configure(max_steps=FOREVER)
+    flags = ["--num-envs", 3, "--collectors", 2, "--ray"]
+    with project.command(*flags, prefix=machine.prefix_in(project.folder)) as command:
+        command.wait_for("simulators on head", times=2)
+        command.wait_for("Mean Reward", times=3)
+        addresses = listening_addresses(machine)
+        assert addresses
+        assert all(ipaddress.ip_address(each).is_loopback for each in addresses), addresses
+        os.killpg(command.process.pid, signal.SIGTERM)
+        assert command.finish() == 128 + signal.SIGTERM
+    assert project.checkpoint()["step"] >= 750
+    assert not project.exits()
+    wait_until(lambda: not machine.processes(), "nothing of Ray is left")
+
+
+def test_nothing_outlives_a_killed_trainer(project, machines):
+    machine, _ = machines
+    project.configure(max_steps=FOREVER)
+    with project.command("--ray", prefix=machine.prefix_in(project.folder)) as command:
+        command.wait_for("Mean Reward")
+        command.trainer.kill()
+        assert command.finish() == 128 + signal.SIGKILL
+    wait_until(lambda: not machine.processes(), "nothing of Ray is left")

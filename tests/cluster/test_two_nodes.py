@@ -1,0 +1,217 @@
+"""Runs on a real Ray cluster of two nodes, with room for one collector on each."""
+
+import json
+import signal
+
+import numpy as np
+import pytest
+from ruamel.yaml import YAML
+
+from tests.cluster.network import IMPATIENT, RAY_ADDRESS
+from tests.support import is_gone, read_jsonl, stub_reports, wait_until
+from tests.training.runs import FOREVER
+from tests.training.test_curriculum import lessons
+from tests.training.test_learning_runs import CONFIGS
+from unity_stub.baselines import measure
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
+
+
+@pytest.fixture
+def nodes(machines):
+    """Starts whichever an earlier test has taken down."""
+    head, second = machines
+    if not head.processes():
+        second.power_off()
+        head.start_ray(cpus=1, environment=IMPATIENT)
+    if not second.processes():
+        second.set_wire("up")
+        second.start_ray(cpus=1)
+    return machines
+
+
+def on_ray(project, head, *flags, address=RAY_ADDRESS, **options):
+    prefix = head.prefix_in(project.folder)
+    return project.command("--ray", address, *flags, prefix=prefix, **options)
+
+
+def placed(project, machine):
+    events = read_jsonl(project.run / "run_logs" / "events.jsonl")
+    return [e for e in events if e["kind"] == "PLACED" and e["host"] == machine.host]
+
+
+def simulators_on(project, machine):
+    stepping = {
+        int(file.stem)
+        for file in project.reports.glob("*.jsonl")
+        if sum(record["event"] == "progress" for record in read_jsonl(file)) > 1
+    }
+    return [each for each in machine.processes() if each.pid in stepping]
+
+
+def wait_for_simulators(project, machine, count):
+    def are_stepping():
+        return len(found := simulators_on(project, machine)) == count and found
+
+    return wait_until(are_stepping, f"{count} simulators step on {machine.name}")
+
+
+def wait_until_gone(processes):
+    wait_until(lambda: all(is_gone(each.pid) for each in processes), "the simulators are gone")
+
+
+def gauges(project):
+    return json.loads((project.run / "run_logs" / "timers.json").read_text())["gauges"]
+
+
+def test_a_build_that_is_missing_on_one_node_is_named(project, nodes):
+    head, second = nodes
+    (build := project.folder / "Build" / "Game").parent.mkdir()
+    build.write_text("#!/bin/sh\nexec sleep 600\n")
+    build.chmod(0o755)
+    flags = ["--env", "Build/Game", "--num-envs", 2]
+    with second.without(build.parent), on_ray(project, head, *flags, scene=None) as command:
+        assert command.finish() == 1
+    assert "The build is missing on this node: Build/Game is no player" in command.stderr
+    assert f"[exe-not-found; collector on {second.host}, during launch]" in command.stderr
+    assert [event["outcome"] for event in project.exits()] == ["fatal"]
+
+
+def test_remote_failures_arrive_with_their_cause_and_host(project, nodes):
+    head, second = nodes
+    project.configure(max_steps=FOREVER, summary_freq=1000)
+    project.results.mkdir()
+    flags = ["--num-envs", 4, "--timeout-wait", 8]
+    with second.without(project.results), on_ray(project, head, *flags) as command:
+        wait_for_simulators(project, head, 2)
+        wait_for_simulators(project, second, 2)[0].send_signal(signal.SIGSEGV)
+        command.wait_for(f"simulator on {second.host}, during step]")
+        (crash,) = project.exits()
+        (collector,) = placed(project, second)
+        assert crash["worker_id"] - collector["worker_id"] in (0, 1)
+        assert (crash["cause"]["signal"], crash["cause"]["host"]) == ("SIGSEGV", second.host)
+        with open(crash["cause"]["log_path"]) as copied_log:
+            assert copied_log.read()
+        assert crash["cause"]["log_path"].startswith(str(project.run))
+
+        wait_for_simulators(project, second, 2)
+        second.member(collector["pid"]).suspend()
+        command.wait_for("Mean Reward", times=command.stdout.count("Mean Reward") + 4)
+        second.member(collector["pid"]).resume()
+        command.wait_for("stale steps are dropped")
+
+        for code, fault in (("collector-died", "kill"), ("collector-silent", "suspend")):
+            simulators = wait_for_simulators(project, second, 2)
+            getattr(second.member(placed(project, second)[-1]["pid"]), fault)()
+            command.wait_for(f"[{code}; collector on {second.host}, during step]")
+            wait_until_gone(simulators)
+        simulators = wait_for_simulators(project, second, 2) + simulators_on(project, head)
+        command.process.terminate()
+        assert command.finish() == 128 + signal.SIGTERM
+    wait_until_gone(simulators)
+    assert [event["outcome"] for event in project.exits()] == ["restarting"] * 3
+    seeds = [record["seed"] for record in stub_reports(project.reports, "handshake")]
+    assert len(set(seeds)) == len(seeds) == 9
+    assert (project.run / "3DBall.onnx").exists()
+
+
+def test_poca_with_memory_self_play_and_lessons(project, nodes):
+    head, second = nodes
+    lesson = {"measure": "progress", "threshold": 0.5, "require_reset": True}
+    project.configure(
+        {"environment_parameters": {"wind": lessons(lesson, behavior="Load")}},
+        name="Load",
+        trainer_type="poca",
+        max_steps=FOREVER,
+        network_settings={"memory": {"sequence_length": 4, "memory_size": 4}},
+        self_play={"save_steps": 500, "swap_steps": 500, "team_change": 1500},
+    )
+    stub = ["--teams", 2, "--group-size", 3, "--episode-length", 10]
+    flags = ["--num-envs", 2, "--set", "behaviors.Load.max_steps=12000"]
+    with on_ray(project, head, *flags, address="auto", scene="load", stub=stub) as command:
+        assert command.finish() == 0, command.stderr
+    assert placed(project, head)
+    assert placed(project, second)
+    assert command.stdout.count("learns now") >= 5
+    assert project.checkpoint("Load")["self_play"]["elo"] != 1200
+    values = [record["value"] for record in stub_reports(project.reports, "parameter")]
+    assert values.count(11) == 2
+    assert len(stub_reports(project.reports, "reset")) > command.stdout.count("learns now")
+    assert 0 < gauges(project)["Load.Policy.VersionLag.mean"]["max"] < 4
+    assert not command.stderr
+
+
+def test_sac_learns_a_python_environment_beside_its_updates(project, nodes):
+    head, _ = nodes
+    (project.folder / "guess.py").write_text(
+        "import gymnasium, numpy\n"
+        "class Guess(gymnasium.Env):\n"
+        "    observation_space = gymnasium.spaces.Box(0, 3, (1,))\n"
+        "    action_space = gymnasium.spaces.Discrete(2)\n"
+        "    def reset(self, seed=None, options=None):\n"
+        "        super().reset(seed=seed)\n"
+        "        self.answer = self.np_random.integers(2)\n"
+        "        return numpy.float32([self.answer + 2]), {}\n"
+        "    def step(self, action):\n"
+        "        return numpy.float32([2]), float(action == self.answer), True, False, {}\n"
+    )
+    hyper = {
+        "buffer_size": 5000,
+        "steps_per_update": 8,
+        "learning_rate": 0.01,
+        "init_entcoef": 0.01,
+    }
+    project.configure(
+        name=None, trainer_type="sac", max_steps=20_000, hyperparameters=hyper, threaded=True
+    )
+    flags = ["--env", "py:guess:Guess", "--num-envs", 15, "--envs-per-worker", 8]
+    with on_ray(project, head, *flags, "--stop-at-reward", 0.95, scene=None) as command:
+        assert command.finish() == 0, command.stderr
+    assert "it has reached --stop-at-reward" in command.stdout
+
+
+def test_a_node_is_cut_off_and_the_scene_is_still_solved(project, nodes):
+    head, second = nodes
+    second.power_off()
+    second.start_ray(cpus=1, environment={"RAY_gcs_rpc_server_reconnect_timeout_s": "5"})
+    config = YAML(typ="safe").load(CONFIGS / "corridor.yaml")
+    config["behaviors"]["Corridor"]["max_steps"] = FOREVER
+    project.config.write_text(json.dumps(config))
+    solved = measure("corridor")["Corridor"].solved
+
+    def is_solved():
+        rewards = [episode["reward"] for episode in stub_reports(project.reports, "episode")]
+        return len(rewards) >= 100 and np.mean(rewards[-100:]) > solved
+
+    stub = ["--report-episodes", "--step-delay", 0.01]
+    flags = ["--num-envs", 4, "--collectors", 2]
+    with on_ray(project, head, *flags, scene="corridor", stub=stub) as command:
+        simulators = wait_for_simulators(project, second, 2)
+        second.set_wire("down")
+        assert not is_solved()
+        command.wait_for(f"Node {second.host} is lost, and with it workers")
+        wait_until(is_solved, "the scene is solved", timeout=120)
+        wait_until_gone(simulators)
+
+        second.power_off()
+        second.set_wire("up")
+        second.start_ray(cpus=1)
+        wait_for_simulators(project, second, 2)
+        command.process.send_signal(signal.SIGINT)
+        assert command.finish() == 0
+    (lost,) = project.exits()
+    assert (lost["cause"]["code"], lost["cause"]["host"]) == ("node-lost", second.host)
+    assert (project.run / "Corridor.onnx").exists()
+
+
+def test_without_its_head_the_run_saves_and_says_so(project, nodes):
+    head, _ = nodes
+    project.configure(max_steps=FOREVER)
+    with on_ray(project, head) as command:
+        command.wait_for("Mean Reward")
+        (store,) = (each for each in head.processes() if each.name() == "gcs_server")
+        store.suspend()
+        assert command.finish() == 1
+    head.power_off()
+    assert "[ray-unreachable;" in command.stderr
+    assert project.checkpoint()["step"] > 0
