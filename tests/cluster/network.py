@@ -19,13 +19,6 @@ RAY_ADDRESS = f"{ADDRESSES['head']}:6379"
 _RAY = Path(sysconfig.get_path("scripts"), "ray")
 _NAMESPACES = ("--net", "--uts", "--mount")
 _WIRE = "wire"
-IMPATIENT = {
-    "RAY_health_check_initial_delay_ms": "1000",
-    "RAY_health_check_period_ms": "500",
-    "RAY_health_check_timeout_ms": "2000",
-    "RAY_health_check_failure_threshold": "2",
-}
-"""Ray's own waits for a lost node take a minute."""
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from ruamel.yaml import YAML
 
-from tests.cluster.network import IMPATIENT, RAY_ADDRESS
+from tests.cluster.network import RAY_ADDRESS
 from tests.support import is_gone, read_jsonl, stub_reports, wait_until
 from tests.training.runs import FOREVER
 from tests.training.test_curriculum import lessons
@@ -16,6 +16,19 @@ from unity_stub.baselines import measure
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
+# Ray's own waits take a minute or two.
+IMPATIENT_WITH_NODES = {
+    "RAY_health_check_period_ms": "500",
+    "RAY_health_check_timeout_ms": "2000",
+    "RAY_health_check_failure_threshold": "3",
+}
+IMPATIENT_WITH_THE_HEAD = {
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "8",
+    "RAY_raylet_liveness_self_check_interval_ms": "1000",
+    "RAY_grpc_client_keepalive_time_ms": "2000",
+    "RAY_grpc_client_keepalive_timeout_ms": "5000",
+}
+
 
 @pytest.fixture
 def nodes(machines):
@@ -23,10 +36,10 @@ def nodes(machines):
     head, second = machines
     if not head.processes():
         second.power_off()
-        head.start_ray(cpus=1, environment=IMPATIENT)
+        head.start_ray(cpus=1, environment=IMPATIENT_WITH_NODES)
     if not second.processes():
         second.set_wire("up")
-        second.start_ray(cpus=1)
+        second.start_ray(cpus=1, environment=IMPATIENT_WITH_THE_HEAD)
     return machines
 
 
@@ -73,7 +86,7 @@ def test_a_build_that_is_missing_on_one_node_is_named(project, nodes):
     with second.without(build.parent), on_ray(project, head, *flags, scene=None) as command:
         assert command.finish() == 1
     assert "The build is missing on this node: Build/Game is no player" in command.stderr
-    assert f"[exe-not-found; collector on {second.host}, during launch]" in command.stderr
+    assert f"[exe-not-found; simulator on {second.host}, during launch]" in command.stderr
     assert [event["outcome"] for event in project.exits()] == ["fatal"]
 
 
@@ -112,6 +125,7 @@ def test_remote_failures_arrive_with_their_cause_and_host(project, nodes):
     assert [event["outcome"] for event in project.exits()] == ["restarting"] * 3
     seeds = [record["seed"] for record in stub_reports(project.reports, "handshake")]
     assert len(set(seeds)) == len(seeds) == 9
+    assert all(line.startswith("[INFO]") for line in command.stdout.splitlines())
     assert (project.run / "3DBall.onnx").exists()
 
 
@@ -172,8 +186,6 @@ def test_sac_learns_a_python_environment_beside_its_updates(project, nodes):
 
 def test_a_node_is_cut_off_and_the_scene_is_still_solved(project, nodes):
     head, second = nodes
-    second.power_off()
-    second.start_ray(cpus=1, environment={"RAY_gcs_rpc_server_reconnect_timeout_s": "5"})
     config = YAML(typ="safe").load(CONFIGS / "corridor.yaml")
     config["behaviors"]["Corridor"]["max_steps"] = FOREVER
     project.config.write_text(json.dumps(config))

@@ -131,5 +131,5 @@ def _for_a_node(cause: Cause) -> Cause:
     return replace(
         cause,
         summary=f"The build is missing on this node: {cause.summary}",
-        fix=f"Put the build at the same path on every node, or on a shared disk. {cause.fix}",
+        fix=f"{cause.fix.rstrip('.')}. It must be the same on every node, as on a shared disk.",
     )

@@ -136,7 +136,7 @@ class Fleet:
         assert link.process
         share, host, pid = link.share, link.process.host, link.process.pid
         self._workers.pop(link, None)
-        _log.info("Collector %d runs %d simulators on %s.", share.number, share.environments, host)
+        _log.info("Collector %d runs %s on %s.", share.number, share.workers_in_words, host)
         first = share.worker_ids[0]
         self._journal.record(
             "PLACED", first, link.restarts, collector=share.number, host=host, pid=pid
@@ -167,7 +167,7 @@ class Fleet:
 
 
 def _room_for(link: Link) -> str:
-    return f"a node with {link.share.cpus:g} CPUs free"
+    return f"a node with {link.share.cpus:g} free CPU{'s' * (link.share.cpus > 1)}"
 
 
 def _keep_log(assignment: Assignment, path: str | None, delivery: Delivery) -> str | None:

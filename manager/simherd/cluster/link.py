@@ -158,8 +158,7 @@ class Link:
         self._greet()
 
     def _fate(self, process: Greeting, nodes: NodeWatch) -> Finding | None:
-        ids = self.share.worker_ids
-        herd = f"worker {ids[0]}" if len(ids) == 1 else f"workers {ids[0]} to {ids[-1]}"
+        herd = self.share.workers_in_words
         collector = f"Collector {self.share.number} (pid {process.pid}, with {herd})"
         if process.node_id in nodes.lost:
             reason = nodes.lost[process.node_id].strip().rstrip(".")

@@ -18,6 +18,11 @@ class Share(NamedTuple):
     """As many as workers, unless they share workers."""
     cpus: float
 
+    @property
+    def workers_in_words(self) -> str:
+        first, last = self.worker_ids[0], self.worker_ids[-1]
+        return f"worker {first}" if first == last else f"workers {first} to {last}"
+
 
 def plan_shares(
     environments: int, envs_per_worker: int, collectors: int | None, node_cpus: Sequence[float]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ipaddress
 import logging
 import os
 import signal
@@ -13,6 +14,7 @@ from typing import Any
 
 import ray
 
+from simherd.cluster import manners
 from simherd.diagnosis.evidence import Finding
 from simherd.settings.flags import LOCAL_RAY
 
@@ -31,11 +33,12 @@ def joined_to_ray(address: str) -> Iterator[None]:
             )
         yield
         return
-    try:
-        _join(address)
-        yield
-    finally:
-        bounded(ray.shutdown)
+    with manners.notices_logged():
+        try:
+            _join(address)
+            yield
+        finally:
+            bounded(ray.shutdown)
 
 
 def bounded(leave: Callable[[], None]) -> None:
@@ -53,18 +56,25 @@ def bounded(leave: Callable[[], None]) -> None:
 
 
 def _join(address: str) -> None:
-    options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
-    if address == LOCAL_RAY:
-        _log.info("Starting a local Ray.")
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        options |= {"include_dashboard": False}
-    elif address != "auto":
+    if address not in (LOCAL_RAY, "auto"):
         _dial(address)
     try:
-        _init(address, options)
+        if address == LOCAL_RAY:
+            _start_locally()
+        else:
+            _init(address)
     except Exception as error:
         what = "start a local Ray" if address == LOCAL_RAY else f"join Ray at {address}"
         raise Finding("ray-unreachable", f"Cannot {what}: {str(error).strip()}") from error
+
+
+def _start_locally() -> None:
+    _log.info("Starting a local Ray.")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    with manners.on_loopback():
+        _init(LOCAL_RAY, include_dashboard=False)
+    if not ipaddress.ip_address(own := ray.util.get_node_ip_address()).is_loopback:
+        _log.warning("Ray listens on %s, not just loopback. Whoever reaches it can run code.", own)
 
 
 def _dial(address: str) -> None:
@@ -80,8 +90,9 @@ def _dial(address: str) -> None:
         ) from error
 
 
-def _init(address: str, options: dict[str, Any]) -> None:
+def _init(address: str, **options: Any) -> None:
     """Ray takes over SIGTERM, to exit at once. It goes back to whoever had it, who may save."""
+    options |= {"log_to_driver": False, "logging_level": logging.ERROR}
     if threading.current_thread() is not threading.main_thread():
         ray.init(address, **options)
         return
@@ -94,4 +105,4 @@ def _init(address: str, options: dict[str, Any]) -> None:
     except SystemExit:  # One came in the meantime.
         ray.shutdown()
         signal.raise_signal(signal.SIGTERM)
-        _init(address, options)
+        _init(address, **options)
