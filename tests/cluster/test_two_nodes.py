@@ -73,6 +73,11 @@ def wait_until_gone(processes):
     wait_until(lambda: all(is_gone(each.pid) for each in processes), "the simulators are gone")
 
 
+def process_named(name, machine):
+    (process,) = (each for each in machine.processes() if each.name() == name)
+    return process
+
+
 def gauges(project):
     return json.loads((project.run / "run_logs" / "timers.json").read_text())["gauges"]
 
@@ -94,7 +99,7 @@ def test_remote_failures_arrive_with_their_cause_and_host(project, nodes):
     head, second = nodes
     project.configure(max_steps=FOREVER, summary_freq=1000)
     project.results.mkdir()
-    flags = ["--num-envs", 4, "--timeout-wait", 8]
+    flags = ["--num-envs", 4, "--timeout-wait", 10]
     with second.without(project.results), on_ray(project, head, *flags) as command:
         wait_for_simulators(project, head, 2)
         wait_for_simulators(project, second, 2)[0].send_signal(signal.SIGSEGV)
@@ -216,13 +221,32 @@ def test_a_node_is_cut_off_and_the_scene_is_still_solved(project, nodes):
     assert (project.run / "Corridor.onnx").exists()
 
 
-def test_without_its_head_the_run_saves_and_says_so(project, nodes):
-    head, _ = nodes
+def test_the_end_of_ray_on_the_trainers_node_is_named(project, nodes):
+    _, second = nodes
     project.configure(max_steps=FOREVER)
-    with on_ray(project, head) as command:
+    with on_ray(project, second) as command:
         command.wait_for("Mean Reward")
-        (store,) = (each for each in head.processes() if each.name() == "gcs_server")
-        store.suspend()
+        process_named("raylet", second).kill()
+        assert command.finish() == 1
+    second.power_off()
+    assert "likely because Ray has stopped on this machine" in command.stderr
+
+
+def test_a_lost_node_is_named_before_ray_says_so_and_a_lost_head_ends_the_run(project, machines):
+    head, second = machines
+    for machine in machines:
+        machine.power_off()
+        machine.start_ray(cpus=1)
+    project.configure(max_steps=FOREVER)
+    with on_ray(
+        project, head, "--num-envs", 2, "--timeout-wait", 10, stub=["--step-delay", 0.02]
+    ) as command:
+        wait_for_simulators(project, second, 1)
+        second.set_wire("down")
+        command.wait_for("It has been out of reach for 10 s. [node-lost;")
+        (store := process_named("gcs_server", head)).suspend()
+        command.wait_for("Exported")
+        store.resume()  # Else leaving Ray takes its full 15 s.
         assert command.finish() == 1
     head.power_off()
     assert "[ray-unreachable;" in command.stderr

@@ -110,7 +110,7 @@ class Guardian:
             phase="step" if notes.has_stepped else "launch",
             symptom="exit",
             returncode=returncode,
-            facts=memory.facts(),
+            facts=memory.facts() | ({"on_ray": ""} if notes.is_on_ray else {}),
         )
         log = run and _keep_output(run / LOG_FOLDER / "trainer.log", output)
         evidence.logs, evidence.output = ([log], "") if log else ([], output)

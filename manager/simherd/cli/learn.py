@@ -115,7 +115,9 @@ def _train(args: argparse.Namespace, stop: StopRequest, ward: Ward) -> int:
 
             view = stack.enter_context(live_view(ward.stderr_is_terminal))
         watchers = Watchers(
-            on_start=lambda folder: ward.note_run(None if folder.read_only else folder.path),
+            on_start=lambda folder: ward.note_run(
+                None if folder.read_only else folder.path, bool(loaded.settings.simherd.ray)
+            ),
             on_first_step=on_first_step,
             view=view,
         )

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 
 import ray
 from torch import Tensor
@@ -15,11 +17,23 @@ from simherd.training.collector import Seat, SeatPlan
 _NORMALIZER = "normalizer."
 
 
+@dataclass
+class _Piece:
+    edition: int
+    news: News
+
+    @functools.cached_property
+    def stored(self) -> ray.ObjectRef[News]:
+        """Not before it is asked for. A signal that stops a run may have stopped Ray too, and a
+        call to it would then end this process before it has saved."""
+        return ray.put(self.news)
+
+
 class Briefing:
     def __init__(self) -> None:
         self.edition = 0
         """Counts the news."""
-        self._news: dict[Hashable, tuple[int, ray.ObjectRef[News]]] = {}
+        self._news: dict[Hashable, _Piece] = {}
         """The latest on each topic, oldest first."""
         self._versions: dict[Seat, int] = {}
         self._on_policy: set[Seat] = set()
@@ -30,7 +44,7 @@ class Briefing:
         return {s: v for s, v in self._versions.items() if v >= 0 and s in self._on_policy}
 
     def since(self, edition: int) -> list[ray.ObjectRef[News]]:
-        return [news for number, news in self._news.values() if number > edition]
+        return [piece.stored for piece in self._news.values() if piece.edition > edition]
 
     def add_seat(self, seat: Seat, plan: SeatPlan) -> None:
         if plan.is_on_policy:
@@ -44,7 +58,7 @@ class Briefing:
         is_new = version < 0 or version != self._versions.get(seat)
         self._versions[seat] = version
         changed = {
-            name: values.cpu().numpy()
+            name: values.cpu().numpy().copy()
             for name, values in weights.items()
             if is_new or name.startswith(_NORMALIZER)
         }
@@ -55,9 +69,9 @@ class Briefing:
             self._publish(topic, Weights(seat, version, changed))
 
     def set_parameters(self, samplers: Mapping[str, Sampler]) -> None:
-        self._publish("parameters", Samplers(samplers))
+        self._publish("parameters", Samplers(dict(samplers)))
 
     def _publish(self, topic: Hashable, news: News) -> None:
         self.edition += 1
         self._news.pop(topic, None)
-        self._news[topic] = self.edition, ray.put(news)
+        self._news[topic] = _Piece(self.edition, news)

@@ -73,7 +73,7 @@ class RayCollector:
             if is_enough and behind and not is_over:
                 self._wait_for(behind)
                 continue
-            if not harvest.newcomers:
+            if not (harvest.newcomers or self._woken):
                 self._give_orders(wanted)
             if is_over or is_enough:
                 break

@@ -28,8 +28,6 @@ from simherd.version import __version__
 _SEED_STRIDE = 1_000_003
 _FETCH_S = 5.0
 _SHORTEST_SILENCE_S = 10.0
-_SILENCE_TO_TIMEOUT = 1.5
-"""By default, Ray then has the time to notice a lost node first."""
 _ADDRESS_IN_ERROR = re.compile(r"\bip[=:] ?([\w.:]+)")
 
 
@@ -60,7 +58,7 @@ class Link:
         env = assignment.settings.env_settings
         self._collectors = collectors
         self._most_restarts = env.max_lifetime_restarts
-        self._longest_silence = max(_SHORTEST_SILENCE_S, _SILENCE_TO_TIMEOUT * env.timeout_wait)
+        self._longest_silence = max(_SHORTEST_SILENCE_S, env.timeout_wait)
         self._actor: Any = (
             ray.remote(Collector)
             .options(
@@ -131,7 +129,7 @@ class Link:
             return None
         if self._trouble is None:
             self._break_off("")
-        if finding.code == "collector-silent" and self._reply is None:
+        if self._reply is None and self.process.node_id not in nodes.lost:
             ray.kill(self._actor, no_restart=False)
         cause = self._cause(finding, self.process.host, self._trouble)
         self.process, self._trouble, self.idle_s = None, None, 0.0
@@ -160,16 +158,18 @@ class Link:
     def _fate(self, process: Greeting, nodes: NodeWatch) -> Finding | None:
         herd = self.share.workers_in_words
         collector = f"Collector {self.share.number} (pid {process.pid}, with {herd})"
+        lost = f"Node {process.host} is lost, and with it {herd}."
         if process.node_id in nodes.lost:
             reason = nodes.lost[process.node_id].strip().rstrip(".")
-            says = f" Ray says: {reason}." if reason else ""
-            return Finding("node-lost", f"Node {process.host} is lost, and with it {herd}.{says}")
+            return Finding("node-lost", f"{lost} Ray says: {reason}." if reason else lost)
         if self._reply is not None and nodes.as_of > self._replied_at:
             if self._reply == process:
                 return Finding("collector-silent", f"{collector} lost its connection.")
             return Finding("collector-died", f"{collector} has died.")
         if self._reply is None and self.idle_s > self._longest_silence:
             waited = f"{self._longest_silence:g} s"
+            if not nodes.can_reach(process.node_id):  # Ray may take a minute to say so.
+                return Finding("node-lost", f"{lost} It has been out of reach for {waited}.")
             return Finding("collector-silent", f"{collector} sent nothing for {waited}.")
         return None
 

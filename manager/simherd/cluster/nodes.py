@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import socket
 import threading
 import time
 
@@ -11,6 +12,7 @@ import ray
 from simherd.diagnosis.evidence import Finding
 
 _PERIOD_S = 0.5
+_DIAL_S = 3.0
 _HEAD_PATIENCE_S = 20.0
 """After 60 s without its head, Ray ends this process, so the run must have saved by then."""
 
@@ -20,22 +22,29 @@ class NodeWatch:
         self.as_of = time.monotonic()
         self.lost: dict[str, str] = {}
         """Ray's reasons, by node id."""
+        self._addresses: dict[str, tuple[str, int]] = {}
         self._is_closed = threading.Event()
         self._unanswered_s = 0.0
         self._thread = threading.Thread(target=self._watch, name="simherd-nodes", daemon=True)
         self._thread.start()
 
-    @property
-    def is_head_lost(self) -> bool:
-        return self._unanswered_s > _HEAD_PATIENCE_S
-
     def require_head(self, waited_s: float) -> None:
         self._unanswered_s += waited_s
-        if self.is_head_lost:
+        if self._unanswered_s > _HEAD_PATIENCE_S:
             raise Finding(
                 "ray-unreachable",
                 f"The head of the Ray cluster has not answered for {_HEAD_PATIENCE_S:g} s.",
+                "Check the head's machine and its network, and that `ray status` works there.",
             )
+
+    def can_reach(self, node_id: str) -> bool:
+        """Even a node that is too busy to answer accepts a connection."""
+        try:
+            if address := self._addresses.get(node_id):
+                socket.create_connection(address, _DIAL_S).close()
+        except OSError:
+            return False
+        return True
 
     def close(self) -> None:
         self._is_closed.set()
@@ -45,6 +54,14 @@ class NodeWatch:
         while not self._is_closed.wait(_PERIOD_S):
             asked_at = time.monotonic()
             with contextlib.suppress(Exception):  # Any failure counts as no answer.
-                dead = [node for node in ray.nodes() if not node["Alive"]]
-                self.lost = {node["NodeID"]: node.get("DeathReasonMessage", "") for node in dead}
+                nodes = {node["NodeID"]: node for node in ray.nodes()}
+                self.lost = {
+                    id_: node.get("DeathReasonMessage", "")
+                    for id_, node in nodes.items()
+                    if not node["Alive"]
+                }
+                self._addresses = {
+                    id_: (node["NodeManagerAddress"], node["NodeManagerPort"])
+                    for id_, node in nodes.items()
+                }
                 self.as_of, self._unanswered_s = asked_at, 0.0

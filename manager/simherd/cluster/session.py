@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ipaddress
 import logging
@@ -38,11 +39,12 @@ def joined_to_ray(address: str) -> Iterator[None]:
             _join(address)
             yield
         finally:
-            bounded(ray.shutdown)
+            if not bounded(ray.shutdown):
+                atexit.unregister(ray.shutdown)
 
 
-def bounded(leave: Callable[[], None]) -> None:
-    """With the head gone, Ray's calls block or fail. Neither may hide how the run ended."""
+def bounded(leave: Callable[[], None]) -> bool:
+    """Whether it returned in time. With the head gone, Ray's calls block or fail."""
 
     def quietly() -> None:
         try:
@@ -53,6 +55,7 @@ def bounded(leave: Callable[[], None]) -> None:
     thread = threading.Thread(target=quietly, name="simherd-leave", daemon=True)
     thread.start()
     thread.join(_LEAVE_S)
+    return not thread.is_alive()
 
 
 def _join(address: str) -> None:
