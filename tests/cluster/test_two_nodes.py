@@ -222,13 +222,13 @@ def test_a_node_is_cut_off_and_the_scene_is_still_solved(project, nodes):
 
 
 def test_the_end_of_ray_on_the_trainers_node_is_named(project, nodes):
-    _, second = nodes
+    head, _ = nodes
     project.configure(max_steps=FOREVER)
-    with on_ray(project, second) as command:
+    with on_ray(project, head) as command:
         command.wait_for("Mean Reward")
-        process_named("raylet", second).kill()
+        process_named("raylet", head).kill()
         assert command.finish() == 1
-    second.power_off()
+    head.power_off()
     assert "likely because Ray has stopped on this machine" in command.stderr
 
 
@@ -236,6 +236,8 @@ def test_a_lost_node_is_named_before_ray_says_so_and_a_lost_head_ends_the_run(pr
     head, second = machines
     for machine in machines:
         machine.power_off()
+        machine.set_wire("up")
+    for machine in machines:
         machine.start_ray(cpus=1)
     project.configure(max_steps=FOREVER)
     with on_ray(
@@ -249,5 +251,6 @@ def test_a_lost_node_is_named_before_ray_says_so_and_a_lost_head_ends_the_run(pr
         store.resume()  # Else leaving Ray takes its full 15 s.
         assert command.finish() == 1
     head.power_off()
+    second.power_off()
     assert "[ray-unreachable;" in command.stderr
     assert project.checkpoint()["step"] > 0

@@ -159,3 +159,10 @@ def test_finding_takes_the_rows_fix_and_is_made_printable():
 def test_cause_from_a_later_release_can_be_read():
     cause = explain(returncode=1)
     assert Cause.from_dict(cause.to_dict() | {"added_later": 1}) == cause
+
+
+def test_a_trainer_that_ray_turns_away_is_told_from_one_that_just_exits():
+    said = "[C 84 84] raylet_ipc_client.cc:85: Failed to connect to socket at address:/tmp/ray\n"
+    trainer = {"process": "trainer", "phase": "launch"}
+    assert "no node of the cluster" in explain(said, 1, facts={"on_ray": ""}, **trainer).summary
+    assert explain(said, 1, **trainer).code == "trainer-died"

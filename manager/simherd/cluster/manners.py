@@ -34,7 +34,7 @@ def notices_logged() -> contextlib.AbstractContextManager[None]:
 def _log_notice(notice: dict[str, Any], *_: object, **__: object) -> None:
     for text in notice.get("lines", ()):
         level = logging.DEBUG if _BETTER_TOLD_BY_US.search(text) else logging.WARNING
-        _log.log(level, "Ray: %s", text.strip())
+        _log.log(level, "Ray: %s", text.strip().partition("\n")[0])  # Whole logs may follow.
 
 
 @contextlib.contextmanager
