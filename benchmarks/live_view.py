@@ -29,7 +29,7 @@ from simherd.reporting import live
 from simherd.reporting.console import log_to_console
 from simherd.reporting.progress import Progress, ProgressView
 from simherd.settings import load_settings
-from simherd.training.stop import StopRequest
+from simherd.training.stop import Stop
 from simherd.training.watchers import Watchers
 from tests.support import free_ports
 
@@ -56,7 +56,7 @@ class Stopwatch:
     """Stands between the run and its view, and ends the run `seconds` after its first step."""
 
     def __init__(self, view: ProgressView, seconds: float) -> None:
-        self.stop = StopRequest()
+        self.stop = Stop()
         self.share = 0.0
         self.offer = self.timed(view.offer)
         self._seconds = seconds

@@ -16,7 +16,15 @@ if TYPE_CHECKING:
     from simherd.adapters.unity_env import UnityEnv
     from simherd.api import RunResult, train
     from simherd.cause import Cause
-    from simherd.errors import EnvExitedError, RunError, SettingsError, SimherdError
+    from simherd.errors import (
+        ActionError,
+        EnvExitedError,
+        RunError,
+        SettingsError,
+        SideChannelError,
+        SimherdError,
+        UsageError,
+    )
     from simherd.herd.events import Event, EventKind, Outcome
     from simherd.herd.manager import EnvManager
     from simherd.hosts.unity_sources import UnityEditor, UnityListener, UnityPlayer
@@ -24,6 +32,7 @@ if TYPE_CHECKING:
     from simherd.training.stop import StopRequest
 
 __all__ = [
+    "ActionError",
     "ActionTuple",
     "Cause",
     "EnvExitedError",
@@ -34,6 +43,7 @@ __all__ = [
     "RunError",
     "RunResult",
     "SettingsError",
+    "SideChannelError",
     "SimherdError",
     "StopRequest",
     "Summary",
@@ -41,11 +51,13 @@ __all__ = [
     "UnityEnv",
     "UnityListener",
     "UnityPlayer",
+    "UsageError",
     "__version__",
     "train",
 ]
 
 _HOMES = {
+    "ActionError": "simherd.errors",
     "ActionTuple": "mlagents_envs.base_env",
     "Cause": "simherd.cause",
     "EnvExitedError": "simherd.errors",
@@ -56,6 +68,7 @@ _HOMES = {
     "RunError": "simherd.errors",
     "RunResult": "simherd.api",
     "SettingsError": "simherd.errors",
+    "SideChannelError": "simherd.errors",
     "SimherdError": "simherd.errors",
     "StopRequest": "simherd.training.stop",
     "Summary": "simherd.reporting.stats",
@@ -63,6 +76,7 @@ _HOMES = {
     "UnityEnv": "simherd.adapters.unity_env",
     "UnityListener": "simherd.hosts.unity_sources",
     "UnityPlayer": "simherd.hosts.unity_sources",
+    "UsageError": "simherd.errors",
     "train": "simherd.api",
 }
 

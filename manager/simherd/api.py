@@ -24,7 +24,7 @@ from simherd.training.curriculum import Curriculum
 from simherd.training.python_envs import factory_for
 from simherd.training.results import RunFolder, open_run_folder
 from simherd.training.status import TrainingStatus
-from simherd.training.stop import StopRequest
+from simherd.training.stop import Stop, StopRequest
 from simherd.training.support import check_supported
 from simherd.training.watchers import Watchers
 from simherd.unity.preflight import resolve_command
@@ -79,10 +79,11 @@ def train(
     for warning in loaded.warnings:
         _log.warning("%s", warning)
     watchers = Watchers(on_stats=on_stats, on_event=on_event)
-    return run_training(loaded.settings, stop or StopRequest(), watchers)
+    with (stop or StopRequest())._for_one_run() as own:
+        return run_training(loaded.settings, own, watchers)
 
 
-def run_training(settings: RunSettings, stop: StopRequest, watchers: Watchers) -> RunResult:
+def run_training(settings: RunSettings, stop: Stop, watchers: Watchers) -> RunResult:
     check_supported(settings)
     seed = settings.env_settings.draw_seed()
     _check_build(settings)  # Before --force moves anything.
@@ -114,7 +115,7 @@ class _Training:
         settings: RunSettings,
         seed: int,
         folder: RunFolder,
-        stop: StopRequest,
+        stop: Stop,
         watchers: Watchers,
     ) -> None:
         self._settings = settings

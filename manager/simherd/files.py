@@ -15,6 +15,9 @@ from typing import Any, BinaryIO
 CONFIGURATION_FILE = "configuration.yaml"
 LOG_FOLDER = "run_logs"
 EVENTS_FILE = "events.jsonl"
+TIMERS_FILE = "timers.json"
+LATEST = "checkpoint.pt"
+"""In each behavior's folder."""
 STATUS_FILE = "training_status.json"
 
 

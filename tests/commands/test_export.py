@@ -30,6 +30,12 @@ def test_a_step_takes_the_latest_checkpoint_up_to_it(simherd, troubled, tmp_path
     assert 2000 <= int(metadata(model)["step"]) < 2900
 
 
+def test_the_step_of_the_best_gives_the_best(simherd, troubled, tmp_path):
+    step = troubled.status()["3DBall"]["best_checkpoint"]["steps"]
+    assert simherd("export", troubled.run, "--step", step, "--out", tmp_path / "a.onnx")[0] == 0
+    assert (tmp_path / "a.onnx").read_bytes() == (troubled.run / "3DBall-best.onnx").read_bytes()
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

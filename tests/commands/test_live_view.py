@@ -17,7 +17,7 @@ from tests.support import wait_until
 from tests.training.runs import FOREVER, Project
 
 
-def drawn(width, encoding="utf-8", workers=2):
+def drawn(width, encoding="utf-8", workers=2, **more):
     file = io.TextIOWrapper(io.BytesIO(), encoding)
     console = Console(file=file, width=width)
     view = LiveView(Live(console=console))
@@ -25,11 +25,15 @@ def drawn(width, encoding="utf-8", workers=2):
         behavior = BehaviorProgress("[red]é\x1b[2J", 500 * second, 6000, second / 2, 1234.5, True)
         each = [WorkerProgress(n, "stepping", 100 * second, 0) for n in range(workers - 1)]
         each.append(WorkerProgress(workers - 1, "retired", 10 * second, 3))
-        progress = Progress([behavior], each, {"wall": "High (2 of 3)"}, "It crashed.")
+        progress = Progress([behavior], each, {"wall": "High (2 of 3)"}, "It crashed.", **more)
         shown = view.render(progress, now=second)
     console.print(shown)
     file.seek(0)
     return file.read()
+
+
+def test_a_time_limit_shortens_the_time_left():
+    assert "0:04 left" in drawn(120, seconds_left=4)
 
 
 def test_it_shows_progress_speed_trend_lesson_rating_workers_and_the_failure():

@@ -47,6 +47,14 @@ def test_callbacks_get_stats_and_events_and_can_stop_the_run(train, tmp_path):
     assert result.models == {"3DBall": result.path / "3DBall.onnx"}
 
 
+def test_a_stop_request_serves_many_runs_and_only_its_owner_sets_it(train):
+    stop = simherd.StopRequest()
+    assert train(overrides=ENDLESS, stop=stop, stop_after_minutes=1e-6).ended == "time_limit"
+    assert not stop.is_requested()
+    stop.request("cancelled")
+    assert train(run_id="next", stop=stop).ended == "cancelled"
+
+
 @pytest.mark.slow
 def test_two_runs_in_one_process_share_nothing(train, tmp_path):
     state, project = torch.random.get_rng_state(), Project(tmp_path)

@@ -14,7 +14,7 @@ import torch
 
 from simherd.api import run_training
 from simherd.settings.flags import add_flags, settings_from_flags
-from simherd.training.stop import StopRequest
+from simherd.training.stop import Stop
 from simherd.training.watchers import Watchers
 from tests.support import free_ports, is_gone, read_jsonl, wait_until
 
@@ -55,7 +55,7 @@ class Project:
 
     def train(self, *flags, until=None, **options):
         """In this process. `until` is a condition on which it is asked to stop."""
-        stop = StopRequest()
+        stop = Stop()
         done = threading.Event()
 
         def watch():

@@ -12,7 +12,7 @@ from simherd.errors import RunError, SettingsError
 from simherd.reporting.stats import StatsBook, Summary
 from simherd.reporting.tensorboard import TensorBoardWriter
 from simherd.training.results import file_name, open_run_folder
-from simherd.training.stop import StopRequest
+from simherd.training.stop import Stop
 from simherd.training.watchers import Watchers
 from tests.support import free_ports, stub_reports
 from tests.training.runs import same_weights, settings_of, snapshot
@@ -52,7 +52,7 @@ def test_tensorboard_has_ml_agents_tags(first_run):
 def test_configuration_yaml_repeats_the_run_exactly(first_run, project, said):
     config = str(first_run.run / "configuration.yaml")
     moved = ["--results-dir", str(project.results), "--base-port", str(free_ports(1))]
-    run_training(settings_of([config, *moved]), StopRequest(), Watchers())
+    run_training(settings_of([config, *moved]), Stop(), Watchers())
     assert same_weights(project.checkpoint()["weights"], first_run.checkpoint()["weights"])
     line = (
         r"3DBall\. Step: 500\. Time Elapsed: \d+\.\d{3} s\. "

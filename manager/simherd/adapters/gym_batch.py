@@ -18,12 +18,11 @@ from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import EnvExitedError, UsageError
 from simherd.herd.events import Event
+from simherd.herd.source import SEED_RANGE
 from simherd.hosts.python import requests
 from simherd.hosts.python.pickling import Unpicklable
 from simherd.hosts.python.requests import Description, ObservationPacker
 from simherd.hosts.python.shared_frames import FrameStore, Invitation
-
-_SEED_RANGE = 1 << 31
 
 
 class GymBatch:
@@ -172,7 +171,7 @@ class GymBatch:
 
     def _seed_for_replacement(self, index: int) -> dict[str, Any]:
         seeds = self._later_seeds.get(index)
-        return {"seed": seeds.randrange(_SEED_RANGE)} if seeds else {}
+        return {"seed": seeds.randrange(SEED_RANGE)} if seeds else {}
 
     def _reset(self, arguments: Mapping[int, Mapping[str, Any]]) -> dict[int, Any]:
         """Until each has succeeded. The restart quota ends this, by raising."""

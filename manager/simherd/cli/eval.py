@@ -113,7 +113,7 @@ def _off_ray(settings: RunSettings, num_envs: int | None) -> RunSettings:
 
 def _described(key: str, figures: dict[str, Any]) -> str:
     lost = f", and {figures['lost_episodes']} lost to failures" if figures["lost_episodes"] else ""
-    lines = [f"{key}: {figures['episodes']} episodes{lost}"]
+    lines = [f"{key}: {figures['episodes']} episode{'s' * (figures['episodes'] != 1)}{lost}"]
     for name in ("reward", "group_reward", "length"):
         own = figures[name]
         if name != "group_reward" or own["min"] or own["max"]:

@@ -20,7 +20,7 @@ from simherd.errors import RunError, SettingsError, SimherdError
 from simherd.reporting.console import log_to_console
 from simherd.settings.flags import add_flags, settings_from_flags
 from simherd.training.ending import explain
-from simherd.training.stop import StopRequest
+from simherd.training.stop import Stop
 
 _DESCRIPTOR_FOLDERS = (Path("/dev/fd"), Path("/proc/self/fd"))
 _MORE_THAN_ANY_CONFIG = 16 << 20
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         with _with_config_handed_on(args.argv, args.config) as argv:
             return Guardian(argv, args.auto_resume).run()
 
-    stop = StopRequest()
+    stop = Stop()
     signals.handle_stop_signals(lambda number: stop.request(signal.Signals(number).name))
     threading.excepthook = lambda failed: stop.request("failed", failed.exc_value)
     cause = None
@@ -92,7 +92,7 @@ def _with_config_handed_on(argv: list[str], config: Path | None) -> Iterator[lis
         yield [str(copy) if Path(word) == config else word for word in argv]
 
 
-def _train(args: argparse.Namespace, stop: StopRequest, ward: Ward) -> int:
+def _train(args: argparse.Namespace, stop: Stop, ward: Ward) -> int:
     # Imports make many objects that all stay, and sweeping those again and again delays the start.
     gc.disable()
     from simherd.api import run_training

@@ -8,16 +8,17 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from simherd.diagnosis.catalogue import BY_CODE
 from simherd.diagnosis.evidence import Finding
 from simherd.doctor.check import Check
 from simherd.herd.descriptors import reserve_descriptors
+from simherd.herd.environment import PROXY_VARIABLES
 from simherd.herd.system.limits import describe_bytes, memory_limit, usable_cpus
 from simherd.settings import RunSettings
 from simherd.settings.flags import LOCAL_RAY
 from simherd.training.python_envs import is_python_env
 from simherd.unity import ports
 
-_PROXY_VARIABLES = ("grpc_proxy", "http_proxy", "https_proxy")
 _EXEMPTION_VARIABLES = ("no_grpc_proxy", "no_proxy")  # gRPC reads only these spellings.
 _TRAINER_MEMORY = 600 << 20
 _WORKER_AND_SMALL_PLAYER_MEMORY = 200 << 20
@@ -99,7 +100,7 @@ def _check_ports(settings: RunSettings) -> Check:
 
 def _check_proxies(launches: bool) -> Check:
     # Names only: a proxy's address may hold a password, and this goes into bug reports.
-    names = sorted(name for name in os.environ if name.lower() in _PROXY_VARIABLES)
+    names = sorted(name for name in os.environ if name.lower() in PROXY_VARIABLES)
     data = {"set": names}
     if not names:
         return Check("proxies", "ok", "none is set", data=data)
@@ -118,5 +119,5 @@ def _check_display(settings: RunSettings) -> Check:
     path = settings.env_settings.env_path
     if path is None or is_python_env(path) or settings.engine_settings.no_graphics:
         return Check("display", "ok", "none, and none is needed without graphics", data=data)
-    fix = "Use --no-graphics. If agents have cameras, run under Xvfb: xvfb-run simherd learn ..."
+    fix = BY_CODE["no-display"].fix
     return Check("display", "warning", "none, but the player is to run with graphics", fix, data)

@@ -14,7 +14,7 @@ THREAD_VARIABLES = (
     "VECLIB_MAXIMUM_THREADS",
 )
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_GRPC_PROXIES = ("grpc_proxy", "https_proxy", "http_proxy")
+PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
 _USERS_PYTHONPATH = "SIMHERD_USERS_PYTHONPATH"
 
 
@@ -36,7 +36,7 @@ def _exempt_loopback(environment: dict[str, str]) -> None:
         names.append("no_grpc_proxy")
     exempt = [host.strip() for name in names for host in environment.get(name, "").split(",")]
     if "*" in exempt:  # It means no proxy at all, but gRPC takes it for a host name.
-        for name in [name for name in environment if name.lower() in _GRPC_PROXIES]:
+        for name in [name for name in environment if name.lower() in PROXY_VARIABLES]:
             del environment[name]
     else:
         hosts = ",".join(dict.fromkeys(filter(None, [*exempt, *_LOOPBACK])))

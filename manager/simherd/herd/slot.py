@@ -23,11 +23,10 @@ from simherd.herd.in_process import InProcessWorker
 from simherd.herd.journal import Journal
 from simherd.herd.mail import PostOffice
 from simherd.herd.restarts import RestartBudget
-from simherd.herd.source import Failure, Launch, Source
+from simherd.herd.source import SEED_RANGE, Failure, Launch, Source
 from simherd.herd.waiter import Waiter
 from simherd.herd.worker_process import WorkerProcess
 
-_SEED_RANGE = 1 << 31
 _JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")
 _JOB_SIGNAL_WAIT_S = 0.05
 
@@ -162,7 +161,7 @@ class Slot:
 
     def _launch(self) -> Launch:
         seed = self._first_launch.seed + self._generation * self._herd.size
-        return dataclasses.replace(self._first_launch, seed=seed % _SEED_RANGE)
+        return dataclasses.replace(self._first_launch, seed=seed % SEED_RANGE)
 
     def _send_reset(self, replay: bool = False) -> None:
         assert self.worker

@@ -15,6 +15,9 @@ from simherd.diagnosis.evidence import Evidence
 from simherd.herd.channel import Kind
 from simherd.specs import ImageFormat, Steps
 
+SEED_RANGE = 1 << 31
+"""Unity takes a seed as an int32."""
+
 
 class Mailbox(Protocol):
     """A side channel, as far as the herd cares."""

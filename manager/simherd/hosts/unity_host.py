@@ -21,11 +21,11 @@ from simherd.unity.conversation import GOODBYE, Conversation, is_hello
 from simherd.unity.link import Link
 from simherd.unity.messages import communicator_pb2 as pb
 from simherd.unity.players import has_flag
+from simherd.unity.ports import HIGHEST_PORT
 
 _QUIT_WAIT_S = 4.0
 _LAST_CALL_WAIT_S = 1.0
 _HINT_AFTER_S = 10.0
-_HIGHEST_PORT = 65535
 
 
 class UnityHost:
@@ -74,7 +74,7 @@ class UnityHost:
 
     def _listen(self, launch: Launch, settings: UnitySettings) -> Link:
         launched = bool(settings.command)
-        port = min(settings.port + launch.worker_id, _HIGHEST_PORT) if launched else settings.port
+        port = min(settings.port + launch.worker_id, HIGHEST_PORT) if launched else settings.port
         try:
             link = Link(self._owner.waiter, port, settings.listen, may_move=launched)
         except Finding as finding:

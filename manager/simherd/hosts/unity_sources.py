@@ -12,9 +12,9 @@ from simherd.herd.source import HostPlan, Mailbox
 from simherd.hosts.agent_codec import AgentCodec
 from simherd.unity import players, preflight
 from simherd.unity.images import FloatOrder
+from simherd.unity.ports import HIGHEST_PORT
 
 _HOST = "simherd.hosts.unity_host:UnityHost"
-_HIGHEST_PORT = 65535
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +46,8 @@ class _UnitySource:
         return AgentCodec()
 
     def _check(self, port: int) -> None:
-        if not 0 < port <= _HIGHEST_PORT:
-            raise UsageError(f"A port must be between 1 and {_HIGHEST_PORT}, not {port}.")
+        if not 0 < port <= HIGHEST_PORT:
+            raise UsageError(f"A port must be between 1 and {HIGHEST_PORT}, not {port}.")
         if self.num_areas < 1:
             raise UsageError(f"num_areas must be at least 1, not {self.num_areas}.")
         if self.float_image_order not in ("auto", "hwc", "chw"):

@@ -19,7 +19,7 @@ Values: TypeAlias = Any
 
 _MOST_NUMPY_VALUES = 1 << 14
 """In a layer's output. Beyond that torch's fewer passes over the values count for more."""
-_MOST_NUMPY_PRODUCTS = 1 << 18
+MOST_NUMPY_PRODUCTS = 1 << 18
 """In one matrix product. Beyond that OpenBLAS starts threads, which spin beside the simulators."""
 
 
@@ -67,7 +67,7 @@ class NumPyArithmetic(Arithmetic):
         return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
 
     def product(self, left: Values, right: Values, out: Values = None) -> Values:
-        if len(left) * right.size <= _MOST_NUMPY_PRODUCTS:
+        if len(left) * right.size <= MOST_NUMPY_PRODUCTS:
             return np.dot(left, right, out)
         if out is None:
             out = np.empty((len(left), right.shape[1]), np.float32)

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
+from simherd.learning.arithmetic import MOST_NUMPY_PRODUCTS
 from simherd.specs import Array
 
 _MOST_ROWS = 192
-_MOST_PRODUCTS = 1 << 18
-"""In one matrix product. Beyond that OpenBLAS starts threads, which spin beside the simulators."""
 _FEWEST_ROWS_AT_ONCE = 8
 
 
@@ -25,7 +24,7 @@ class SmallForward:
             (np.ascontiguousarray(weight.numpy().T) * half, bias.numpy() * half)
             for (weight, bias), half in zip(layers, halves, strict=True)
         ]
-        self._rows_at_once = _MOST_PRODUCTS // max(weight.numel() for weight, _ in layers)
+        self._rows_at_once = MOST_NUMPY_PRODUCTS // max(weight.numel() for weight, _ in layers)
 
     def suits(self, rows: int) -> bool:
         return rows <= _MOST_ROWS and self._rows_at_once >= min(rows, _FEWEST_ROWS_AT_ONCE)

@@ -1,1 +1,1 @@
-"""What a run tells people: the console, TensorBoard and timers."""
+"""What people are shown: the console, the live view, TensorBoard and the report."""

@@ -15,7 +15,7 @@ from ruamel.yaml.error import YAMLError
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from simherd.cause import Cause
-from simherd.files import CONFIGURATION_FILE, EVENTS_FILE, LOG_FOLDER, STATUS_FILE
+from simherd.files import CONFIGURATION_FILE, EVENTS_FILE, LOG_FOLDER, STATUS_FILE, TIMERS_FILE
 from simherd.reporting.stats import ELO, GROUP_REWARD, REWARD
 
 _THEIR_ROOT = "TrainerController.start_learning"
@@ -68,7 +68,7 @@ def read_history(run: Path, name: str) -> History:
         name,
         {folder.name: points for folder in folders if (points := _points(folder))},
         list(_failures(logs / EVENTS_FILE)),
-        _seconds(_section(_read(logs / "timers.json", json.loads), "children")),
+        _seconds(_section(_read(logs / TIMERS_FILE, json.loads), "children")),
         dict(_flattened(_section(_read(run / CONFIGURATION_FILE, YAML(typ="safe").load)))),
         ended.get("reason"),
     )

@@ -48,7 +48,7 @@ class LiveView:
             )
 
     def render(self, progress: Progress, now: float) -> RenderableType:
-        table = self._table(progress.behaviors[:_MOST_BEHAVIORS], now)
+        table = self._table(progress, now)
         lines = []
         if (hidden := len(progress.behaviors) - _MOST_BEHAVIORS) > 0:
             lines.append(self._line(f"and {hidden} more behaviors", "dim"))
@@ -62,13 +62,16 @@ class LiveView:
             lines.append(self._line(f"Latest failure  {failure}", "yellow"))
         return Group(Text(), table, *lines)
 
-    def _table(self, behaviors: list[BehaviorProgress], now: float) -> Table:
+    def _table(self, progress: Progress, now: float) -> Table:
         """Reward goes under speed where both do not fit: a number that is cut off would lie."""
+        behaviors, limit = progress.behaviors[:_MOST_BEHAVIORS], progress.seconds_left
         width, table = self._live.console.width, Table.grid(padding=(0, _GAP))
         names = [self._line(behavior.name, "bold") for behavior in behaviors]
         for name in names:
             name.truncate(width // 4, overflow="crop")
-        texts = [(self._speed(behavior, now), self._reward(behavior)) for behavior in behaviors]
+        texts = [
+            (self._speed(behavior, now, limit), self._reward(behavior)) for behavior in behaviors
+        ]
         bar_width = width // 7 if width >= _BAR_NEEDS_COLUMNS else 0
         before = max((name.cell_len for name in names), default=0), bar_width, len("100%")
         # Never shrinks, so that the view does not jump between one line and two.
@@ -83,11 +86,12 @@ class LiveView:
             column.no_wrap = True
         return table
 
-    def _speed(self, behavior: BehaviorProgress, now: float) -> str:
+    def _speed(self, behavior: BehaviorProgress, now: float, limit_s: float) -> str:
         rate = self._rate(behavior.name, behavior.step, now)
         if not behavior.is_training:
             return "not training"
-        left = f"  {_duration((behavior.max_steps - behavior.step) / rate)} left" if rate else ""
+        steps = behavior.max_steps - behavior.step
+        left = f"  {_duration(min(steps / rate, limit_s))} left" if rate else ""
         return f"{rate:,.0f} steps/s{left}"
 
     def _reward(self, behavior: BehaviorProgress) -> str:

@@ -88,7 +88,12 @@ def _failures(runs: Sequence[History]) -> Iterator[str]:
 
 def _differences(runs: Sequence[History]) -> str:
     keys = dict.fromkeys(key for run in runs for key in run.settings)
-    keys.pop("checkpoint_settings.run_id", None)
+    for name in (
+        "checkpoint_settings.run_id",
+        "checkpoint_settings.results_dir",
+        "environment_parameters",
+    ):
+        keys.pop(name, None)  # The last is a key only where it is empty.
     rows = [
         (key, *(run.settings.get(key, "") for run in runs))
         for key in keys

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -27,6 +28,8 @@ class Progress(NamedTuple):
     workers: list[WorkerProgress]
     lessons: dict[str, str]
     latest_failure: str | None
+    seconds_left: float = math.inf
+    """Until `--stop-after-minutes`."""
 
 
 class ProgressView(Protocol):

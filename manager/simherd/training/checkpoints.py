@@ -13,12 +13,11 @@ from typing import Any
 
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import SettingsError
-from simherd.files import remove_partial_files, write_atomically
+from simherd.files import LATEST, remove_partial_files, write_atomically
 from simherd.training.checkpoint_format import Checkpoint, DamagedCheckpoint, read_checkpoint
 from simherd.training.results import file_name
 from simherd.training.status import TrainingStatus
 
-LATEST = "checkpoint.pt"
 _PREVIOUS = "checkpoint.previous.pt"
 _log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from simherd.training.curriculum import Curriculum
 from simherd.training.results import RunFolder
 from simherd.training.self_play import SelfPlay
 from simherd.training.status import TrainingStatus
-from simherd.training.stop import StopRequest
+from simherd.training.stop import Stop
 from simherd.training.watchers import Watchers
 
 
@@ -33,7 +33,7 @@ class RunContext:
     device: torch.device
     threads: Threads
     timers: Timers
-    stop: StopRequest
+    stop: Stop
     curriculum: Curriculum
     self_play: SelfPlay
     watchers: Watchers

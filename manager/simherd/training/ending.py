@@ -17,7 +17,7 @@ from simherd.diagnosis.diagnose import cause_of, diagnose
 from simherd.diagnosis.evidence import Evidence, Finding
 from simherd.diagnosis.logs import read_log
 from simherd.errors import EnvExitedError
-from simherd.files import CONFIGURATION_FILE, EVENTS_FILE, LOG_FOLDER, append_event
+from simherd.files import CONFIGURATION_FILE, EVENTS_FILE, LATEST, LOG_FOLDER, append_event
 from simherd.herd.system.limits import describe_bytes, memory_limit
 from simherd.training.results import behaviors_with_checkpoints
 from simherd.training.status import TrainingStatus
@@ -61,7 +61,7 @@ def how_to_continue(run: Path) -> str:
     if not behaviors_with_checkpoints(run):
         return "The run has ended. It had not yet saved a checkpoint."
     saved = ", ".join(
-        f"{run / Path(record['file_path']).parent.name / 'checkpoint.pt'} (step {record['steps']})"
+        f"{run / Path(record['file_path']).parent.name / LATEST} (step {record['steps']})"
         for record in TrainingStatus(run / LOG_FOLDER).latest_checkpoints()
     )
     words = ["simherd", "learn", os.fspath(run / CONFIGURATION_FILE), "--resume"]

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
 from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import RunError, SettingsError
+from simherd.files import LATEST
 from simherd.training.checkpoint_format import Checkpoint, DamagedCheckpoint, read_checkpoint
-from simherd.training.checkpoints import LATEST, CheckpointFolder
+from simherd.training.checkpoints import CheckpointFolder
 from simherd.training.model_file import labelled, model_of
 from simherd.training.results import behaviors_with_checkpoints, file_name
 from simherd.training.saved_run import Saved
@@ -37,7 +39,7 @@ def export_run(run: Path, step: int | None, best: bool, behavior: str | None) ->
 
 def _export(files: CheckpointFolder, step: int | None, best: bool) -> Export:
     run = files.path.parent
-    saved = _best(files) if best else files.load(step, "--step")
+    saved = _best(files) if best else _best_at(files, step) or files.load(step, "--step")
     if not saved:
         raise SettingsError(f"{files.path} has no numbered or latest checkpoint. Try --best.")
     checkpoint, path = saved
@@ -62,6 +64,14 @@ def _best(files: CheckpointFolder) -> Saved:
         ) from None
     except DamagedCheckpoint as error:
         raise SettingsError(f"{files.best} is damaged ({error}). Use --step.") from error
+
+
+def _best_at(files: CheckpointFolder, step: int | None) -> Saved | None:
+    """A run announces the step of its best, which no numbered checkpoint has."""
+    with contextlib.suppress(SettingsError):
+        if step is not None and (saved := _best(files))[0].step == step:
+            return saved
+    return None
 
 
 def _their_model(path: Path, checkpoint: Checkpoint, run_id: str) -> bytes:

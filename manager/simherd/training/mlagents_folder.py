@@ -9,6 +9,8 @@ import shutil
 import zipfile
 from pathlib import Path
 
+from simherd.files import LATEST
+
 _ORIGINALS = "from-mlagents"
 _NEVER_TOUCHED = ("events.out.*", "*.hdf5", ".*", f"{_ORIGINALS}*")
 _log = logging.getLogger(__name__)
@@ -40,4 +42,4 @@ def _is_theirs(checkpoint: Path) -> bool:
     except (OSError, zipfile.BadZipFile):
         # It may have been killed while it saved; its numbered checkpoints still tell.
         others = (path for path in checkpoint.parent.glob("*-*.pt") if path != checkpoint)
-        return checkpoint.name == "checkpoint.pt" and any(map(_is_theirs, others))
+        return checkpoint.name == LATEST and any(map(_is_theirs, others))

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import math
 import time
 from collections.abc import Mapping
 
 from simherd.errors import SettingsError
-from simherd.files import write_atomically
+from simherd.files import TIMERS_FILE, write_atomically
 from simherd.herd.events import Event
 from simherd.learning.rollout import Rollout
 from simherd.reporting.failures import FailureReports, name_worker
@@ -129,11 +130,17 @@ class Run:
             for name, each in self.trainers.items()
         ]
         lessons = self._context.curriculum.lesson_names
-        return Progress(behaviors, self._collector.workers(), lessons, self._latest_failure)
+        workers = self._collector.workers()
+        return Progress(behaviors, workers, lessons, self._latest_failure, self._seconds_left)
+
+    @property
+    def _seconds_left(self) -> float:
+        limit = self._settings.simherd.stop_after_minutes or math.inf
+        return max(0.0, limit * 60 - self._context.timers.elapsed_s)
 
     def _watch_the_clock(self) -> None:
         limit, stop = self._settings.simherd.stop_after_minutes, self._context.stop
-        if limit and self._context.timers.elapsed_s >= limit * 60 and not stop.is_requested():
+        if not self._seconds_left and not stop.is_requested():
             _log.info("The run has lasted its %g minutes (--stop-after-minutes).", limit)
             stop.request("time_limit")
         period = self._settings.simherd.checkpoint_minutes * 60
@@ -273,4 +280,4 @@ class Run:
         if not self._context.folder.read_only:
             timers = json.dumps(self._context.timers.to_dict(), indent=4).encode()
             with contextlib.suppress(OSError):
-                write_atomically(self._context.folder.log_dir / "timers.json", timers)
+                write_atomically(self._context.folder.log_dir / TIMERS_FILE, timers)

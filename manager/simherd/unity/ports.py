@@ -12,6 +12,7 @@ import psutil
 
 from simherd.diagnosis.evidence import Finding
 
+HIGHEST_PORT = 65535
 _TAKEN = (errno.EADDRINUSE, errno.EACCES)  # Windows answers EACCES for exclusive or reserved ports.
 
 

@@ -11,12 +11,11 @@ import numpy as np
 from mlagents_envs.base_env import BehaviorSpec
 
 from simherd.diagnosis.evidence import Finding
+from simherd.herd.source import SEED_RANGE
 from simherd.hosts.python import gym_api
 from simherd.hosts.python.group import ENV_ERRORS, EnvGroup
 from simherd.hosts.python.gym_spaces import Actuator, sensors_of
 from simherd.specs import Array, Entries, ImageFormat
-
-_SEED_RANGE = 1 << 31
 
 
 class _Row(NamedTuple):
@@ -89,7 +88,7 @@ class GymAgents:
 
     def _replace(self, index: int, error: BaseException, phase: Any) -> None:
         self._group.replace(index, error, phase)
-        self._seeds[index] = self._later_seeds.randrange(_SEED_RANGE)
+        self._seeds[index] = self._later_seeds.randrange(SEED_RANGE)
 
     def _row(
         self,
