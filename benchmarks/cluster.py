@@ -3,6 +3,9 @@
 overhead: whole training on slow simulators, with the local collector and with `--ray` on the same
 machine, in turn. Steps are counted as in `throughput`. Each figure is the median of `--repeats`.
 
+solving: agent steps to solve `balance` with 4 simulators, under the local collector and under two
+on Ray; the median of `--repeats` seeds.
+
 costs: the trainer is on a head with no CPUs for collectors, and one collector on a second node, so
 all that they exchange crosses one wire. Its bytes, with TCP's and Ray's own, are read from the
 interface. The trainer's time is that of timers.json: learning, advantages and transport, during
@@ -17,11 +20,14 @@ from statistics import median
 from typing import NamedTuple
 
 from benchmarks.command import Bar, conclude, new_parser, note, positive_int, print_table
+from benchmarks.solving import solved_rewards
+from benchmarks.steps_to_solve import MOST_STEPS_RATIO, measure, median_steps
 from benchmarks.throughput import WORKLOADS, Workload, config_of, stepping_rate
-from benchmarks.trainers import SIMHERD, Run, training
+from benchmarks.trainers import CONFIGS, SIMHERD, Run, read_config, training
 from tests.cluster.network import RAY_ADDRESS, Machine, two_machines, why_no_namespaces
 
 LEAST_SHARE = 0.8
+_PARTS = ("overhead", "solving", "costs")
 _GIGABIT = 125e6
 _BY_NAME = {workload.name: workload for workload in WORKLOADS}
 _SLOW = {
@@ -92,6 +98,21 @@ def _overhead(machine: Machine, repeats: int) -> tuple[list[Bar], dict[str, list
     return bars, figures
 
 
+def _solving(machine: Machine, seeds: int) -> Bar:
+    trainer = SIMHERD._replace(prefix=tuple(machine.prefix))
+    scene = "balance", read_config(CONFIGS / "ppo" / "balance.yaml"), solved_rewards("balance")
+
+    def steps(*flags: str) -> float:
+        each = [measure(trainer, *scene, seed, 4, flags) for seed in range(1, seeds + 1)]
+        machine.power_off()  # What a killed Ray leaves behind.
+        return median_steps(each)
+
+    local, on_ray = steps(), steps("--ray", "--collectors", "2")
+    measured = f"{on_ray:,.0f} / {local:,.0f} = {on_ray / local:.2f}x"
+    bar = f"at most {MOST_STEPS_RATIO}x"
+    return Bar("Steps to solve, Ray / local", measured, bar, on_ray / local <= MOST_STEPS_RATIO)
+
+
 def _print_costs(by_workload: dict[str, Costs]) -> None:
     header = ["Workload", "Bytes in", "Bytes out", "Learning (µs)", "Transport (µs)"]
     header += ["The trainer's limit (steps/s)", "A gigabit's limit (steps/s)"]
@@ -110,9 +131,7 @@ def _print_costs(by_workload: dict[str, Costs]) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("cluster", __doc__, has_peer=False)
-    parser.add_argument(
-        "--parts", nargs="+", choices=("overhead", "costs"), default=("overhead", "costs")
-    )
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--repeats", type=positive_int, default=3)
     options = parser.parse_args(argv)
     if reason := why_no_namespaces():
@@ -121,6 +140,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     with two_machines() as (head, second):
         if "overhead" in options.parts:
             bars, figures["overhead"] = _overhead(head, options.repeats)
+        if "solving" in options.parts:
+            bars.append(_solving(head, options.repeats))
         if "costs" in options.parts:
             head.start_ray(cpus=0)
             second.start_ray(cpus=2)

@@ -34,10 +34,18 @@ _CHECK_EVERY_S = 1.0
 
 
 def measure(
-    trainer: Trainer, scene: str, config: dict[str, Any], thresholds: Mapping[str, float], seed: int
+    trainer: Trainer,
+    scene: str,
+    config: dict[str, Any],
+    thresholds: Mapping[str, float],
+    seed: int,
+    simulators: int = 1,
+    flags: Sequence[str] = (),
 ) -> int | None:
     stub_flags = ["--scene", scene, "--report-episodes"]
-    with training(trainer, config, simulators=1, seed=seed, stub_flags=stub_flags) as run:
+    with training(
+        trainer, config, simulators=simulators, seed=seed, flags=flags, stub_flags=stub_flags
+    ) as run:
         steps, has_ended = None, False
         while steps is None and not has_ended:
             has_ended = run.watch(run.has_ended, _CHECK_EVERY_S)

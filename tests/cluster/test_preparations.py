@@ -23,7 +23,7 @@ from tests.training.runs import settings_of
         (1, [8, 8], [(1, 1)]),
         (64, [64], [(16, 16)] * 4),
         (64, [16], [(32, 8)] * 2),
-        (4, [0], [(4, 4)]),
+        (8, [0], [(4, 4)] * 2),
     ],
 )
 def test_the_default_is_one_collector_a_node_and_more_on_large_ones(

@@ -245,7 +245,7 @@ def test_a_lost_node_is_named_before_ray_says_so_and_a_lost_head_ends_the_run(pr
     ) as command:
         wait_for_simulators(project, second, 1)
         second.set_wire("down")
-        command.wait_for("It has been out of reach for 10 s. [node-lost;")
+        command.wait_for("It is out of reach. [node-lost;")
         (store := process_named("gcs_server", head)).suspend()
         command.wait_for("Exported")
         store.resume()  # Else leaving Ray takes its full 15 s.

@@ -17,6 +17,7 @@ from simherd.cluster.messages import Assignment, Delivery
 from simherd.cluster.nodes import NodeWatch
 from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import Finding
+from simherd.diagnosis.logs import read_log
 from simherd.files import set_aside
 from simherd.herd.agreement import Agreement
 from simherd.herd.events import Event, EventKind, Outcome
@@ -175,7 +176,7 @@ def _keep_log(assignment: Assignment, path: str | None, delivery: Delivery) -> s
     if path not in delivery.logs or not assignment.own_log_dir:
         return path
     copy = Path(assignment.own_log_dir, PurePath(path).name)
-    if copy == Path(path) and copy.exists():
+    if copy == Path(path) and copy.exists() and read_log(copy) == delivery.logs[path]:
         return path
     with contextlib.suppress(OSError):
         copy.parent.mkdir(exist_ok=True)

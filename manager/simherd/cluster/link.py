@@ -27,6 +27,8 @@ from simherd.version import __version__
 
 _SEED_STRIDE = 1_000_003
 _FETCH_S = 5.0
+_SUCCESSOR_S = 3.0
+"""After a failed call. A process that has only lost its connection answers by then."""
 _SHORTEST_SILENCE_S = 10.0
 _ADDRESS_IN_ERROR = re.compile(r"\bip[=:] ?([\w.:]+)")
 
@@ -38,6 +40,7 @@ class Call:
     versions: Mapping[Seat, int]
     is_late: bool = False
     """Then nobody waits for it any more."""
+    is_of_old_lesson: bool = False
     is_void: bool = False
     """It was made before the episodes restarted, and came too late for that."""
 
@@ -129,7 +132,8 @@ class Link:
             return None
         if self._trouble is None:
             self._break_off("")
-        if self._reply is None and self.process.node_id not in nodes.lost:
+        is_known_dead = finding.code == "collector-died" or self.process.node_id in nodes.lost
+        if self._reply is None and not is_known_dead:
             ray.kill(self._actor, no_restart=False)
         cause = self._cause(finding, self.process.host, self._trouble)
         self.process, self._trouble, self.idle_s = None, None, 0.0
@@ -152,7 +156,7 @@ class Link:
 
     def _break_off(self, trouble: str) -> None:
         self.calls.clear()
-        self._trouble = trouble
+        self._trouble, self.idle_s = trouble, 0.0
         self._greet()
 
     def _fate(self, process: Greeting, nodes: NodeWatch) -> Finding | None:
@@ -166,10 +170,15 @@ class Link:
             if self._reply == process:
                 return Finding("collector-silent", f"{collector} lost its connection.")
             return Finding("collector-died", f"{collector} has died.")
-        if self._reply is None and self.idle_s > self._longest_silence:
-            waited = f"{self._longest_silence:g} s"
+        is_broken = self._trouble is not None
+        if self._reply is None and self.idle_s > (
+            _SUCCESSOR_S if is_broken else self._longest_silence
+        ):
             if not nodes.can_reach(process.node_id):  # Ray may take a minute to say so.
-                return Finding("node-lost", f"{lost} It has been out of reach for {waited}.")
+                return Finding("node-lost", f"{lost} It is out of reach.")
+            if is_broken:
+                return Finding("collector-died", f"{collector} has died.")
+            waited = f"{self._longest_silence:g} s"
             return Finding("collector-silent", f"{collector} sent nothing for {waited}.")
         return None
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 _SIMULATORS_A_COLLECTOR = 16
 _CPUS_A_COLLECTOR = 8
 """A node is split only where both are exceeded: acting is cheaper on more rows at once."""
+_CPUS_OF_AN_UNSEEN_NODE = 4
 
 
 class Share(NamedTuple):
@@ -30,9 +31,11 @@ def plan_shares(
     """At most one for each worker."""
     workers = math.ceil(environments / envs_per_worker)
     node_cpus = [cpus for cpus in node_cpus if cpus > 0]
-    if collectors is None:
+    if collectors is None and not node_cpus:
+        collectors = math.ceil(workers / _CPUS_OF_AN_UNSEEN_NODE)
+    elif collectors is None:
         wanted = math.ceil(workers / _SIMULATORS_A_COLLECTOR)
-        collectors = max(1, len(node_cpus), min(wanted, int(sum(node_cpus)) // _CPUS_A_COLLECTOR))
+        collectors = max(len(node_cpus), min(wanted, int(sum(node_cpus)) // _CPUS_A_COLLECTOR))
     collectors = min(collectors, workers)
     fitting = _most_cpus_that_all_fit(collectors, node_cpus)
     shares = []

@@ -141,7 +141,7 @@ class SimherdSettings(Section):
         if given != "auto" and not (host and port.isdecimal() and 0 < int(port) <= 65535):
             raise Conflict(
                 f"{given!r} is no address of Ray. Give auto, or the head's HOST:PORT, such as "
-                "10.0.0.1:6379, or none for a local Ray"
+                "10.0.0.1:6379. --ray alone starts a local Ray"
             )
         return given
 
