@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from mlagents_envs.base_env import ActionSpec
+from mlagents_envs.base_env import ActionSpec, ObservationSpec, ObservationType
 
 from simherd.learning.adam import FlatAdam
 from simherd.learning.advantages import estimate_advantages
@@ -58,6 +58,22 @@ def test_written_out_gradients_equal_autograds(actions, signals, rows, library):
     parts = ppo.compute_gradients(batch, epsilon=0.2, beta=0.05)
     torch.testing.assert_close(ppo.optimizer.gradient, expected, rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(parts, losses.parts)
+
+
+@pytest.mark.parametrize("has_two_cores", [False, True])
+def test_actor_and_critic_side_by_side_get_the_gradients_of_the_whole(has_two_cores):
+    camera = ObservationSpec((3, 20, 20), (1, 2, 2), ObservationType.DEFAULT, "camera")
+    vectors = spec_of(ACTIONS["hybrid"])
+    ppo = new_learner(vectors._replace(observation_specs=[camera, *vectors.observation_specs]))
+    batch = batch_for(ppo, 16)
+    losses = ppo.losses(batch, epsilon=0.2, beta=0.05)
+    ppo.optimizer.backward(losses.total)
+    expected = ppo.optimizer.gradient.clone()
+
+    ppo.optimizer.gradient.fill_(math.nan)
+    ppo.pair.has_two_cores = has_two_cores
+    torch.testing.assert_close(ppo.compute_gradients(batch, epsilon=0.2, beta=0.05), losses.parts)
+    torch.testing.assert_close(ppo.optimizer.gradient, expected)
 
 
 def test_loss_on_a_case_worked_out_by_hand():

@@ -49,7 +49,7 @@ class CameraEncoder(nn.Module):
 
 
 def as_floats(values: Tensor) -> Tensor:
-    return values / 255 if values.dtype == torch.uint8 else values
+    return values.float().div_(255) if values.dtype == torch.uint8 else values
 
 
 def _plain(kind: str, channels: int) -> nn.Sequential:

@@ -18,6 +18,7 @@ from simherd.learning.batch import Demonstrations
 from simherd.learning.carryover import CriticMemory
 from simherd.learning.cloning import Cloning
 from simherd.learning.networks import Actor, Body, Critic
+from simherd.learning.pair import Pair
 from simherd.learning.rewards.signals import RewardSignals
 from simherd.learning.rollout import Rollout
 from simherd.learning.rows import in_parts
@@ -69,6 +70,8 @@ class Learner(ABC):
             optimizer = self.optimizers["cloning"] = self.optimizer.another_for("actor.")
             expert = demos[cloning.demo_path]
             self._cloning = Cloning(self.actor, optimizer, settings, expert, generator)
+        self.pair: Pair | None = None
+        """Set if its updates are two halves that can use a share of the cores each."""
         self._prepare()
 
     @property

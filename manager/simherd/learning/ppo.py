@@ -21,6 +21,7 @@ from simherd.learning.on_policy import (
     Losses,
     OnPolicy,
 )
+from simherd.learning.pair import Pair
 from simherd.learning.ppo_gradients import ActorGradients, CriticGradients
 from simherd.learning.rollout import Rollout
 from simherd.learning.rows import tensors
@@ -36,6 +37,9 @@ class PPO(OnPolicy):
         if body and body.is_dense:
             actor = ActorGradients(self.actor, self._math)
             self._dense = actor, CriticGradients(self.critic, VALUE_WEIGHT, self._math)
+        learns_more = self.signals.optimizers or self._cloning  # Those want all the cores.
+        if body and body.cameras and self._device.type == "cpu" and not learns_more:
+            self.pair = Pair()
 
     def _build_critics(self) -> dict[str, nn.Module]:
         settings = self._settings
@@ -67,21 +71,51 @@ class PPO(OnPolicy):
         )
 
     def losses(self, batch: Batch, epsilon: float, beta: float) -> Losses:
-        actors, critics = (None, None) if batch.memory is None else batch.memory.chunk(2, 1)
-        inputs = [as_floats(values) for values in batch.observations]  # Once for both networks.
+        inputs, actors, critics = _inputs_and_memories(batch)
         hidden = self.actor.body(inputs, actors)
         with_entropy, policy = self._policy_loss(hidden, batch, epsilon, beta)
         values = self.critic(inputs, critics) if self.critic.body else self.critic.estimate(hidden)
-        # Not clipped: ML-Agents has code for that, but it has no effect there.
-        value = functional.mse_loss(batch.only_real(values), batch.only_real(batch.returns))
+        value = _value_loss(values, batch)
         parts = {POLICY_LOSS: policy.abs(), VALUE_LOSS: value}
         return Losses(with_entropy + VALUE_WEIGHT * value, parts)
 
     def compute_gradients(self, batch: Batch, epsilon: float, beta: float) -> dict[str, Tensor]:
+        if self.pair:
+            return self._gradients_side_by_side(self.pair, batch, epsilon, beta)
         if not self._dense:
             return super().compute_gradients(batch, epsilon, beta)
         actor, critic = self._dense
         return {POLICY_LOSS: actor.compute(batch, epsilon, beta), VALUE_LOSS: critic.compute(batch)}
 
+    def _gradients_side_by_side(
+        self, pair: Pair, batch: Batch, epsilon: float, beta: float
+    ) -> dict[str, Tensor]:
+        inputs, actors, critics = _inputs_and_memories(batch)
+
+        def of_actor() -> Tensor:
+            hidden = self.actor.body(inputs, actors)
+            with_entropy, policy = self._policy_loss(hidden, batch, epsilon, beta)
+            with_entropy.backward()
+            return policy.abs()
+
+        def of_critic() -> Tensor:
+            value = _value_loss(self.critic(inputs, critics), batch)
+            (VALUE_WEIGHT * value).backward()
+            return value
+
+        self.optimizer.gradient.zero_()
+        return dict(zip((POLICY_LOSS, VALUE_LOSS), pair.run(of_actor, of_critic), strict=True))
+
     def _values(self, inputs: Sequence[Tensor], memory: Tensor | None) -> Tensor:
         return self.critic.estimate((self.critic.body or self.actor.body).forward(inputs, memory))
+
+
+def _inputs_and_memories(batch: Batch) -> tuple[list[Tensor], Tensor | None, Tensor | None]:
+    """Frames become floats once for both networks. The actor's memory comes first."""
+    actors, critics = (None, None) if batch.memory is None else batch.memory.chunk(2, 1)
+    return [as_floats(values) for values in batch.observations], actors, critics
+
+
+def _value_loss(values: Tensor, batch: Batch) -> Tensor:
+    """Not clipped: ML-Agents has code for that, but it has no effect there."""
+    return functional.mse_loss(batch.only_real(values), batch.only_real(batch.returns))

@@ -13,8 +13,8 @@ from simherd.learning.memory import cut_into_sequences
 from simherd.specs import Array
 
 _BYTES_AT_ONCE = 1 << 20
-_VALUES_AT_ONCE = 1 << 22
-"""Of observations. Bounds the memory that turning frames into floats takes."""
+_VALUES_AT_ONCE = 1 << 19
+"""Of observations. Frames that become floats in larger parts leave the cache, and need new pages."""
 
 
 @dataclass

@@ -260,7 +260,7 @@ class BehaviorTrainer:
     def _gradient_steps(self) -> Stats:
         work = self.learner.work_per_row * self.settings.hyperparameters.batch_size
         with self._run.threads.for_work(
-            work, beside_acting=self.settings.threaded
+            work, self.settings.threaded, self.learner.pair
         ) as adapt_threads:
 
             def should_stop() -> bool:

@@ -11,6 +11,7 @@ import torch
 
 from simherd.errors import SettingsError
 from simherd.herd.system.limits import allowed_cores, usable_cpus
+from simherd.learning.pair import Pair
 
 _SHORTEST_SAMPLE_S = 0.1
 _WORK_PER_THREAD = 8_000_000
@@ -47,19 +48,25 @@ class Threads:
 
     @contextlib.contextmanager
     def for_work(
-        self, multiplications: int, beside_acting: bool = False
+        self, multiplications: int, beside_acting: bool = False, pair: Pair | None = None
     ) -> Iterator[Callable[[], None]]:
         """Gives a function to call between gradient steps."""
         before = torch.get_num_threads()
         wanted = max(1, min(self._most - beside_acting, multiplications // _WORK_PER_THREAD))
         idle = IdleCores() if wanted > 1 and (beside_acting or not self._is_repeatable) else None
 
+        def share_out() -> None:
+            cores = min(wanted, self._free)
+            if pair:
+                pair.has_two_cores = cores > 1
+            torch.set_num_threads(max(1, cores // 2) if pair else cores)
+
         def adapt() -> None:
             if idle and (free := idle.left_by_others()) is not None:
                 self._free = max(1, round(free) - beside_acting)
-                torch.set_num_threads(min(wanted, self._free))
+                share_out()
 
-        torch.set_num_threads(min(wanted, self._free))
+        share_out()
         try:
             yield adapt
         finally:
