@@ -5,7 +5,8 @@ a half. The simulators count the steps. The clock runs from the first answered s
 last count, which they write four times a second: updates are included, start-up and the final
 export are not. Gradient steps come from Adam's state in each trainer's checkpoint. Memory is the
 PSS of the whole process tree, simulators included, sampled once a second. With `--repeats`, each
-figure is a median. Use an idle machine: other processes take cores, and share pages.
+figure is a median. Use an idle machine: other processes take cores, and share pages. On a virtual
+machine, "stolen" is the share of CPU time that its host gave to others; speeds fall steeply with it.
 """
 
 import contextlib
@@ -89,6 +90,7 @@ class Figures:
     first_action_s: float
     peak_mb: float
     worker_mb: float
+    stolen: float
     gradient_steps: float = 0
 
     @property
@@ -118,6 +120,7 @@ def measure(
     simulators, stub_flags = workload.simulators, workload.stub_flags.split()
     with training(trainer, config, simulators=simulators, seed=seed, stub_flags=stub_flags) as run:
         samples = []
+        psutil.cpu_times_percent()  # The next call counts from here.
         while not run.watch(run.has_ended, _SAMPLE_EVERY_S):
             samples.append(_pss_by_pid(run))
         starts = run.reports("start")
@@ -132,6 +135,7 @@ def measure(
             first_action_s=next(r for r in progress if r["exchanges"] > 1)["time"] - run.started,
             peak_mb=max(sum(sample.values()) for sample in samples) / _MB,
             worker_mb=median(s[pid] for s in samples for pid in workers if pid in s) / _MB,
+            stolen=getattr(psutil.cpu_times_percent(), "steal", 0) / 100,
         )
         (checkpoint,) = run.results.glob("*/checkpoint.pt")
         note(f"{workload.name}, {trainer.name}: {figures.steps_per_s:,.0f} agent steps/s")
@@ -217,6 +221,7 @@ def _medians(repeats: Sequence[Figures]) -> Figures:
 def _print_figures(figures: dict[tuple[str, str], Figures]) -> None:
     header = ["Workload", "Trainer", "Agent steps/s", "Gradient steps per 1,000 agent steps"]
     header += ["Peak PSS, all (MB)", "PSS of a worker (MB)", "First step (s)", "First action (s)"]
+    header += ["Stolen"]
     rows = [
         [
             *names,
@@ -226,6 +231,7 @@ def _print_figures(figures: dict[tuple[str, str], Figures]) -> None:
             f"{each.worker_mb:.0f}",
             f"{each.first_step_s:.1f}",
             f"{each.first_action_s:.1f}",
+            f"{each.stolen:.0%}",
         ]
         for names, each in figures.items()
     ]

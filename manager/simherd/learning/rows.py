@@ -14,7 +14,7 @@ from simherd.specs import Array
 
 _BYTES_AT_ONCE = 1 << 20
 _VALUES_AT_ONCE = 1 << 19
-"""Of observations. Frames that become floats in larger parts leave the cache, and need new pages."""
+"""Of observations. More frames would, as floats, leave the cache and need new pages."""
 
 
 @dataclass
