@@ -6,7 +6,7 @@ last count, which they write four times a second: updates are included, start-up
 export are not. Gradient steps come from Adam's state in each trainer's checkpoint. Memory is the
 PSS of the whole process tree, simulators included, sampled once a second. With `--repeats`, each
 figure is a median. Use an idle machine: other processes take cores, and share pages. On a virtual
-machine, "stolen" is the share of CPU time that its host gave to others; speeds fall steeply with it.
+machine, "stolen" is the share of CPU time that its host gave to others; speeds fall fast with it.
 """
 
 import contextlib
