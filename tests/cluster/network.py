@@ -52,6 +52,7 @@ class Machine:
         """Put before a command, to run that here."""
         self.run("hostname", name)
         self.run("mount", "--bind", folder / "hosts", "/etc/hosts")
+        self.run("mount", "-t", "tmpfs", "none", folder / "ray")  # Not shared.
         self.run("ip", "link", "set", "lo", "up")
 
     def prefix_in(self, folder):
@@ -157,6 +158,7 @@ def two_machines():
     with contextlib.ExitStack() as stack:
         # Short, as Ray puts Unix sockets in it.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp")))
+        (folder / "ray").mkdir()
         names = {"localhost": "127.0.0.1"} | ADDRESSES
         (folder / "hosts").write_text("".join(f"{ip} {name}\n" for name, ip in names.items()))
         head, second = (
