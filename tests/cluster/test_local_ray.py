@@ -1,9 +1,11 @@
 """`--ray` with no address."""
 
+import contextlib
 import ipaddress
 import os
 import signal
 
+import psutil
 import pytest
 
 from tests.support import wait_until
@@ -16,6 +18,12 @@ def listening_addresses(machine):
     lines = machine.run("ss", "--listening", "--tcp", "--numeric", "--no-header").splitlines()
     hosts = (line.split()[3].rpartition(":")[0].strip("[]") for line in lines)
     return {host.removeprefix("::ffff:") for host in hosts}
+
+
+def is_an_agent(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return "agent" in " ".join(process.cmdline()[:3]).lower()
+    return False
 
 
 def test_it_stays_on_loopback_and_saves_when_the_whole_job_is_signalled(project, machines):
@@ -41,7 +49,7 @@ def test_no_collector_or_simulator_outlives_a_killed_trainer(project, machines):
     with project.command("--ray", prefix=machine.prefix_in(project.folder)) as command:
         command.wait_for("Mean Reward")
         # Ray's agents spend a minute on trying to report the death to the dead.
-        command.seen -= {each for each in command.seen if "Agent" in each.name()}
+        command.seen -= {each for each in machine.processes() if is_an_agent(each)}
         command.trainer.kill()
         assert command.finish() == 128 + signal.SIGKILL
     machine.power_off()

@@ -229,7 +229,8 @@ def test_the_end_of_ray_on_the_trainers_node_is_named(project, nodes):
         process_named("raylet", head).kill()
         assert command.finish() == 1
     head.power_off()
-    assert "likely because Ray has stopped on this machine" in command.stderr
+    # Newer releases of Ray end the trainer, and then its guardian says so.
+    assert "[ray-unreachable; trainer, during step]" in command.stderr
 
 
 def test_a_lost_node_is_named_before_ray_says_so_and_a_lost_head_ends_the_run(project, machines):

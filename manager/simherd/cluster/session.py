@@ -97,6 +97,8 @@ def _dial(address: str) -> None:
 def _init(address: str, **options: Any) -> None:
     """Ray takes over SIGTERM, to exit at once. It goes back to whoever had it, who may save."""
     options |= {"log_to_driver": False, "logging_level": logging.ERROR}
+    # Else older releases hide GPUs from an actor that asks for none, and warn about that.
+    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
     if threading.current_thread() is not threading.main_thread():
         ray.init(address, **options)
         return
