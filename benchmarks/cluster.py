@@ -49,7 +49,7 @@ class Costs(NamedTuple):
 
 
 def _training(machine: Machine, workload: Workload, *flags: str):
-    trainer = SIMHERD._replace(prefix=tuple(machine.prefix))
+    trainer = SIMHERD._replace(prefix_in=machine.prefix_in)
     config = config_of(workload, workload.updates)
     stub_flags = workload.stub_flags.split()
     return training(
@@ -99,7 +99,7 @@ def _overhead(machine: Machine, repeats: int) -> tuple[list[Bar], dict[str, list
 
 
 def _solving(machine: Machine, seeds: int) -> Bar:
-    trainer = SIMHERD._replace(prefix=tuple(machine.prefix))
+    trainer = SIMHERD._replace(prefix_in=machine.prefix_in)
     scene = "balance", read_config(CONFIGS / "ppo" / "balance.yaml"), solved_rewards("balance")
 
     def steps(*flags: str) -> float:

@@ -34,8 +34,8 @@ class Trainer(NamedTuple):
     name: str
     program: Path
     arguments: tuple[str, ...] = ()
-    prefix: tuple[str, ...] = ()
-    """A command that runs it somewhere else."""
+    prefix_in: Callable[[Path], Sequence[str]] = lambda folder: ()
+    """A command that runs it on another machine, in that folder."""
 
 
 SIMHERD = Trainer("simherd", _SCRIPTS / "simherd", ("learn",))
@@ -195,7 +195,7 @@ def training(
         folder = Path(name)
         YAML(typ="safe").dump(config, folder / "config.yaml")
         command = [
-            *((*trainer.prefix, "env", f"--chdir={folder}") if trainer.prefix else ()),
+            *trainer.prefix_in(folder),
             *(trainer.program, *trainer.arguments, "config.yaml", "--run-id", _RUN_ID),
             *("--env", env, "--num-envs", simulators, "--no-graphics", "--seed", seed),
             *("--base-port", free_ports(simulators), "--torch-device", "cpu", *flags),

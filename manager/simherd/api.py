@@ -17,7 +17,7 @@ from simherd.errors import RunError, SettingsError, SideChannelError
 from simherd.herd.events import Event
 from simherd.reporting.stats import Summary
 from simherd.reporting.timers import Timers
-from simherd.settings.flags import LOCAL_RAY, flags_by_path
+from simherd.settings.flags import flags_by_path
 from simherd.settings.load import as_yaml, load_settings
 from simherd.training import ending
 from simherd.training.curriculum import Curriculum
@@ -99,7 +99,7 @@ def run_training(settings: RunSettings, stop: Stop, watchers: Watchers) -> RunRe
 
 def _check_build(settings: RunSettings) -> None:
     """A cluster's nodes look for themselves, and this machine may need no copy."""
-    path, runs_here = settings.env_settings.env_path, settings.simherd.ray in (None, LOCAL_RAY)
+    path, runs_here = settings.env_settings.env_path, not settings.simherd.is_on_other_machines
     try:
         if path is not None and factory_for(path) is None and runs_here:
             resolve_command(path)

@@ -73,7 +73,7 @@ class RayCollector:
             is_over |= bool(harvest.newcomers or self._fleet.exits)
             is_enough = any(self._steps[seat] >= steps for seat, steps in wanted.items())
             # What is handed over may set off an update, and so make these too old.
-            behind = [call for call in self._calls() if self._is_behind(call)]
+            behind = self._calls_behind()
             if is_enough and behind and not is_over:
                 self._wait_for(behind)
                 continue
@@ -112,9 +112,13 @@ class RayCollector:
     def _calls(self) -> list[Call]:
         return [call for link in self._fleet.links for call in link.calls]
 
-    def _is_behind(self, call: Call) -> bool:
+    def _calls_behind(self) -> list[Call]:
         latest = self._briefing.learning_versions
-        return not call.is_late and any(v < latest.get(s, v) for s, v in call.versions.items())
+        return [
+            call
+            for call in self._calls()
+            if not call.is_late and any(v < latest.get(s, v) for s, v in call.versions.items())
+        ]
 
     def _wait_for(self, calls: list[Call]) -> None:
         """One slow node must not stop the others for long."""

@@ -74,7 +74,7 @@ def _join(address: str) -> None:
 def _start_locally() -> None:
     _log.info("Starting a local Ray.")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("RAY_worker_niceness", "0")
+    os.environ.setdefault("RAY_worker_niceness", "0")  # Simulators inherit it.
     with manners.on_loopback():
         _init(LOCAL_RAY, include_dashboard=False)
     if not ipaddress.ip_address(own := ray.util.get_node_ip_address()).is_loopback:

@@ -15,7 +15,6 @@ from simherd.herd.descriptors import reserve_descriptors
 from simherd.herd.environment import PROXY_VARIABLES
 from simherd.herd.system.limits import describe_bytes, memory_limit, usable_cpus
 from simherd.settings import RunSettings
-from simherd.settings.flags import LOCAL_RAY
 from simherd.training.python_envs import is_python_env
 from simherd.unity import ports
 
@@ -26,7 +25,7 @@ _LITTLE_DISK = 500 << 20
 
 
 def check_machine(settings: RunSettings) -> Iterator[Check]:
-    if settings.simherd.ray not in (None, LOCAL_RAY):
+    if settings.simherd.is_on_other_machines:
         fix = "Run it on each node too, with that node's part of --num-envs."
         yield Check("ray", "warning", "the doctor checks this machine, not the cluster", fix)
     yield _check_cores()

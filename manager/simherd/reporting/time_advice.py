@@ -17,13 +17,13 @@ class TimeSpent(NamedTuple):
     agents_per_step: float
     spare_cores: float
     """While steps were being collected."""
-    transport: float | None = None
+    transport: float = 0.0
     """Only on Ray. There, `simulators` and `acting` are the wait for collectors, split as their
     own time is."""
 
     @property
     def total(self) -> float:
-        return self.simulators + self.acting + self.learning + (self.transport or 0)
+        return self.simulators + self.acting + self.learning + self.transport
 
 
 def describe_time(spent: TimeSpent) -> str:
@@ -41,7 +41,7 @@ def _advice(spent: TimeSpent) -> str:
             "Neither more simulators nor more agents will help much: most of it is learning, which "
             "follows batch_size, the number of gradient steps, and the network's size."
         )
-    if spent.transport is not None:
+    if spent.transport:
         flag = (
             "collectors (--collectors)"
             if spent.acting > spent.simulators

@@ -122,6 +122,10 @@ class SimherdSettings(Section):
     ray: Text | None = None
     collectors: PositiveCount | None = None
 
+    @property
+    def is_on_other_machines(self) -> bool:
+        return self.ray not in (None, LOCAL_RAY)
+
     @field_validator("ray", mode="before")
     @classmethod
     def _read_ray_address(cls, value: object) -> str | None:

@@ -15,6 +15,7 @@ from mlagents_envs.base_env import BehaviorSpec
 from simherd.diagnosis.evidence import Finding
 from simherd.learning.algorithms import LEARNERS
 from simherd.learning.batch import Demonstrations
+from simherd.learning.on_policy import OnPolicy
 from simherd.learning.rollout import Rollout
 from simherd.learning.stats import Stats
 from simherd.reporting.stats import ELO
@@ -149,7 +150,7 @@ class BehaviorTrainer:
             settings.network_settings.deterministic,
             settings.time_horizon,
             tracks_groups=settings.trainer_type == "poca" or settings.self_play is not None,
-            is_on_policy=settings.trainer_type != "sac",
+            is_on_policy=isinstance(self.learner, OnPolicy),
         )
 
     def absorb(self, rollout: Rollout) -> None:

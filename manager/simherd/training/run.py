@@ -45,7 +45,7 @@ class Run:
         self._seats: list[Seat] = []
         self._versions_sent: dict[str, int] = {}
         self._replay_bytes = 0
-        self._time = TimeKeeper(context.timers, is_on_ray=bool(self._settings.simherd.ray))
+        self._time = TimeKeeper(context.timers)
         self._unjudged_steps = 0.0
         """Of each simulator, since the curriculum was last asked."""
         self._saved = saved_run.read_saved(context.folder, self._settings.simherd.resume_step)

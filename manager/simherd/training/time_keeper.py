@@ -14,8 +14,7 @@ _log = logging.getLogger(__name__)
 
 
 class TimeKeeper:
-    def __init__(self, timers: Timers, is_on_ray: bool) -> None:
-        self._is_on_ray = is_on_ray
+    def __init__(self, timers: Timers) -> None:
         self._timers = timers
         self._cores: IdleCores | None = None
         self._simulator_steps = self._decisions = 0
@@ -39,6 +38,5 @@ class TimeKeeper:
             collecting = waiting + acting
             spare = self._cores.spare_within(collecting) - acting / collecting
             agents = self._decisions / self._simulator_steps
-            transport = seconds("transport") if self._is_on_ray else None
-            spent = TimeSpent(waiting, acting, learning, agents, spare, transport)
+            spent = TimeSpent(waiting, acting, learning, agents, spare, seconds("transport"))
             _log.info("%s", describe_time(spent))
