@@ -195,11 +195,11 @@ class UnityHost:
                 self._owner.heartbeat()
         evidence.returncode = player.child.returncode
         evidence.facts |= player.facts_at_exit()
-        evidence.logs = player.logs
         if evidence.symptom == "silence":
             evidence.log_offset = player.healthy_offset
         self._owner.waiter.forget(player.child.exited)
         player.child.close()
+        evidence.logs = player.logs  # Only now is all of its output in a file.
         self._player = None
         self._owner.report_status(dataclasses.replace(self._owner.status, simulator_pid=None))
 
