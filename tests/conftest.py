@@ -1,4 +1,5 @@
 import compileall
+import logging
 import os
 import sys
 from pathlib import Path
@@ -60,3 +61,10 @@ def official_trainer(peers):
 @pytest.fixture
 def free_port():
     return free_ports(1)
+
+
+@pytest.fixture
+def said(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("simherd"), "propagate", True)
+    caplog.set_level(logging.INFO, "simherd")
+    return caplog

@@ -1,4 +1,3 @@
-import logging
 import shutil
 
 import pytest
@@ -24,10 +23,3 @@ def trained(first_run, tmp_path):
     """A copy of a finished run, whose status file still names the original's paths."""
     shutil.copytree(first_run.results, tmp_path / "results")
     return Project(tmp_path)
-
-
-@pytest.fixture
-def said(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("simherd"), "propagate", True)
-    caplog.set_level(logging.INFO, "simherd")
-    return caplog
