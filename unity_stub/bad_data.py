@@ -5,11 +5,25 @@ import struct
 from collections.abc import Sequence
 
 from simherd.unity.messages import communicator_pb2 as pb
+from unity_stub.side_channels import STATS
 
-KINDS = ("nan-obs", "inf-obs", "nan-reward", "obs-size", "huge-obs", "garbage")
+KINDS = (
+    "nan-obs",
+    "inf-obs",
+    "explode",
+    "nan-reward",
+    "huge-reward",
+    "obs-size",
+    "huge-obs",
+    "cut-stat",
+    "garbage",
+)
 
 _ADDED_FLOATS = {"obs-size": 1, "huge-obs": 100_000}
 _GARBAGE = b"\xff" * 16 + b"no protobuf"
+_REWARDS = {"nan-reward": math.nan, "huge-reward": 1e25}
+_EXPLOSION = [*(1e5**power for power in range(1, 8)), math.inf]
+_CUT_STAT = struct.pack("<i", 5) + b"Speed\0\0"  # It ends inside the value.
 
 
 def spoil(request: bytes, kinds: Sequence[str]) -> tuple[bytes, list[str]]:
@@ -24,18 +38,29 @@ def spoil(request: bytes, kinds: Sequence[str]) -> tuple[bytes, list[str]]:
 
     # Trainers drop some terminal entries unread, so prefer a decision.
     victim = min(entries, key=lambda entry: entry.done)
+    lasting = [kind for kind in kinds if kind in _ADDED_FLOATS]
     for kind in kinds:
-        if kind == "nan-reward":
-            victim.reward = math.nan
+        if kind in _REWARDS:
+            victim.reward = _REWARDS[kind]
+        elif kind == "cut-stat":
+            frame = STATS.bytes_le + struct.pack("<i", len(_CUT_STAT)) + _CUT_STAT
+            message.unity_output.rl_output.side_channel += frame
+        elif kind.startswith("explode"):
+            stage = int(kind.removeprefix("explode") or 0)
+            _set_first_float(victim, _EXPLOSION[stage])
+            lasting.append(f"explode{min(stage + 1, len(_EXPLOSION) - 1)}")
         elif kind in _ADDED_FLOATS:
             for entry in entries:
                 _first_vector(entry).shape[0] += _ADDED_FLOATS[kind]
                 _first_vector(entry).float_data.data += bytes(4 * _ADDED_FLOATS[kind])
         else:
-            floats = _first_vector(victim).float_data
-            value = math.nan if kind == "nan-obs" else math.inf
-            floats.data = struct.pack("<f", value) + floats.data[4:]
-    return message.SerializeToString(), [kind for kind in kinds if kind in _ADDED_FLOATS]
+            _set_first_float(victim, math.nan if kind == "nan-obs" else math.inf)
+    return message.SerializeToString(), lasting
+
+
+def _set_first_float(entry: pb.AgentInfo, value: float) -> None:
+    floats = _first_vector(entry).float_data
+    floats.data = struct.pack("<f", value) + floats.data[4:]
 
 
 def _first_vector(entry: pb.AgentInfo) -> pb.Observation:

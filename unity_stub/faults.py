@@ -16,7 +16,15 @@ from unity_stub.report import Report
 
 _PHASES = ("launch", "handshake", "reset", "close")
 _PLAIN_KINDS = ("hang", "spin", "quit", "child", "ignore-sigterm", *bad_data.KINDS)
-_ARGUMENTS = {"signal": "NAME", "exit": "CODE", "log": "TEXT", "stderr": "TEXT", "flood": "BYTES"}
+_ARGUMENTS = {
+    "signal": "NAME",
+    "exit": "CODE",
+    "log": "TEXT",
+    "stderr": "TEXT",
+    "flood": "BYTES",
+    "log-flood": "BYTES",
+}
+_FLOOD_BLOCK = (b"flood " * 13 + b".\n") * 1024
 _CHILD_LIFETIME = 600  # outlasts any test, yet a leaked child does not stay for good
 
 
@@ -39,7 +47,7 @@ def parse_fault(text: str) -> Fault:
         raise ValueError(f"{what!r} is none of {', '.join(kinds)}")
     if kind == "signal" and argument not in signals.NAMES:
         raise ValueError(f"{argument!r} is none of {', '.join(signals.NAMES)}")
-    if kind in ("exit", "flood") and not re.fullmatch(r"\d{1,10}", argument):
+    if kind in ("exit", "flood", "log-flood") and not re.fullmatch(r"\d{1,10}", argument):
         raise ValueError(f"{kind} takes a whole number, not {argument!r}")
     return Fault(kind, argument, when if when in _PHASES else int(when))
 
@@ -106,6 +114,9 @@ class Faults:
                 os.write(2, os.fsencode(argument) + b"\n")
             case "flood":
                 _flood(int(argument))
+            case "log-flood":
+                for _ in range(0, int(argument), len(_FLOOD_BLOCK)):
+                    self._log.write(_FLOOD_BLOCK.decode().rstrip())
             case "child":
                 sleeper = [sys.executable, "-c", f"import time; time.sleep({_CHILD_LIFETIME})"]
                 child = subprocess.Popen(sleeper, stdin=subprocess.DEVNULL)
@@ -128,6 +139,5 @@ class Faults:
 
 
 def _flood(size: int) -> None:
-    block = (b"flood " * 13 + b".\n") * 1024
     while size > 0:
-        size -= os.write(1, block[:size])
+        size -= os.write(1, _FLOOD_BLOCK[:size])

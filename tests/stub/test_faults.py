@@ -53,6 +53,15 @@ def test_quit_sends_status_400_and_exits_0(trainer, launch):
     assert stub.exit_code() == 0
 
 
+def test_an_explosion_grows_through_finite_values(trainer, launch):
+    launch(*faults("explode@1", "huge-reward@1"))
+    trainer.shake_hands()
+    first = entries(trainer.receive())[0]
+    assert (vector(first)[0], first.reward) == pytest.approx((1e5, 1e25))
+    later = [max(vector(entry)[0] for entry in entries(trainer.step())) for _ in range(8)]
+    assert later == pytest.approx([1e10, 1e15, 1e20, 1e25, 1e30, 1e35, math.inf, math.inf])
+
+
 def test_bad_data_spoils_one_message_but_a_new_size_stays(trainer, launch):
     launch(*faults("nan-obs@1", "inf-obs@2", "nan-reward@3", "obs-size@4", "garbage@6"))
     trainer.shake_hands()
