@@ -317,6 +317,12 @@ CATALOGUE: tuple[KnownCause, ...] = (
         ),
     ),
     KnownCause(
+        "process-limit",
+        "The limit on processes and threads is too low for this many environments.",
+        "Raise the limit (`ulimit -u`, or --pids-limit in Docker), or use fewer environments.",
+        Restart.IF_IT_RAN_BEFORE,
+    ),
+    KnownCause(
         "disk-full",
         "The disk that holds the results is full.",
         "Free some space, or move the run to another disk and give --results-dir.",
@@ -466,6 +472,13 @@ CATALOGUE: tuple[KnownCause, ...] = (
         "onnx-export",
         "The .onnx cannot be written. This is tried at the start, and never costs weights.",
         "Reinstall the exporter: pip install --force-reinstall onnx",
+        Restart.USELESS,
+    ),
+    KnownCause(
+        "results-lost",
+        "The run's folder was moved, deleted or made read-only while the run was writing to it.",
+        "Leave a run's folder in place until the run has ended, and check the disk or share that "
+        "holds it.",
         Restart.USELESS,
     ),
     KnownCause(
