@@ -12,6 +12,9 @@ from typing import Any
 from simherd.reporting.stats import Summary
 from simherd.version import __version__
 
+_MOST_GAUGES = 10_000
+"""A game may make up a new name for each stat that it sends."""
+
 
 class Timers:
     """Also a stats writer: the file's gauges are the last, least and greatest of each stat."""
@@ -46,7 +49,8 @@ class Timers:
         for tag, stat in summary.stats.items():
             name = f"{summary.behavior}.{tag.replace('/', '.').replace(' ', '')}.mean"
             value = stat.total / stat.count
-            if not math.isfinite(value):  # JSON has no way to write it.
+            is_surplus = name not in self._gauges and len(self._gauges) >= _MOST_GAUGES
+            if is_surplus or not math.isfinite(value):  # JSON has no way to write the latter.
                 continue
             gauge = self._gauges.setdefault(name, {"min": value, "max": value, "count": 0})
             gauge.update(value=value, min=min(gauge["min"], value), max=max(gauge["max"], value))
