@@ -31,7 +31,8 @@ def writing_atomically(path: Path) -> Iterator[BinaryIO]:
     """Replace `path` so that a crash at any instant leaves the old content or the new."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)  # In a stranger's folder it may be a link to anywhere.
+        with partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -56,7 +57,7 @@ def set_aside(path: Path) -> Path:
     """Rename `name.ext` to the first free `name.N.ext`, and return where the content now is."""
     for number in itertools.count(1):
         target = path.with_name(f"{path.stem}.{number}{path.suffix}")
-        if not target.exists():
+        if not os.path.lexists(target):
             break
     try:
         path.rename(target)
@@ -68,8 +69,16 @@ def set_aside(path: Path) -> Path:
 def append_event(path: Path, kind: str, details: Mapping[str, Any]) -> None:
     """Add one line to an events.jsonl. A full disk must not hide the event itself."""
     line = json.dumps({"time": round(time.time(), 3), "kind": kind, **details}) + "\n"
-    with contextlib.suppress(OSError), path.open("ab", buffering=0) as file:
+    with contextlib.suppress(OSError), open(path, "a+b", 0, opener=_open_no_link) as file:
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":  # A kill or a full disk has torn the line before.
+                line = "\n" + line
         file.write(line.encode())
+
+
+def _open_no_link(path: str, flags: int) -> int:
+    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0), 0o666)
 
 
 def _replace(source: Path, target: Path) -> None:

@@ -5,19 +5,38 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from pydantic import TypeAdapter
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+from tensorboard.compat.proto.event_pb2 import Event
 
 from simherd.cause import Cause
+from simherd.errors import SettingsError
 from simherd.files import CONFIGURATION_FILE, EVENTS_FILE, LOG_FOLDER, STATUS_FILE, TIMERS_FILE
+from simherd.guarded_read import (
+    LARGEST_EVENT_LOG,
+    UnreadableFile,
+    read_json_lines,
+    read_json_object,
+    reading,
+)
 from simherd.reporting.stats import ELO, GROUP_REWARD, REWARD
+from simherd.settings.findings import Findings
+from simherd.settings.text import MAX_BYTES, read_text
+from simherd.settings.tree import Block, Items, Node, parse
 
+_RECORD_FRAME_BYTES = 16
+_LONGEST_NAME = 200
+_MOST_ACTIVITIES = 16
+_DEEPEST_TIMER = 32
+_MOST_SECONDS = 1e10
+"""As a duration or as a date, no run has more."""
+_CAUSE = TypeAdapter(Cause)
 _THEIR_ROOT = "TrainerController.start_learning"
 _THEIR_TIMERS = {
     "no simulator": ("TrainerController._reset_env", "total"),
@@ -63,27 +82,31 @@ class History:
 def read_history(run: Path, name: str) -> History:
     logs = run / LOG_FOLDER
     folders = sorted({file.parent for file in run.glob("*/events.out.tfevents.*")})
-    ended = _section(_read(logs / STATUS_FILE, json.loads), "metadata", "ended")
+    ended = _section(_json(logs / STATUS_FILE), "metadata", "ended").get("reason")
     return History(
         name,
         {folder.name: points for folder in folders if (points := _points(folder))},
-        list(_failures(logs / EVENTS_FILE)),
-        _seconds(_section(_read(logs / TIMERS_FILE, json.loads), "children")),
-        dict(_flattened(_section(_read(run / CONFIGURATION_FILE, YAML(typ="safe").load)))),
-        ended.get("reason"),
+        _failures(logs / EVENTS_FILE),
+        _seconds(_section(_json(logs / TIMERS_FILE), "children")),
+        _settings(run / CONFIGURATION_FILE),
+        ended if isinstance(ended, str) else None,
     )
 
 
-def _read(path: Path, parse: Any) -> Any:
+@contextlib.contextmanager
+def _left_out_if_unreadable(path: Path) -> Iterator[None]:
     try:
-        return parse(path.read_bytes())
+        yield
     except FileNotFoundError:
-        return None
-    except (OSError, ValueError, YAMLError) as error:
-        _log.warning(
-            "%s is left out, as it cannot be read: %s", path, str(error).partition("\n")[0]
-        )
-        return None
+        return
+    except UnreadableFile as error:
+        _log.warning("%s is left out, as it cannot be read: %s", path, error)
+
+
+def _json(path: Path) -> dict[str, Any]:
+    with _left_out_if_unreadable(path):
+        return read_json_object(path)
+    return {}
 
 
 def _section(content: Any, *keys: str) -> Mapping[str, Any]:
@@ -93,35 +116,64 @@ def _section(content: Any, *keys: str) -> Mapping[str, Any]:
 
 
 def _seconds(timers: Mapping[str, Any]) -> dict[str, float]:
-    totals = {key: _section(timers, key).get("total") for key in timers}
+    totals = {key: _section(timers, key).get("total") for key in list(timers)[:_MOST_ACTIVITIES]}
     if _THEIR_ROOT in timers:
         totals = {name: _their_seconds(timers, *key) for name, key in _THEIR_TIMERS.items()}
-    return {key: total for key, total in totals.items() if isinstance(total, float) and total > 0}
+    return {
+        key[:_LONGEST_NAME]: total
+        for key, total in totals.items()
+        if isinstance(total, float) and 0 < total < _MOST_SECONDS
+    }
 
 
-def _their_seconds(timers: Mapping[str, Any], name: str, field: str) -> float:
+def _their_seconds(timers: Mapping[str, Any], name: str, field: str, depth: int = 0) -> float:
     """Wherever in the tree that timer is."""
-    own = _section(timers, name).get(field)
-    inner = (_their_seconds(_section(timers, key, "children"), name, field) for key in timers)
-    return own if isinstance(own, float) else sum(inner, 0.0)
+    if isinstance(own := _section(timers, name).get(field), float):
+        return own
+    inner = [_section(timers, key, "children") for key in timers if depth < _DEEPEST_TIMER]
+    return sum((_their_seconds(each, name, field, depth + 1) for each in inner), 0.0)
 
 
-def _flattened(content: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(content, list) and any(isinstance(item, dict) for item in content):
-        content = dict(enumerate(content))
-    if isinstance(content, dict):
-        for key, value in content.items():
-            yield from _flattened(value, f"{path}.{key}" if path else str(key))
+def _settings(path: Path) -> dict[str, str]:
+    """By dotted key. It is parsed as any config is, with the same limits, but not validated."""
+    with _left_out_if_unreadable(path), reading(path, MAX_BYTES):
+        findings = Findings(path.name)
+        try:
+            document = parse(read_text(path, findings), findings)
+        except SettingsError as error:
+            raise UnreadableFile(str(error).partition("\n")[0]) from error
+        return dict(_flattened(document)) if isinstance(document, Block) else {}
+    return {}
+
+
+def _flattened(node: Node, path: str = "") -> Iterator[tuple[str, str]]:
+    inner: Mapping[Any, Node]
+    if isinstance(node, Block):
+        inner = node.entries
+    elif isinstance(node, Items) and any(isinstance(item, Block) for item in node.items):
+        inner = dict(enumerate(node.items))
     else:
-        is_text = isinstance(content, str)
-        yield path, content if is_text else json.dumps(content, default=str, ensure_ascii=False)
+        yield path, _as_text(node)
+        return
+    for key, value in inner.items():
+        yield from _flattened(value, (f"{path}.{key}" if path else str(key))[:_LONGEST_NAME])
+
+
+def _as_text(node: Node) -> str:
+    if isinstance(node, Items):
+        return f"[{', '.join(map(_as_text, node.items))}]"
+    if isinstance(node, Block):
+        return "{...}"
+    if not node.quoted:
+        with contextlib.suppress(ValueError):  # mlagents-learn writes 1e-05 as 1.0e-05.
+            return json.dumps(json.loads("null" if node.is_null else node.text))
+    return node.text
 
 
 def _points(folder: Path) -> list[Point]:
     points: list[Point] = []
-    for leg in sorted(
-        filter(None, map(_leg, folder.glob("events.out.*"))), key=lambda p: p[0].time
-    ):
+    legs = filter(None, map(_leg, folder.glob("events.out.*")))
+    for leg in sorted(legs, key=lambda leg: leg[0].time):
         # What came after the checkpoint that this leg resumed did not last.
         points = [point for point in points if point.step < leg[0].step] + leg
     return points
@@ -129,22 +181,51 @@ def _points(folder: Path) -> list[Point]:
 
 def _leg(file: Path) -> list[Point]:
     points: list[Point] = []
-    for event in LegacyEventFileLoader(str(file)).Load():
-        for value in event.summary.value:
-            if not value.HasField("simple_value"):
-                continue
-            if not points or points[-1].step != event.step:
-                seconds = event.wall_time - points[-1].time if points else 0
-                rate = (event.step - points[-1].step) / seconds if seconds > 0 else None
-                points.append(Point(event.step, event.wall_time, {}, rate))
-            if value.tag in (REWARD, GROUP_REWARD, ELO):
-                points[-1].values[value.tag] = value.simple_value
+    with _left_out_if_unreadable(file), reading(file, LARGEST_EVENT_LOG):
+        unread = file.stat().st_size
+        for record in RawEventFileLoader(str(file.absolute())).Load():
+            unread -= len(record) + _RECORD_FRAME_BYTES
+            _note_event(Event.FromString(record), points)
+        if unread > 0:
+            _log.warning("%s is damaged or cut off: its last %d bytes are left out.", file, unread)
     return points
 
 
-def _failures(path: Path) -> Iterator[Failure]:
-    for line in _read(path, bytes.splitlines) or ():
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # A kill may tear the last.
-            if (event := json.loads(line))["kind"] == "ENV_EXITED":
-                cause = Cause.from_dict(event["cause"])
-                yield Failure(float(event["time"]), event["worker_id"], event["outcome"], cause)
+def _note_event(event: Event, points: list[Point]) -> None:
+    for value in event.summary.value if 0 <= event.wall_time < _MOST_SECONDS else ():
+        if not value.HasField("simple_value"):
+            continue
+        if not points or points[-1].step != event.step:
+            seconds = event.wall_time - points[-1].time if points else 0
+            rate = (event.step - points[-1].step) / seconds if seconds > 1e-9 else None
+            points.append(Point(event.step, event.wall_time, {}, rate))
+        if value.tag in (REWARD, GROUP_REWARD, ELO) and math.isfinite(value.simple_value):
+            points[-1].values[value.tag] = value.simple_value
+
+
+def _failures(path: Path) -> list[Failure]:
+    failures, damaged = [], 0
+    with _left_out_if_unreadable(path):
+        for event in read_json_lines(path):
+            if event and event.get("kind") != "ENV_EXITED":
+                continue
+            if failure := event and _failure(event):
+                failures.append(failure)
+            else:
+                damaged += 1
+    if damaged:
+        _log.warning("%s has damaged lines (%d), which are left out.", path, damaged)
+    return failures
+
+
+def _failure(event: Mapping[str, Any]) -> Failure | None:
+    match event:
+        case {
+            "time": int() | float() as time,
+            "worker_id": int() | None as worker_id,
+            "outcome": str(outcome),
+            "cause": cause,
+        } if 0 <= time < _MOST_SECONDS:
+            with contextlib.suppress(ValueError):
+                return Failure(time, worker_id, outcome, _CAUSE.validate_python(cause))
+    return None

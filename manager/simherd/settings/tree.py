@@ -18,6 +18,7 @@ from simherd.settings.findings import Findings, Place, shorten
 
 MAX_DEPTH = 32
 MAX_NODES = 50_000
+MAX_CHARACTERS = 4 << 20
 
 _STANDARD_TAGS = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|map|seq|merge)")
 _CURLY_QUOTED = re.compile("[\u201c\u201d\u201e\u2018\u2019](.*)[\u201c\u201d\u2018\u2019]")
@@ -72,8 +73,9 @@ class _Builder:
     def __init__(self, stream: Iterator[Any], findings: Findings) -> None:
         self._stream = stream
         self._findings = findings
-        self._anchors: dict[str, tuple[Node, int]] = {}  # With the nodes that each expands to.
-        self._nodes = 0
+        # With the nodes and the characters that each expands to.
+        self._anchors: dict[str, tuple[Node, int, int]] = {}
+        self._nodes = self._characters = 0
         self.line = 1
 
     def only_document(self) -> Node | None:
@@ -101,8 +103,13 @@ class _Builder:
         while not isinstance(event := self._next(), events.CollectionEndEvent):
             yield event
 
-    def _count(self, nodes: int, place: Place) -> None:
+    def _count(self, nodes: int, characters: int, place: Place) -> None:
         self._nodes += nodes
+        self._characters += characters
+        if self._characters > MAX_CHARACTERS:
+            self._findings.stop(
+                place, f"passes the limit of {MAX_CHARACTERS:,} characters, aliases expanded"
+            )
         if self._nodes > MAX_NODES:
             self._findings.stop(
                 place, f"passes the limit of {MAX_NODES:,} keys and values, aliases expanded"
@@ -120,8 +127,8 @@ class _Builder:
             self._findings.stop(
                 place, f"the tag {shorten(event.tag)} is not supported. Write out the plain value"
             )
-        nodes_before = self._nodes
-        self._count(1, place)
+        nodes_before, characters_before = self._nodes, self._characters
+        self._count(1, len(event.value) if isinstance(event, events.ScalarEvent) else 0, place)
         node: Node
         if isinstance(event, events.ScalarEvent):
             node = self._scalar(event, place)
@@ -132,15 +139,16 @@ class _Builder:
         else:
             node = self._block(place, depth)
         if event.anchor:
-            self._anchors[event.anchor] = node, self._nodes - nodes_before
+            nodes, characters = self._nodes - nodes_before, self._characters - characters_before
+            self._anchors[event.anchor] = node, nodes, characters
         return node
 
     def _alias(self, anchor: str, place: Place) -> Node:
         if anchor not in self._anchors:
             name = shorten(anchor)
             self._findings.stop(place, f"*{name} needs a block or value marked &{name} before it")
-        node, size = self._anchors[anchor]
-        self._count(size, place)
+        node, nodes, characters = self._anchors[anchor]
+        self._count(nodes, characters, place)
         if isinstance(node, Block):
             node.is_reused = True
         return replace(node, place=place)
