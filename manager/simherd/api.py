@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from simherd.cause import Phase
+from simherd.cause import Cause, Phase
 from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import RunError, SettingsError, SideChannelError
@@ -25,6 +25,7 @@ from simherd.training.python_envs import factory_for
 from simherd.training.results import RunFolder, open_run_folder
 from simherd.training.status import TrainingStatus
 from simherd.training.stop import Stop, StopRequest
+from simherd.training.stored_program import check_stored_program, names_env, run_holding
 from simherd.training.support import check_supported
 from simherd.training.watchers import Watchers
 from simherd.unity.preflight import resolve_command
@@ -78,6 +79,8 @@ def train(
     loaded = load_settings(source, flags_by_path(flags), assignments)
     for warning in loaded.warnings:
         _log.warning("%s", warning)
+    is_named = names_env(flags.get("env"), assignments)
+    check_stored_program(run_holding(source), loaded.settings.env_settings, is_named)
     watchers = Watchers(on_stats=on_stats, on_event=on_event)
     with (stop or StopRequest())._for_one_run() as own:
         return run_training(loaded.settings, own, watchers)
@@ -136,21 +139,28 @@ class _Training:
                 raise self._stop.error
         except (SettingsError, SideChannelError) as error:
             self._withdraw_settings()
-            if status:
-                status.record_end(f"refused: {error}")
+            self._record_end(f"refused: {error}")
             raise
         except Exception as error:
             phase: Phase = "step" if self._run and self._run.trainers else "launch"
             cause = ending.explain(error, phase, path)
             if cause.code == "resume-mismatch":
                 self._withdraw_settings()
-            if not status:
-                raise RunError(cause) from error
-            ending.record_failure(path, cause)
-            raise RunError(cause, ending.how_to_continue(path)) from error
-        if status:
-            status.record_end(result.ended)
+            raise RunError(cause, self._record_failure(cause) if status else None) from error
+        self._record_end(result.ended)
         return result
+
+    def _record_end(self, reason: str) -> None:
+        if self._status and self._folder.is_in_place:
+            self._status.record_end(reason)
+
+    def _record_failure(self, cause: Cause) -> str:
+        """Returns what the user can do next."""
+        places = [self._folder.path] if self._folder.is_in_place else []
+        places += [self._run.rescued_to] if self._run and self._run.rescued_to else []
+        for place in places:
+            ending.record_failure(place, cause)
+        return ending.how_to_continue(places[-1]) if places else "The run has ended."
 
     def _train(self) -> RunResult:
         settings, seed, folder, status = self._settings, self._seed, self._folder, self._status

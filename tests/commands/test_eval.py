@@ -135,3 +135,32 @@ def test_a_member_has_left_early_if_its_group_goes_on():
     for event in (steps([0, 1, 2], []), steps([1, 2], [0]), steps([0, 1, 2], [1, 2])):
         team.step(event, "B")
     assert [episode.left_early for episode in team.tally.finished] == [True, False, False]
+
+
+VANISHING = """
+import numpy as np
+from mlagents_envs.base_env import *
+
+SPEC = BehaviorSpec([ObservationSpec((8,), (1,), ObservationType.DEFAULT, "s")], ActionSpec(2, ()))
+
+class Vanishing(BaseEnv):
+    '''Each agent earns 1 on each of its three decisions, and is then gone.'''
+    behavior_specs, steps = {"3DBall": SPEC}, 0
+    def step(self): self.steps += 1
+    def get_steps(self, name):
+        ids, zero = np.array([self.steps // 3], np.int32), np.zeros(1, np.float32)
+        seen = [np.zeros((1, 8), np.float32)]
+        return DecisionSteps(seen, zero + 1, ids, None, 0 * ids, zero), TerminalSteps.empty(SPEC)
+    reset = close = set_actions = set_action_for_agent = lambda *_: None
+"""
+
+
+@pytest.mark.slow
+def test_agents_that_vanish_are_not_waited_for(simherd, troubled, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "vanishing.py").write_text(VANISHING)
+    model, env = troubled.run / "3DBall.onnx", "py:vanishing:Vanishing"
+    _, output, errors = simherd("eval", model, "--env", env, "--episodes", 5, "--json")
+    (figures,) = json.loads(output)["behaviors"].values()
+    assert (figures["episodes"], figures["reward"]["mean"]) == (5, 2)
+    assert "never ended their episodes" in errors

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import sys
 import textwrap
+from typing import TYPE_CHECKING
 
 from simherd.cli import exit_codes
 from simherd.diagnosis.logs import printable
 from simherd.doctor.check import Check
 from simherd.settings.flags import add_flags, settings_from_flags
+
+if TYPE_CHECKING:
+    from simherd.settings.load import LoadedSettings
 
 _STATUS_WIDTH, _NAME_WIDTH = 9, 13
 
@@ -25,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     from simherd.doctor.examine import examine
 
     checks = []
-    for check in examine(lambda: settings_from_flags(args), args.config is not None):
+    for check in examine(lambda: _settings(args), args.config is not None):
         checks.append(check)
         if not args.json:
             _print(check)
@@ -36,6 +41,16 @@ def run(args: argparse.Namespace) -> int:
     else:
         print(f"\nProblems found: {problems}." if problems else "\nNo problem found.")
     return exit_codes.FAILED if problems else exit_codes.DONE
+
+
+def _settings(args: argparse.Namespace) -> LoadedSettings:
+    from simherd.training.stored_program import check_stored_program, names_env, run_holding
+
+    loaded = settings_from_flags(args)
+    is_named = names_env(args.env_path, args.assignments)
+    with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+        check_stored_program(run_holding(args.config), loaded.settings.env_settings, is_named)
+    return loaded
 
 
 def _print(check: Check) -> None:

@@ -76,19 +76,22 @@ def _figures(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _settings(args: argparse.Namespace, folder: Path | None) -> RunSettings:
+    from simherd.training.stored_program import check_stored_program, names_env, run_holding
     from simherd.training.support import check_supported
 
     assignments = args.assignments or []
     for key in (each.partition("=")[0].strip() for each in assignments):
         if key.startswith(_ONLY_FOR_TRAINING):
             _log.warning("--set %s has no effect on eval, which trains nothing.", key)
-    is_users_own = args.config or assignments
+    is_given = args.config is not None
+    is_users_own = is_given or assignments
     undone = ["simherd.stop_at_reward=null", "simherd.stop_on_plateau=null"]
     if folder and not args.config and (folder / CONFIGURATION_FILE).is_file():
         args.config = folder / CONFIGURATION_FILE
         undone.append("env_settings.seed=-1")  # The run's would replay what it was trained on.
         if args.env_path:
             undone.append("env_settings.env_args=null")  # They were meant for its own build.
+    stored_in = run_holding(args.config) if is_given else folder
     args.assignments, args.inference = undone + assignments, True
     loaded = settings_from_flags(args)
     for warning in loaded.warnings if is_users_own else ():
@@ -97,6 +100,7 @@ def _settings(args: argparse.Namespace, folder: Path | None) -> RunSettings:
         _off_ray(loaded.settings, args.num_envs) if loaded.settings.simherd.ray else loaded.settings
     )
     check_supported(settings)
+    check_stored_program(stored_in, settings.env_settings, names_env(args.env_path, assignments))
     return settings
 
 

@@ -9,6 +9,10 @@ from pathlib import Path
 from simherd.cli import exit_codes
 from simherd.cli.stored import add_checkpoint_choice, names_a_file, write_output
 from simherd.errors import SettingsError
+from simherd.unity.versions import parse_release
+
+_LOWEST_EDITOR_VERSION = 10
+"""From here on, a number is that of the Unity Editor or of an ML-Agents "Release"."""
 
 _log = logging.getLogger(__name__)
 
@@ -16,6 +20,11 @@ _log = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run's folder, or its id")
     add_checkpoint_choice(parser)
+    parser.add_argument(
+        "--package",
+        metavar="VERSION",
+        help="the version of com.unity.ml-agents that is to run the model (default: the run's)",
+    )
     parser.add_argument(
         "--out", type=Path, metavar="FILE", help="a file or a folder (default: the run's folder)"
     )
@@ -25,16 +34,33 @@ def run(args: argparse.Namespace) -> int:
     from simherd.training.stored_runs import find_run
 
     folder, is_file = find_run(args.run, args.runs_folder), names_a_file(args.out, ".onnx")
+    if args.package is not None:
+        _check_package(args.package)
     from simherd.training.exports import export_run  # After those, as torch takes seconds.
 
-    exports = export_run(folder, args.step, args.best, args.behavior)
+    exports = export_run(folder, args.step, args.best, args.behavior, args.package)
     if is_file and len(exports) > 1:
-        names = ", ".join(each.saved[0].behavior for each in exports)
+        names = ", ".join(each.saved.checkpoint.behavior for each in exports)
         raise SettingsError(
             f"--out names one file, but the run has {names}. Add --behavior, or name a folder."
         )
-    for (checkpoint, _), model, usual in exports:
+    for (checkpoint, _), model, usual, _ in exports:
         path = args.out if is_file else (args.out or usual.parent) / usual.name
         write_output(path, model)
-        _log.info("Exported %s at step %d to %s", checkpoint.behavior, checkpoint.step, path)
+        _log.info(
+            "Exported %s at step %d to %s%s",
+            checkpoint.behavior,
+            checkpoint.step,
+            path,
+            f", for Unity package {checkpoint.package}" if checkpoint.package else "",
+        )
     return exit_codes.DONE
+
+
+def _check_package(version: str) -> None:
+    release = parse_release(version)
+    if release is None or release[0] not in range(2, _LOWEST_EDITOR_VERSION):
+        raise SettingsError(
+            f"--package {version} is no version of com.unity.ml-agents that runs these models. "
+            "Give the one that Unity's Package Manager shows, 2.0 or later, such as 2.0.1 or 4.0.0."
+        )

@@ -20,7 +20,7 @@ from simherd.cli import exit_codes, signals, ward
 from simherd.diagnosis.diagnose import diagnose
 from simherd.diagnosis.evidence import Evidence
 from simherd.diagnosis.logs import read_log
-from simherd.files import CONFIGURATION_FILE, LOG_FOLDER, set_aside
+from simherd.files import CONFIGURATION_FILE, LOG_FOLDER, set_aside, write_atomically
 from simherd.herd import system
 from simherd.herd.vitals import MemoryWatch
 from simherd.training import ending
@@ -55,6 +55,8 @@ class Guardian:
             # That file has the whole command line, less --force and its like, which have served.
             if notes.run and notes.has_stepped:
                 kept = [word for word in self._argv if word == "--no-live-view"]
+                if notes.env_path:  # Stored settings alone may start nothing inside the run.
+                    kept.append(f"--env={notes.env_path}")
                 self._argv = [
                     "learn",
                     str(notes.run / CONFIGURATION_FILE),
@@ -163,7 +165,7 @@ def _keep_output(path: Path, output: str) -> Path | None:
     try:
         if path.exists():
             set_aside(path)
-        path.write_text(output, encoding="utf-8")
+        write_atomically(path, output.encode(errors="replace"))
     except OSError:
         return None
     return path

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from simherd.cli import exit_codes, signals
 from simherd.cli.guardian import Guardian
+from simherd.cli.output import output_that_never_blocks
 from simherd.cli.ward import Ward
 from simherd.errors import RunError, SettingsError, SimherdError
 from simherd.reporting.console import log_to_console
@@ -54,10 +55,14 @@ def run(args: argparse.Namespace) -> int:
             "--auto-resume needs the guardian. Remove --no-guardian or --in-process."
         )
     ward = Ward.from_environment()
-    if not ward.is_guarded and not is_unguarded:
+    with output_that_never_blocks():
+        if ward.is_guarded or is_unguarded:
+            return _run_trainer(args, ward)
         with _with_config_handed_on(args.argv, args.config) as argv:
             return Guardian(argv, args.auto_resume).run()
 
+
+def _run_trainer(args: argparse.Namespace, ward: Ward) -> int:
     stop = Stop()
     signals.handle_stop_signals(lambda number: stop.request(signal.Signals(number).name))
     threading.excepthook = lambda failed: stop.request("failed", failed.exc_value)
@@ -96,6 +101,7 @@ def _train(args: argparse.Namespace, stop: Stop, ward: Ward) -> int:
     # Imports make many objects that all stay, and sweeping those again and again delays the start.
     gc.disable()
     from simherd.api import run_training
+    from simherd.training.stored_program import check_stored_program, names_env, run_holding
     from simherd.training.watchers import Watchers
 
     def on_first_step() -> None:
@@ -107,6 +113,8 @@ def _train(args: argparse.Namespace, stop: Stop, ward: Ward) -> int:
     log_to_console(loaded.settings.debug, ward.own_line_mark)
     for warning in loaded.warnings:
         _log.warning("%s", warning)
+    env = loaded.settings.env_settings
+    check_stored_program(run_holding(args.config), env, names_env(args.env_path, args.assignments))
     with contextlib.ExitStack() as stack:
         view = None
         # A debugger needs the terminal for itself.
@@ -116,7 +124,9 @@ def _train(args: argparse.Namespace, stop: Stop, ward: Ward) -> int:
             view = stack.enter_context(live_view(ward.stderr_is_terminal))
         watchers = Watchers(
             on_start=lambda folder: ward.note_run(
-                None if folder.read_only else folder.path, bool(loaded.settings.simherd.ray)
+                None if folder.read_only else folder.path,
+                env.env_path,
+                is_on_ray=bool(loaded.settings.simherd.ray),
             ),
             on_first_step=on_first_step,
             view=view,

@@ -25,6 +25,7 @@ _NOTES_FILE = "notes.jsonl"
 @dataclass
 class Notes:
     run: Path | None = None
+    env_path: str | None = None
     is_on_ray: bool = False
     has_stepped: bool = False
     exit_code: int | None = None
@@ -38,7 +39,7 @@ def read_notes(folder: Path) -> Notes:
         for line in map(json.loads, (folder / _NOTES_FILE).read_text().splitlines()):
             if line["kind"] == "run":
                 notes.run = line["path"] and Path(line["path"])
-                notes.is_on_ray = line["is_on_ray"]
+                notes.env_path, notes.is_on_ray = line["env_path"], line["is_on_ray"]
             elif line["kind"] == "step":
                 notes.has_stepped = True
             else:
@@ -67,8 +68,8 @@ class Ward:
             faulthandler.enable(os.open(Path(folder, STACK_FILE), os.O_WRONLY | os.O_CREAT))
         return cls(Path(folder))
 
-    def note_run(self, path: Path | None, is_on_ray: bool) -> None:
-        self._note("run", path=path and str(path), is_on_ray=is_on_ray)
+    def note_run(self, path: Path | None, env_path: str | None, is_on_ray: bool) -> None:
+        self._note("run", path=path and str(path), env_path=env_path, is_on_ray=is_on_ray)
 
     def note_first_step(self) -> None:
         self._note("step")

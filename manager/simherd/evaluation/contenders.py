@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from simherd.errors import SettingsError
+from simherd.guarded_read import LARGEST_MODEL, UnreadableFile, read_bytes
+
+_log = logging.getLogger(__name__)
 
 
 class Contender(NamedTuple):
@@ -23,9 +27,10 @@ class Contenders(NamedTuple):
 
 def model_file(path: Path, behavior: str | None) -> Contenders:
     try:
-        contender = Contender(path.read_bytes(), str(path))
-    except OSError as error:
-        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from error
+        contender = Contender(read_bytes(path, LARGEST_MODEL), str(path))
+    except (FileNotFoundError, UnreadableFile) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise SettingsError(f"Cannot read {path}: {reason}.") from error
     return Contenders({behavior or path.stem: contender}, behavior is None, None)
 
 
@@ -34,10 +39,20 @@ def models_of_run(run: Path, step: int | None, best: bool, behavior: str | None)
     from simherd.training.exports import export_run
     from simherd.training.saved_run import newest, with_their_status
 
-    exports = {each.saved[0].behavior: each for each in export_run(run, step, best, behavior)}
+    made = export_run(run, step, best, behavior)
+    exports = {each.saved.checkpoint.behavior: each for each in made}
     by_behavior = {
-        name: Contender(each.model, f"{run}, step {each.saved[0].step}")
+        name: Contender(each.model, f"{run}, step {each.saved.checkpoint.step}")
         for name, each in exports.items()
     }
+    for each in (each for each in made if each.replaces_other_layout):
+        _log.warning(
+            "%s was made for the other layout of a Buffer Sensor, and plays at chance with Unity "
+            "package %s. These figures are those of a new export. To replace that file, run "
+            "simherd export on this run%s.",
+            each.usual_path,
+            each.saved.checkpoint.package or "3.0 or later",
+            " with --best" if best else "",
+        )
     latest = newest(with_their_status(run, {name: each.saved for name, each in exports.items()}))
     return Contenders(by_behavior, False, latest.lessons if latest else None)

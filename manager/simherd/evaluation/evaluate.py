@@ -12,12 +12,17 @@ from simherd.evaluation.model import Model
 from simherd.evaluation.play import Play
 from simherd.evaluation.tally import Tally, estimate
 from simherd.settings import RunSettings
-from simherd.side_channels import StatsSideChannel
+from simherd.side_channels import IncomingMessage, StatsSideChannel
 from simherd.training.curriculum import Curriculum
 from simherd.training.parameters import Parameters
 from simherd.training.simulators import launch_herd
 
 _log = logging.getLogger(__name__)
+
+
+class _UnreadStats(StatsSideChannel):
+    def on_message_received(self, msg: IncomingMessage) -> None:
+        """The game's own stats are no part of the figures, and must not pile up."""
 
 
 def evaluate(
@@ -35,7 +40,7 @@ def evaluate(
         curriculum.resume(contenders.lessons)
     curriculum.announce()
     parameters.send(curriculum.samplers)
-    stats = [StatsSideChannel() for _ in range(env.num_envs)]
+    stats = [_UnreadStats() for _ in range(env.num_envs)]
     with launch_herd(settings, seed, None, stats, parameters) as herd:
         tallies = Play(models, episodes, contenders.any_name).run(herd, env.timeout_wait)
     return {

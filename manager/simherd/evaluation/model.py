@@ -2,36 +2,48 @@
 
 from __future__ import annotations
 
+import functools
+import math
+
 import numpy as np
 import onnxruntime
 from mlagents_envs.base_env import ActionTuple, BehaviorSpec, DecisionSteps
 
 from simherd.errors import SettingsError
 from simherd.specs import Array
+from simherd.unity import entity_layout
 
 _MODEL_FORMAT = 3
 _ERRORS_ONLY = 3
+_MOST_INPUT_VALUES = 1 << 26
 
 
 class Model:
+    """Runs one .onnx, after checking that it keeps ML-Agents' contract."""
+
     def __init__(self, content: bytes, label: str, deterministic: bool) -> None:
         self.label = label
+        self._content = content
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, _ERRORS_ONLY
         try:
             self._session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+            self._inputs = {each.name: each.shape[1:] for each in self._session.get_inputs()}
+            constants = self._constants()
+            self.memory_size = int(constants["memory_size"].item())
+            if self.memory_size != math.prod(self._inputs.get("recurrent_in", [0])):
+                raise ValueError("its memory_size is not that of its input recurrent_in.")
+            continuous = constants.get("continuous_action_output_shape", np.zeros(1))
+            self._continuous = int(continuous.item())
+            branches = constants.get("discrete_action_output_shape", np.zeros(0))
+            self._branches = [int(size) for size in branches.ravel()]
+        except SettingsError:
+            raise
         except Exception as error:  # onnxruntime's errors have no common base.
             raise SettingsError(
-                f"{label} is not a usable .onnx: {str(error)[:200]} Copy it again (a Git LFS "
-                "pointer needs `git lfs pull`), or export it anew."
+                f"{label} is not a usable .onnx: {str(error)[:200]} Copy it again, or export it "
+                "anew."
             ) from error
-        self._inputs = {each.name: each.shape[1:] for each in self._session.get_inputs()}
-        constants = self._constants()
-        self.memory_size = int(constants["memory_size"].item())
-        self._continuous = int(constants.get("continuous_action_output_shape", np.zeros(1)).item())
-        self._branches = (
-            constants.get("discrete_action_output_shape", np.zeros(0)).ravel().astype(int).tolist()
-        )
         prefix = "deterministic_" if deterministic else ""
         wanted = {"continuous": self._continuous, "discrete": sum(self._branches)}
         self._outputs = {kind: f"{prefix}{kind}_actions" for kind, size in wanted.items() if size}
@@ -39,6 +51,15 @@ class Model:
             raise SettingsError(f"{label} has no output {missing[0]}. Go without --deterministic.")
         if self.memory_size:
             self._outputs["memory"] = "recurrent_out"
+
+    @functools.cached_property
+    def expects_scrambled_entities(self) -> bool | None:
+        """Whether it was made for the Buffer Sensor of package 2.x. None if it has none."""
+        if not any(len(shape) == 2 for name, shape in self._inputs.items() if "obs_" in name):
+            return None
+        import onnx
+
+        return entity_layout.expects_scrambled(onnx.load_model_from_string(self._content))
 
     def difference_from(self, spec: BehaviorSpec) -> str | None:
         """What Unity's Inspector would warn of."""
@@ -56,19 +77,29 @@ class Model:
             )
         return None
 
-    def act(self, decisions: DecisionSteps, memory: Array) -> tuple[ActionTuple, Array]:
-        """`memory` is [agents, memory_size], before and after."""
-        feed = {
-            f"obs_{index}": values / np.float32(255) if values.dtype == np.uint8 else values
-            for index, values in enumerate(decisions.obs)
-        }
+    def act(
+        self, decisions: DecisionSteps, memory: Array, package: str | None = None
+    ) -> tuple[ActionTuple, Array]:
+        """As that Unity `package` would run it. `memory` is [agents, memory_size], in and out."""
+        feed = {}
+        for index, values in enumerate(decisions.obs):
+            if values.ndim == 3 and entity_layout.scrambles_entities(package):
+                values = entity_layout.scrambled(values)
+            feed[f"obs_{index}"] = values / np.float32(255) if values.dtype == np.uint8 else values
         if decisions.action_mask:
             feed["action_masks"] = (~np.concatenate(decisions.action_mask, 1)).astype(np.float32)
         feed["recurrent_in"] = memory[:, None]
-        results = self._session.run([*self._outputs.values()], {k: feed[k] for k in self._inputs})
-        given = dict(zip(self._outputs, results, strict=True))
-        actions = ActionTuple(given.get("continuous"), given.get("discrete"))
-        return actions, given.get("memory", memory).reshape(memory.shape)
+        try:
+            inputs = {name: feed[name] for name in self._inputs}
+            results = self._session.run([*self._outputs.values()], inputs)
+            given = dict(zip(self._outputs, results, strict=True))
+            actions = ActionTuple(given.get("continuous"), given.get("discrete"))
+            return actions, given.get("memory", memory).reshape(memory.shape)
+        except Exception as error:
+            raise SettingsError(
+                f"{self.label} fails on a step with {len(memory)} agents, as it would in Unity: "
+                f"{str(error)[:200]} Export it anew."
+            ) from error
 
     def _constants(self) -> dict[str, Array]:
         """From a run on blank inputs."""
@@ -78,6 +109,10 @@ class Model:
             for name in self._inputs
         )
         if is_known and {"version_number", "memory_size"} <= set(names):
+            if not all(isinstance(size, int) for shape in self._inputs.values() for size in shape):
+                raise ValueError("an input has no fixed size.")
+            if sum(map(math.prod, self._inputs.values())) > _MOST_INPUT_VALUES:
+                raise ValueError(f"it takes more than {_MOST_INPUT_VALUES:,} values an agent.")
             feed = {name: np.ones((1, *shape), np.float32) for name, shape in self._inputs.items()}
             outputs = dict(zip(names, self._session.run(None, feed), strict=True))
             if outputs["version_number"].item() == _MODEL_FORMAT:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
@@ -17,19 +18,25 @@ from simherd.herd.manager import EnvManager
 from simherd.reporting.failures import FailureReports
 from simherd.reporting.what_next import what_next
 from simherd.specs import Array, split_behavior_key
+from simherd.unity.entity_layout import describe_layout, scrambles_entities
 
 _NEWS_EVERY_S = 10.0
+_VANISHED_AFTER_STEPS, _SWEEP_STEPS = 10_000, 500
 _log = logging.getLogger(__name__)
 
 
 class _Team:
-    def __init__(self, model: Model, episodes: int) -> None:
+    """The agents of one behavior and team: their model, memories and episodes."""
+
+    def __init__(self, model: Model, episodes: int, package: str | None = None) -> None:
         self.tally = Tally(episodes)
+        self._package = package
         self._model = model
         self._groups: dict[Agent, int] = {}
         self._memory: dict[Agent, Array] = {}
+        self._last_decided: dict[Agent, int] = {}
 
-    def step(self, event: Event, key: str) -> ActionTuple | None:
+    def step(self, event: Event, key: str, worker_step: int = 0) -> ActionTuple | None:
         decisions, terminals = event.steps[key]
         agents, rewards = _entries(event.worker_id, decisions)
         superseded = event.superseded.get(key, [])
@@ -43,8 +50,9 @@ class _Team:
         self.tally.decide([agents[row] for row in live], [rewards[row] for row in live])
         blank = np.zeros(self._model.memory_size, np.float32)
         before = np.stack([self._memory.get(agent, blank) for agent in agents])
-        actions, after = self._model.act(decisions, before)
+        actions, after = self._model.act(decisions, before, self._package)
         self._memory.update({agents[row]: after[row] for row in live})
+        self._last_decided.update({agents[row]: worker_step for row in live})
         groups = decisions.group_id.tolist()
         self._groups.update({agents[row]: groups[row] for row in live if groups[row]})
         return actions
@@ -61,10 +69,19 @@ class _Team:
         self.tally.lose(agents)
         self._forget(agents)
 
+    def end_vanished(self, worker_id: int, before_step: int) -> bool:
+        """Ends the episodes of agents that last decided before that step. Returns if any did."""
+        agents = [a for a in self.tally.agents_of(worker_id) if self._last_decided[a] < before_step]
+        for agent in agents:
+            self.tally.end(agent, (0.0, 0.0), left_early=agent in self._groups)
+        self._forget(agents)
+        return bool(agents)
+
     def _forget(self, agents: list[Agent]) -> None:
         for agent in agents:
             self._memory.pop(agent, None)
             self._groups.pop(agent, None)
+            self._last_decided.pop(agent, None)
 
 
 class Play:
@@ -76,6 +93,8 @@ class Play:
         self._teams: dict[str, _Team] = {}
         self._passed_over: dict[str, str] = {}
         self._failures = FailureReports()
+        self._steps: Counter[int] = Counter()
+        self._warned_of_vanishing: set[str] = set()
 
     def run(self, herd: EnvManager, patience_s: float) -> dict[str, Tally]:
         """By behavior and team. One that has not appeared after `patience_s` is not waited for."""
@@ -86,7 +105,7 @@ class Play:
                     self._on_exit(event, is_alone=len(herd.workers) == 1)
                 else:
                     deadline = deadline or time.monotonic() + patience_s
-                    herd.act(event, self._answer(event))
+                    herd.act(event, self._answer(event, herd.versions.get("package")))
             self._failures.flush()
             now = time.monotonic()
             if deadline and self._is_over(has_waited=now > deadline):
@@ -118,18 +137,35 @@ class Play:
             _log.warning("%s never appeared.", ", ".join(sorted(absent)))
         return self._any_name or has_waited or not absent
 
-    def _answer(self, event: Event) -> dict[str, ActionTuple]:
+    def _answer(self, event: Event, package: str | None) -> dict[str, ActionTuple]:
         if event.first:
             for team in self._teams.values():
                 team.cut_off(event.worker_id)
         for key in sorted(event.steps.keys() - self._teams.keys() - self._passed_over.keys()):
-            self._cast(key, event.specs[key])
+            self._cast(key, event.specs[key], package)
+        self._steps[event.worker_id] += 1
+        step = self._steps[event.worker_id]
         chosen = {
-            key: self._teams[key].step(event, key) for key in event.steps if key in self._teams
+            key: self._teams[key].step(event, key, step)
+            for key in event.steps
+            if key in self._teams
         }
+        if step % _SWEEP_STEPS == 0:
+            self._end_vanished(event.worker_id, step - _VANISHED_AFTER_STEPS)
         return {key: actions for key, actions in chosen.items() if actions}
 
-    def _cast(self, key: str, spec: BehaviorSpec) -> None:
+    def _end_vanished(self, worker_id: int, before_step: int) -> None:
+        for key, team in self._teams.items():
+            if team.end_vanished(worker_id, before_step) and key not in self._warned_of_vanishing:
+                self._warned_of_vanishing.add(key)
+                _log.warning(
+                    "Agents of %s have sent nothing for %d steps, and never ended their episodes. "
+                    "Those count as ended, with the reward that they had by then.",
+                    key,
+                    _VANISHED_AFTER_STEPS,
+                )
+
+    def _cast(self, key: str, spec: BehaviorSpec, package: str | None) -> None:
         model = self._models.get(split_behavior_key(key)[0])
         if model and (difference := model.difference_from(spec)):
             raise SettingsError(
@@ -142,7 +178,8 @@ class Play:
             difference = only.difference_from(spec)
             model, reason = None if difference else only, f"{only.label} does not fit: {difference}"
         if model:
-            self._teams[key] = _Team(model, self._episodes)
+            _warn_of_other_layout(model, package)
+            self._teams[key] = _Team(model, self._episodes, package)
         else:
             self._passed_over[key] = reason
             _log.warning("Behavior %s acts with zeros, as %s.", key, reason)
@@ -155,6 +192,19 @@ class Play:
         self._failures.report(event.worker_id, event.cause, sequel)
         for team in self._teams.values():
             team.cut_off(event.worker_id, event.env_index)
+
+
+def _warn_of_other_layout(model: Model, package: str | None) -> None:
+    is_scrambled = scrambles_entities(package)
+    if model.expects_scrambled_entities not in (None, is_scrambled):
+        _log.warning(
+            "%s was made for the Buffer Sensor layout of Unity %s, but the simulator has %s. It "
+            "sees its entities scrambled, here as in Unity. Export it again with --package %s.",
+            model.label,
+            describe_layout(not is_scrambled),
+            f"package {package}" if package else "the layout of later packages",
+            package or "4.0.0",
+        )
 
 
 def _entries(

@@ -22,11 +22,10 @@ from simherd.reporting.stats import ELO
 from simherd.settings import BehaviorSettings
 from simherd.training import restore
 from simherd.training.checkpoint_format import Checkpoint, detached
-from simherd.training.checkpoints import CheckpointFolder
+from simherd.training.checkpoints import CheckpointFolder, Saved
 from simherd.training.collector import SeatPlan
 from simherd.training.context import RunContext
 from simherd.training.overlap import Overlap
-from simherd.training.saved_run import Saved
 from simherd.training.saver import Saver
 from simherd.training.scores import Scores
 from simherd.training.self_play import League
@@ -46,6 +45,8 @@ _log = logging.getLogger(__name__)
 
 
 class BehaviorTrainer:
+    """Trains one behavior: owns its algorithm, checkpoints and statistics. Call `start` first."""
+
     def __init__(
         self,
         name: str,
@@ -53,8 +54,10 @@ class BehaviorTrainer:
         settings: BehaviorSettings,
         demos: Mapping[str, Demonstrations],
         run: RunContext,
+        files: CheckpointFolder,
+        package: str | None,
     ) -> None:
-        """Then `start` it."""
+        """`package` is the version of Unity's, which the exported models must fit."""
         self.name = name
         self.settings = settings
         self.step = 0
@@ -70,13 +73,14 @@ class BehaviorTrainer:
         self._overlap = Overlap(lambda: run.stop.wake())
         self._weights_before_update: Mapping[str, torch.Tensor] = {}
         self._is_abandoned = False
-        self.files = CheckpointFolder(run.folder.path, name)
+        self.files = files
+        self._package = package
         self.scores = Scores(run.settings.simherd, run.curriculum)
         self.stopped_by: str | None = None
         """What ended its training ahead of max_steps."""
         run_id = run.settings.checkpoint_settings.run_id
         self._saver = run.status and Saver(
-            self.files, run_id, run.status, settings, learner, self.scores
+            run.folder, files.name, run_id, run.status, settings, learner, self.scores
         )
         self._latest_rewards: list[float] = []
         self._saved_at: object = None
@@ -236,6 +240,11 @@ class BehaviorTrainer:
             self.save(final=True)
 
     @property
+    def unsaved_state(self) -> tuple[Checkpoint, Saver | None]:
+        """What `save_after_failure` has tried to write, and the saver that can write it."""
+        return self._last_sound, self._saver or None
+
+    @property
     def _moment(self) -> object:
         """Differs if there is something new to save. Ratings move even while its step rests."""
         return self.step, self.league and [each.rating for each in self.league.players]
@@ -311,4 +320,5 @@ class BehaviorTrainer:
             lessons=dict(self._run.curriculum.numbers),
             self_play={"learning_team": team} | (self.league.state() if self.league else {}),
             saved_at=time.time(),
+            package=self._package,
         )

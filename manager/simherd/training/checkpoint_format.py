@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import io
-import zipfile
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,16 @@ from mlagents_envs.base_env import (
 )
 
 from simherd.errors import SettingsError
+from simherd.guarded_read import UnreadableFile, checked_archive, reading
+from simherd.herd.system.limits import memory_limit
+from simherd.learning.algorithms import LEARNERS
+from simherd.learning.networks import Actor
+from simherd.settings import NetworkSettings
+from simherd.training import checkpoint_checks as checks
 from simherd.training import mlagents_checkpoint
 from simherd.version import __version__
 
 FORMAT_VERSION = 1
-
-
-class DamagedCheckpoint(Exception):
-    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,14 +50,35 @@ class Checkpoint:
     score: float | None = None
     """Only in the best one: its mean reward, or in self-play its rating."""
     scored_episodes: int = 0
+    package: str | None = None
+    """The version of Unity's ML-Agents package in the build, which its model must fit."""
+    outdated_layer: str | None = None
+    """Only from an ML-Agents that is too old: a layer of its policy that has no place here."""
 
     @property
     def is_imported(self) -> bool:
         """One of mlagents-learn says nothing of its sensors or its network's settings."""
         return not self.network_settings
 
+    def build_actor(self) -> Actor:
+        """Raises a `ValueError` if the weights are not those that its settings describe."""
+        network = checks.validated(NetworkSettings, self.network_settings)
+        if self.trainer_type not in LEARNERS:
+            raise ValueError(f"its trainer_type is {self.trainer_type!r}")
+        squashed = LEARNERS[self.trainer_type].squashes_actions
+        weights = {
+            key.removeprefix("actor."): values
+            for key, values in self.weights.items()
+            if key.startswith("actor.")
+        }
+        with checks.AllocationLimit(weights):
+            actor = Actor(self.spec, network, torch.Generator(), squashed)
+        checks.check_same_shapes(weights, actor.state_dict())
+        actor.load_state_dict(weights)
+        return actor
+
     def to_bytes(self) -> bytes:
-        content = {each.name: getattr(self, each.name) for each in fields(self)}
+        content = {key: getattr(self, key) for key in checks.StoredCheckpoint.model_fields}
         content |= {
             "spec": _spec_to_data(self.spec),
             "format_version": FORMAT_VERSION,
@@ -74,46 +97,54 @@ def detached(state: Any) -> Any:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    data = path.read_bytes()
-    try:
-        # torch does not check the archive's checksums, and would load flipped bits.
-        if damaged := zipfile.ZipFile(io.BytesIO(data)).testzip():
-            raise DamagedCheckpoint(f"wrong checksum in {damaged}")
-        content = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    except Exception as error:  # What damaged bytes make these libraries raise is open-ended.
-        reason = str(error).partition("\n")[0][:120]
-        raise DamagedCheckpoint(f"{len(data)} bytes; {reason}") from error
+    """Raises `UnreadableFile` unless it is whole, and all in it is of the right kind and size."""
+    with reading(path, memory_limit() // 2) as file:
+        checks.check_index(checked_archive(file))
+        file.seek(0)
+        content = torch.load(file, map_location="cpu", weights_only=True)
+        checks.check_extent(content, os.fstat(file.fileno()).st_size)
+        if not isinstance(content, dict):
+            raise UnreadableFile("it holds something other than a checkpoint")
+        if "Policy" in content:
+            return _imported(content, path)
+        version = content["format_version"]
+        if not (isinstance(version, int) and version > FORMAT_VERSION):
+            return _own(content)
+    raise SettingsError(
+        f"{path} has format version {version}, from simherd {content.get('simherd_version')}; "
+        f"this is simherd {__version__}, which reads up to {FORMAT_VERSION}. Upgrade simherd."
+    )
 
-    keys = content if isinstance(content, dict) else {}
-    if "Policy" in keys:
-        return _imported(keys, path)
-    version = keys.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise SettingsError(
-            f"{path} has format version {version}, from simherd {keys.get('simherd_version')}; "
-            f"this is simherd {__version__}, which reads up to {FORMAT_VERSION}. Upgrade simherd."
-        )
-    try:
-        given = {each.name: keys[each.name] for each in fields(Checkpoint)}
-        given["spec"] = _spec_from_data(given["spec"])
-        return Checkpoint(**given)
-    except (KeyError, TypeError, ValueError) as error:
-        raise DamagedCheckpoint(f"it is not a simherd checkpoint: no {error}") from error
+
+def _own(content: dict[str, Any]) -> Checkpoint:
+    keys = checks.validated(checks.StoredCheckpoint, content).model_fields_set
+    checks.check_finite(content)
+    given = {key: content[key] for key in keys}
+    given["spec"] = _spec_from_data(given["spec"])
+    checkpoint = Checkpoint(**given)
+    if checkpoint.is_imported:
+        raise UnreadableFile("it lacks its network_settings")
+    acting_weights = checkpoint.build_actor().state_dict()
+    for snapshot in checkpoint.self_play.get("snapshots", ()):
+        checks.check_same_shapes(snapshot["weights"], acting_weights)
+    return checkpoint
 
 
 def _imported(content: Mapping[str, Any], path: Path) -> Checkpoint:
-    try:
-        return Checkpoint(
-            behavior=path.parent.name,
-            step=mlagents_checkpoint.step_of(content),
-            updates=0,
-            spec=BehaviorSpec([], mlagents_checkpoint.actions_of(content)),
-            trainer_type=mlagents_checkpoint.trainer_type_of(content),
-            network_settings={},
-            weights=mlagents_checkpoint.weights_of(content),
-        )
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise DamagedCheckpoint(f"it is not a whole mlagents-learn checkpoint: {error}") from error
+    step, weights = mlagents_checkpoint.step_of(content), mlagents_checkpoint.weights_of(content)
+    if not 0 <= step < 1 << 62 or not all(isinstance(w, torch.Tensor) for w in weights.values()):
+        raise UnreadableFile("it is no whole checkpoint of mlagents-learn")
+    checks.check_finite(weights)
+    return Checkpoint(
+        behavior=path.parent.name,
+        step=step,
+        updates=0,
+        spec=BehaviorSpec([], mlagents_checkpoint.actions_of(content)),
+        trainer_type=mlagents_checkpoint.trainer_type_of(content),
+        network_settings={},
+        weights=weights,
+        outdated_layer=mlagents_checkpoint.outdated_layer_of(content),
+    )
 
 
 def _spec_to_data(spec: BehaviorSpec) -> dict[str, Any]:

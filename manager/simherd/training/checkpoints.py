@@ -3,63 +3,90 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import logging
+import os
 import re
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import SettingsError
-from simherd.files import LATEST, remove_partial_files, write_atomically
-from simherd.training.checkpoint_format import Checkpoint, DamagedCheckpoint, read_checkpoint
-from simherd.training.results import file_name
+from simherd.files import LATEST, write_atomically
+from simherd.guarded_read import UnreadableFile
+from simherd.training.checkpoint_format import Checkpoint, read_checkpoint
+from simherd.training.file_names import is_named_for, substitute_name
+from simherd.training.results import behaviors_with_checkpoints, file_name
 from simherd.training.status import TrainingStatus
 
-_PREVIOUS = "checkpoint.previous.pt"
 _log = logging.getLogger(__name__)
 
 
+class Saved(NamedTuple):
+    """A checkpoint, and the file that it was read from."""
+
+    checkpoint: Checkpoint
+    path: Path
+
+
 class CheckpointFolder:
-    def __init__(self, run: Path, behavior: str) -> None:
-        self.name = file_name(behavior)
-        self.path = run / self.name
-        self.model_path = run / f"{self.name}.onnx"
+    """The paths of one behavior's checkpoints and models in a run. `name` is its folder's."""
+
+    def __init__(self, run: Path, name: str) -> None:
+        self.name = name
+        self.path = run / name
+        self.latest = self.path / LATEST
+        self.previous = self.path / "checkpoint.previous.pt"
         self.best = self.path / "best.pt"
-        self.best_model = run / f"{self.name}-best.onnx"
+        self.replay_buffer = self.path / "last_replay_buffer.npz"
+        self.model_path = run / f"{name}.onnx"
+        self.best_model = run / f"{name}-best.onnx"
+        if os.path.isfile(run / f"{name}-best" / LATEST):  # That model is another behavior's.
+            self.best_model = self.path / self.best_model.name
 
     def numbered(self, step: int, suffix: str) -> Path:
         return self.path / f"{self.name}-{step}{suffix}"
 
-    def step_of(self, path: Path) -> int | None:
-        match = re.fullmatch(re.escape(self.name) + r"-(\d+)\.(pt|onnx)", path.name)
-        return int(match[1]) if match else None
+    def numbered_files(self) -> dict[Path, int]:
+        """Checkpoints and models, with their steps."""
+        pattern = re.compile(re.escape(self.name) + r"-([0-9]{1,19})\.(pt|onnx)")
+        names = os.listdir(self.path) if os.path.isdir(self.path) else []
+        return {self.path / m[0]: int(m[1]) for m in map(pattern.fullmatch, names) if m}
 
-    def load(
-        self, at_or_before: int | None = None, flag: str = "--resume-step"
-    ) -> tuple[Checkpoint, Path] | None:
-        """The newest that is whole. None if there are no checkpoints at all."""
-        steps = sorted({self.step_of(path) or 0 for path in self.path.glob("*.pt")}, reverse=True)
-        numbered = [self.numbered(step, ".pt") for step in steps]
-        files = [p for p in (self.path / LATEST, self.path / _PREVIOUS, *numbered) if p.is_file()]
-        found: list[tuple[Checkpoint, Path]] = []
+    def read(self, path: Path) -> Saved:
+        checkpoint = read_checkpoint(path)
+        if not is_named_for(self.name, checkpoint.behavior):  # The user has renamed both.
+            checkpoint = dataclasses.replace(checkpoint, behavior=self.name)
+        return Saved(checkpoint, path)
+
+    def load(self, at_or_before: int | None = None, flag: str = "--resume-step") -> Saved | None:
+        """checkpoint.pt, or else the newest that is whole, the best included. None if none is.
+
+        With `at_or_before`, the best is taken only for its own step, or if no other is that early.
+        """
+        steps = {path: step for path, step in self.numbered_files().items() if path.suffix == ".pt"}
+        numbered = sorted(steps, key=steps.__getitem__, reverse=True)
+        found: list[Saved] = []
         damaged, too_late = [], set()
-        for path in files:
-            step = self.step_of(path)
-            if step is not None and any(step <= checkpoint.step for checkpoint, _ in found):
-                break
+        for path in (self.latest, self.previous, *numbered, self.best):
+            is_older = path in steps and any(steps[path] <= each.checkpoint.step for each in found)
+            if is_older or not os.path.exists(path):
+                continue
             try:
-                checkpoint = read_checkpoint(path)
-            except DamagedCheckpoint as error:
+                saved = self.read(path)
+            except FileNotFoundError:  # A run that is still training has pruned it.
+                continue
+            except UnreadableFile as error:
                 damaged.append(f"{path} is damaged ({error})")
                 continue
-            if at_or_before is not None and checkpoint.step > at_or_before:
-                too_late.add(checkpoint.step)
+            if at_or_before is not None and saved.checkpoint.step > at_or_before:
+                too_late.add(saved.checkpoint.step)
                 continue
-            found.append((checkpoint, path))
-            if path.name == LATEST:
+            if path != self.best or not found or at_or_before in (None, saved.checkpoint.step):
+                found.append(saved)
+            if path == self.latest:
                 break
         if not found and too_late:
             raise SettingsError(
@@ -68,77 +95,79 @@ class CheckpointFolder:
             )
         if not found and damaged:
             raise Finding("ckpt-corrupt", f"No checkpoint can be read: {'; '.join(damaged)}.")
-        newest = max(found, key=lambda pair: pair[0].step, default=None)
+        newest = max(found, key=lambda each: each.checkpoint.step, default=None)
         if newest and damaged:
             _log.warning(
                 "%s. Falling back to %s, from step %d.",
-                *("; ".join(damaged), newest[1], newest[0].step),
+                "; ".join(damaged),
+                newest.path,
+                newest.checkpoint.step,
             )
         return newest
 
 
+def find_behavior(run: Path, behavior: str) -> CheckpointFolder:
+    """Its folder in a stored run. If it has none, the usual one, which then does not exist."""
+    folders = [name for name in behaviors_with_checkpoints(run) if is_named_for(name, behavior)]
+    if substitute_name(behavior) in folders:
+        return CheckpointFolder(run, substitute_name(behavior))
+    usual = file_name(behavior)
+    return CheckpointFolder(run, folders[0] if folders and usual not in folders else usual)
+
+
 class CheckpointWriter:
+    """Writes one behavior's latest and numbered checkpoints, and records them in the status."""
+
     def __init__(self, folder: CheckpointFolder, status: TrainingStatus, keep: int) -> None:
         self._folder = folder
         self._status = status
         self._keep = keep
-        self._latest_is_whole = False
+        self._latest_content: bytes | None = None
 
-    def continue_from(self, checkpoint: Checkpoint, path: Path, is_imported: bool) -> None:
-        """Later checkpoints belong to a future that will not happen. They move aside."""
-        folder = self._folder
-        self._latest_is_whole = True
-        remove_partial_files(folder.path)
-        if is_imported:  # What is not on record is never pruned.
+    def continue_from(self, saved: Saved, checkpoint: Checkpoint) -> None:
+        """`checkpoint` is what the run has made of `saved`."""
+        if saved.checkpoint.is_imported:  # What is not on record is never pruned.
             self._status.section(checkpoint.behavior).pop("checkpoints", None)
-        if path.name == LATEST:
-            return
-        later = [p for p in folder.path.iterdir() if (folder.step_of(p) or 0) > checkpoint.step]
-        later += [p for p in (folder.path / _PREVIOUS, folder.path / LATEST) if p != path]
-        later += [folder.best] if _is_later(folder.best, checkpoint.step) else []
-        names = (folder.path / f"abandoned-{number}" for number in itertools.count(1))
-        aside = next(name for name in names if not name.exists())
-        if later := [file for file in later if file.exists()]:
-            aside.mkdir()
-            for file in later:
-                file.rename(aside / file.name)
-            _log.info("Checkpoints after step %d are kept in %s.", checkpoint.step, aside)
-        self._latest_is_whole = False
-        self.write_latest(checkpoint)
+        if saved.path == self._folder.latest:
+            self._latest_content = checkpoint.to_bytes()
+        else:
+            self.write_latest(checkpoint)
 
     def write_latest(self, checkpoint: Checkpoint) -> bytes:
         """Outside `keep_checkpoints`: only the latest and the one before it are kept."""
-        data, latest = checkpoint.to_bytes(), self._folder.path / LATEST
-        latest.parent.mkdir(exist_ok=True)
-        if self._latest_is_whole:
-            with contextlib.suppress(FileNotFoundError):
-                write_atomically(latest.with_name(_PREVIOUS), latest.read_bytes())
-        write_atomically(latest, data)
-        self._latest_is_whole = True
-        record = {"steps": checkpoint.step, "file_path": str(latest)}
-        self._status.section(checkpoint.behavior)["latest_checkpoint"] = record
+        folder, data = self._folder, checkpoint.to_bytes()
+        folder.path.mkdir(exist_ok=True)
+        write_atomically(folder.latest, data)
+        # From memory: the file may have been damaged since, and must not replace a good one.
+        previous, self._latest_content = self._latest_content, data
+        if previous:
+            write_atomically(folder.previous, previous)
+        section = self._status.section(checkpoint.behavior)
+        section["latest_checkpoint"] = {"steps": checkpoint.step, "file_path": str(folder.latest)}
         if "elo" in checkpoint.self_play:
-            self._status.section(checkpoint.behavior)["elo"] = checkpoint.self_play["elo"]
+            section["elo"] = checkpoint.self_play["elo"]
         for parameter, number in checkpoint.lessons.items():
             self._status.section(parameter)["lesson_num"] = number
         self._status.write()
         return data
 
-    def write_numbered(
-        self, checkpoint: Checkpoint, export: Callable[[], bytes], reward: float | None, final: bool
+    def write_numbered(self, checkpoint: Checkpoint) -> None:
+        data = self.write_latest(checkpoint)
+        write_atomically(self._folder.numbered(checkpoint.step, ".pt"), data)
+
+    def write_model(
+        self, checkpoint: Checkpoint, exported: bytes, reward: float | None, final: bool
     ) -> Path:
-        """Weights first: a failing export must not cost them. Returns the model's path."""
+        """That of the numbered checkpoint just written. Returns the path to tell the user."""
         folder = self._folder
-        weights, model = (folder.numbered(checkpoint.step, end) for end in (".pt", ".onnx"))
-        write_atomically(weights, self.write_latest(checkpoint))
-        exported = export()
+        model = folder.numbered(checkpoint.step, ".onnx")
         write_atomically(model, exported)
         record = {
             "steps": checkpoint.step,
             "file_path": str(model),
             "reward": reward,
             "creation_time": time.time(),
-            "auxillary_file_paths": [str(weights)],
+            "auxillary_file_paths": [str(folder.numbered(checkpoint.step, ".pt"))],
         }
         section = self._status.section(checkpoint.behavior)
         earlier = self._records_before(section.get("checkpoints"), checkpoint.step)
@@ -152,15 +181,20 @@ class CheckpointWriter:
 
     def _records_before(self, records: Any, step: int) -> list[dict[str, Any]]:
         """Only a record's step is trusted: its paths may be those of a folder since copied."""
-        return [
-            record
-            | {
-                "file_path": str(self._folder.numbered(record["steps"], ".onnx")),
-                "auxillary_file_paths": [str(self._folder.numbered(record["steps"], ".pt"))],
-            }
+        on_disk = set(self._folder.numbered_files().values())
+        by_step = {
+            record["steps"]: record
             for record in (records if isinstance(records, list) else [])
             if isinstance(record, dict) and isinstance(record.get("steps"), int)
-            if record["steps"] < step
+            if record["steps"] < step and record["steps"] in on_disk
+        }
+        return [
+            by_step[earlier]
+            | {
+                "file_path": str(self._folder.numbered(earlier, ".onnx")),
+                "auxillary_file_paths": [str(self._folder.numbered(earlier, ".pt"))],
+            }
+            for earlier in sorted(by_step)
         ]
 
     def _prune(self, records: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -169,10 +203,3 @@ class CheckpointWriter:
             with contextlib.suppress(OSError):  # Gone already, or open in Unity.
                 self._folder.numbered(record["steps"], suffix).unlink()
         return records[surplus:]
-
-
-def _is_later(path: Path, step: int) -> bool:
-    try:
-        return read_checkpoint(path).step > step
-    except (OSError, DamagedCheckpoint):
-        return False

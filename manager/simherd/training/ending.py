@@ -33,6 +33,8 @@ def explain(error: BaseException, phase: Phase, run: Path, process: Process = "t
         free = describe_bytes(shutil.disk_usage(folder).free)
         summary = f"Cannot write {error.filename or run}: {error.strerror} ({free} free)."
         error = Finding("disk-full", summary)
+    elif isinstance(error, OSError) and _is_within(error.filename, run):
+        error = Finding("results-lost", f"Cannot write {error.filename}: {error.strerror}.")
     if isinstance(error, Finding):
         return cause_of(error, process, phase)
     facts = {
@@ -43,6 +45,10 @@ def explain(error: BaseException, phase: Phase, run: Path, process: Process = "t
     return diagnose(
         Evidence(process=process, phase=phase, symptom="exception", traceback=stack, facts=facts)
     )
+
+
+def _is_within(filename: object, run: Path) -> bool:
+    return run != Path() and isinstance(filename, str) and Path(filename).is_relative_to(run)
 
 
 def record_failure(run: Path, cause: Cause) -> None:
@@ -61,8 +67,8 @@ def how_to_continue(run: Path) -> str:
     if not behaviors_with_checkpoints(run):
         return "The run has ended. It had not yet saved a checkpoint."
     saved = ", ".join(
-        f"{run / Path(record['file_path']).parent.name / LATEST} (step {record['steps']})"
-        for record in TrainingStatus(run / LOG_FOLDER).latest_checkpoints()
+        f"{run / path.parent.name / LATEST} (step {step})"
+        for path, step in TrainingStatus(run / LOG_FOLDER).latest_checkpoints()
     )
     words = ["simherd", "learn", os.fspath(run / CONFIGURATION_FILE), "--resume"]
     command = subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)

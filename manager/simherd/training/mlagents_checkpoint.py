@@ -92,6 +92,13 @@ def actions_of(content: Mapping[str, Any]) -> ActionSpec:
     )
 
 
+def outdated_layer_of(content: Mapping[str, Any]) -> str | None:
+    """A layer of the policy under a name that only older releases of ML-Agents gave it."""
+    layers = (name for name in content["Policy"] if name.endswith((".weight", ".running_mean")))
+    known = [pattern for pattern, _ in _RENAMES] + [_BRANCH.format(r"\d+", "weight"), r"critic\."]
+    return next((name for name in layers if not any(re.match(p, name) for p in known)), None)
+
+
 def weights_of(content: Mapping[str, Any]) -> dict[str, Tensor]:
     weights: dict[str, Tensor] = {}
     for entry, their_prefix, parts, prefix in _NETWORKS:

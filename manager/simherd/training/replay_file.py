@@ -3,41 +3,79 @@
 from __future__ import annotations
 
 import logging
-import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from simherd.files import writing_atomically
+from simherd.files import set_aside, writing_atomically
+from simherd.guarded_read import UnreadableFile, checked_archive, reading
+from simherd.herd.system.limits import memory_limit
+from simherd.learning.networks import Actor
 from simherd.learning.sac import SAC
+from simherd.specs import Array
 
-_FILE = "last_replay_buffer.npz"
-_THEIR_FILE = "last_replay_buffer.hdf5"
+_THEIR_SUFFIX = ".hdf5"
 _FORMAT_VERSION = 1
+
 _log = logging.getLogger(__name__)
 
 
-def save_replay(learner: SAC, folder: Path) -> None:
-    with writing_atomically(folder / _FILE) as file:
+def save_replay(learner: SAC, path: Path) -> None:
+    with writing_atomically(path) as file:
         np.savez(file, format_version=_FORMAT_VERSION, **learner.replay.state())  # type: ignore[arg-type]
 
 
-def load_replay(learner: SAC, folder: Path) -> None:
+def load_replay(learner: SAC, path: Path) -> None:
     """A buffer refills, so its loss is no reason to refuse a resume."""
-    path = folder / _FILE
     try:
-        with np.load(path, allow_pickle=False) as file:
-            state = dict(file)
-        if (version := state.pop("format_version")) != _FORMAT_VERSION:
-            raise ValueError(f"it has format version {version}")
-        learner.load_replay(state)
+        with reading(path, memory_limit()) as file:
+            checked_archive(file)
+            state = dict(np.load(file, allow_pickle=False))
+            if (version := state.pop("format_version")) != _FORMAT_VERSION:
+                raise UnreadableFile(f"it has format version {version}")
+            _check_columns(state, learner.actor)
+            learner.load_replay(state)
     except FileNotFoundError:
         reason = f"there is no {path}"
-        if (folder / _THEIR_FILE).exists():
-            reason = f"mlagents-learn's {_THEIR_FILE} is not read"
-    except (OSError, ValueError, KeyError, EOFError, MemoryError, zipfile.BadZipFile) as error:
-        reason = f"{path} cannot be used: {error}"
+        if (theirs := path.with_suffix(_THEIR_SUFFIX)).exists():
+            reason = f"mlagents-learn's {theirs.name} is not read"
+    except UnreadableFile as error:
+        reason = f"{path} cannot be used ({error}). It is kept as {set_aside(path).name}"
     else:
         _log.info("The replay buffer continues with %d steps from %s.", len(learner.replay), path)
         return
     _log.warning("The replay buffer starts empty, as %s.", reason)
+
+
+def _check_columns(state: Mapping[str, Array], actor: Actor) -> None:
+    """What is wrong here would otherwise surface in an update, as an IndexError or as NaN."""
+    actions, steps = actor.spec.action_spec, state["real"].shape[:2]
+    observations = len(state["sensor 0"])
+    expected = dict.fromkeys(("real", "ended", "terminated", "is_last"), (steps, "?"))
+    expected |= dict.fromkeys(("now", "following"), (steps, "i"))
+    expected |= {
+        "oldest": ((), "i"),
+        "reward": (steps, "f"),
+        "forbidden": ((*steps, sum(actions.discrete_branches)), "?"),
+        "continuous": ((*steps, actions.continuous_size), "f"),
+        "discrete": ((*steps, actions.discrete_size), "i"),
+    }
+    for index, sensor in enumerate(actor.spec.observation_specs):
+        types = "fB" if len(sensor.shape) == 3 else "f"
+        expected[f"sensor {index}"] = (observations, *sensor.shape), types
+    if actor.body.memory_size:  # The actor's and the critic's.
+        expected["memory"] = (steps[0], 2 * actor.body.memory_size), "f"
+
+    for name in sorted(expected.keys() | state.keys()):
+        if name not in expected or name not in state or state[name].shape != expected[name][0]:
+            raise UnreadableFile(f"it is for other sensors, actions or memory, by its {name!r}")
+        values = state[name]
+        if ("i" if values.dtype.kind == "i" else values.dtype.char) not in expected[name][1]:
+            raise UnreadableFile(f"its {name!r} has the type {values.dtype}")
+        if not np.isfinite([values.min(initial=0), values.max(initial=0)]).all():
+            raise UnreadableFile(f"its {name!r} holds NaN or infinity")
+    ends = {"now": observations, "following": observations, "discrete": actions.discrete_branches}
+    for name, end in ends.items():
+        if ((state[name] < 0) | (state[name] >= end)).any():
+            raise UnreadableFile(f"its {name!r} is out of range")

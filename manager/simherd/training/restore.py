@@ -11,12 +11,14 @@ from torch import Tensor
 
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import SettingsError
+from simherd.guarded_read import UnreadableFile
 from simherd.learning.learner import Learner
 from simherd.settings import BehaviorSettings, RunSettings
 from simherd.specs import action_difference, observation_difference
-from simherd.training.checkpoint_format import Checkpoint, DamagedCheckpoint, read_checkpoint
-from simherd.training.checkpoints import CheckpointFolder
-from simherd.training.results import RunFolder, behaviors_with_checkpoints, file_name
+from simherd.training.checkpoint_format import Checkpoint, read_checkpoint
+from simherd.training.checkpoints import Saved, find_behavior
+from simherd.training.file_names import is_named_for
+from simherd.training.results import RunFolder, behaviors_with_checkpoints
 
 Weights = Mapping[str, Tensor]
 
@@ -28,7 +30,15 @@ def resume(
 ) -> None:
     """The actor must fit whole. Reward signals and critics may come and go."""
     own = learner.networks.state_dict()
-    if changes := list(_changes(learner, saved, settings)):
+    changes = list(_changes(learner, saved, settings))
+    if changes and saved.outdated_layer:
+        raise Finding(
+            "resume-mismatch",
+            _too_old(saved, path),
+            "Its .onnx may still play in Unity. To train on, start a new run id with "
+            "--initialize-from, which keeps the layers that fit.",
+        )
+    if changes:
         raise Finding(
             "resume-mismatch",
             f"Behavior {saved.behavior} no longer fits {path}: {'; '.join(changes)}.",
@@ -41,6 +51,13 @@ def resume(
     learner.load(fitting, {name: each for name, each in saved.optimizers.items() if name in kept})
     if left_out and not only_acts:
         _log.warning("These parts of %s start afresh: %s.", saved.behavior, ", ".join(left_out))
+
+
+def _too_old(saved: Checkpoint, path: Path) -> str:
+    return (
+        f"{path} is from a release of ML-Agents that is too old, or from a modified one: its "
+        f"policy has the layer {saved.outdated_layer}, which mlagents 1.1.0 does not."
+    )
 
 
 def _changes(learner: Learner, saved: Checkpoint, settings: BehaviorSettings) -> Iterator[str]:
@@ -71,19 +88,17 @@ def _changes(learner: Learner, saved: Checkpoint, settings: BehaviorSettings) ->
         )
 
 
-def find_initial_weights(
-    name: str, folder: RunFolder, settings: RunSettings
-) -> tuple[Checkpoint, Path] | None:
+def find_initial_weights(name: str, folder: RunFolder, settings: RunSettings) -> Saved | None:
     """From `init_path` or `--initialize-from`, for a behavior with no checkpoint of its own."""
-    source = folder.initialize_from and CheckpointFolder(folder.initialize_from, name)
+    source = folder.initialize_from and find_behavior(folder.initialize_from, name)
     if init_path := settings.for_behavior(name).init_path:
         path = Path(init_path).expanduser()
         if source and len(path.parts) == 1:
             path = source.path / path
         try:
-            return read_checkpoint(path), path
-        except (OSError, DamagedCheckpoint) as error:
-            reason = error.strerror if isinstance(error, OSError) else f"damaged: {error}"
+            return Saved(read_checkpoint(path), path)
+        except (FileNotFoundError, UnreadableFile) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
             raise SettingsError(
                 f"init_path of behavior {name}: cannot read {path} ({reason}). Give the path of a "
                 ".pt checkpoint."
@@ -93,7 +108,7 @@ def find_initial_weights(
     if found := source.load():
         return found
     others = behaviors_with_checkpoints(source.path.parent)
-    if not {file_name(listed) for listed in settings.behaviors} & set(others):
+    if not any(is_named_for(other, listed) for listed in settings.behaviors for other in others):
         raise SettingsError(
             f"--initialize-from: {source.path.parent} has no checkpoint of behavior {name}, only "
             f"of {', '.join(others)}. To take one of those, set this behavior's init_path."
@@ -104,6 +119,10 @@ def find_initial_weights(
 
 def initialize(learner: Learner, saved: Checkpoint, path: Path, name: str, only_acts: bool) -> None:
     own, weights = learner.networks.state_dict(), dict(saved.weights)
+    if saved.outdated_layer and only_acts:
+        raise Finding("resume-mismatch", _too_old(saved, path), "Play its .onnx with simherd eval.")
+    if saved.outdated_layer:
+        _log.warning("%s Only some of its layers can be used.", _too_old(saved, path))
     if saved.spec.action_spec.discrete_branches != learner.actor.spec.action_spec.discrete_branches:
         weights.pop("actor.head.discrete.logits.weight", None)  # Its rows mean other actions.
     fitting, left_out = _what_fits(own, weights, whole_signals=False)

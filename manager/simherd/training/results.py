@@ -6,6 +6,7 @@ import contextlib
 import errno
 import itertools
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ import filelock
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import SettingsError
 from simherd.files import CONFIGURATION_FILE, LOG_FOLDER, set_aside, write_atomically
+from simherd.guarded_read import MIB, UnreadableFile, read_bytes
 from simherd.training.mlagents_folder import keep_originals
 
 if TYPE_CHECKING:
@@ -61,6 +63,22 @@ class RunFolder:
     read_only: bool = False
     earlier_configuration: Path | None = None
     """Where the configuration.yaml that the checkpoints were trained with now is."""
+    descriptor: int | None = None
+    """The folder, held open. Windows needs none, as it moves no folder whose lock is held."""
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether `path` still leads to the folder that was locked, and not to another run's."""
+        if self.descriptor is None:
+            return True
+        try:
+            return os.path.samestat(os.fstat(self.descriptor), self.path.stat())
+        except OSError:
+            return False
+
+    def require_in_place(self) -> None:
+        if not self.is_in_place:
+            raise OSError(errno.ENOENT, "It was moved or deleted during the run", str(self.path))
 
     @property
     def log_dir(self) -> Path:
@@ -128,7 +146,17 @@ def _claim_run_folder(settings: RunSettings, seed: int, held: contextlib.ExitSta
         keep_originals(path)
     replaced = _write_configuration(path, dump_yaml(settings.for_record(seed)).encode())
     was_trained = bool(behaviors_with_checkpoints(path))
-    return RunFolder(path, resumes, source, earlier_configuration=replaced if was_trained else None)
+    descriptor = None
+    if sys.platform != "win32":
+        descriptor = os.open(path, os.O_RDONLY)
+        held.callback(os.close, descriptor)
+    return RunFolder(
+        path,
+        resumes,
+        source,
+        earlier_configuration=replaced if was_trained else None,
+        descriptor=descriptor,
+    )
 
 
 def _run_to_initialize_from(
@@ -144,6 +172,11 @@ def _run_to_initialize_from(
 
 
 def _require_checkpoints(path: Path, purpose: str, results: Path) -> None:
+    if any(path.glob("*/*.ckpt*")) and not behaviors_with_checkpoints(path):
+        raise SettingsError(
+            f"{purpose}, but {path} has TensorFlow checkpoints, from a release of ML-Agents that "
+            "is too old. Train anew under another --run-id."
+        )
     if not behaviors_with_checkpoints(path):
         raise SettingsError(
             f"{purpose}, but there is no checkpoint in {path}. Check the run id and "
@@ -192,9 +225,16 @@ def _move_aside(path: Path) -> Path:
 def _write_configuration(path: Path, text: bytes) -> Path | None:
     """Returns where the one that it replaced is kept."""
     target, kept = path / CONFIGURATION_FILE, None
-    if target.exists() and (earlier := target.read_bytes()) != text:
-        kept = path / LOG_FOLDER / CONFIGURATION_FILE
-        write_atomically(kept, earlier)
-        kept = set_aside(kept)
+    try:
+        if (earlier := read_bytes(target, 4 * MIB)) != text:
+            kept = path / LOG_FOLDER / CONFIGURATION_FILE
+            write_atomically(kept, earlier)
+            kept = set_aside(kept)
+    except FileNotFoundError:
+        pass
+    except UnreadableFile as error:
+        _log.warning(
+            "%s is damaged (%s), and is kept as %s.", target, error, set_aside(target).name
+        )
     write_atomically(target, text)
     return kept

@@ -8,6 +8,7 @@ import logging
 import math
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
 from simherd.errors import SettingsError
 from simherd.files import TIMERS_FILE, write_atomically
@@ -18,16 +19,19 @@ from simherd.reporting.progress import BehaviorProgress, Progress
 from simherd.training import behavior_settings, restore, saved_run
 from simherd.training.behavior import BehaviorTrainer
 from simherd.training.checkpoint_format import Checkpoint
+from simherd.training.checkpoints import CheckpointFolder, Saved, find_behavior
 from simherd.training.collector import Collector, Harvest, Newcomer, Seat
 from simherd.training.context import RunContext
 from simherd.training.demos import load_demos
 from simherd.training.exits import handle_exit
+from simherd.training.file_names import choose_name
 from simherd.training.first_contact import (
     check_behavior,
     check_replay_fits,
     warn_of_scrambled_images,
 )
-from simherd.training.results import behaviors_with_checkpoints, file_name
+from simherd.training.rescue import save_elsewhere
+from simherd.training.results import behaviors_with_checkpoints
 from simherd.training.time_keeper import TimeKeeper
 
 _log = logging.getLogger(__name__)
@@ -37,6 +41,8 @@ class Run:
     def __init__(self, context: RunContext, collector: Collector) -> None:
         self.trainers: dict[str, BehaviorTrainer] = {}
         self.has_collected = False
+        self.rescued_to: Path | None = None
+        """The run that has the weights, if this one's folder could not take them."""
         self._context = context
         self._settings = context.settings
         self._collector = collector
@@ -49,7 +55,7 @@ class Run:
         self._unjudged_steps = 0.0
         """Of each simulator, since the curriculum was last asked."""
         self._saved = saved_run.read_saved(context.folder, self._settings.simherd.resume_step)
-        """Of behaviors that have not appeared yet, by folder name."""
+        """Of behaviors that have not appeared yet."""
         if newest := saved_run.newest(self._saved):
             context.curriculum.resume(newest.lessons)
             context.self_play.resumed_team = newest.self_play.get("learning_team")
@@ -239,7 +245,7 @@ class Run:
     def _new_trainer(self, newcomer: Newcomer) -> BehaviorTrainer:
         name, folder = newcomer.behavior, self._context.folder
         settings = behavior_settings.configured(name, self._settings, folder)
-        saved = self._saved.pop(file_name(name), None)
+        saved = self._saved.pop(name, None)
         initial = None if saved else restore.find_initial_weights(name, folder, self._settings)
         if folder.read_only:
             if not (played := saved or initial):
@@ -256,7 +262,10 @@ class Run:
         if (source := saved or initial) and source[0].is_imported and order == "auto":
             warn_of_scrambled_images(newcomer)
         demos = load_demos(newcomer, settings, order)
-        trainer = BehaviorTrainer(name, newcomer.spec, settings, demos, self._context)
+        files = CheckpointFolder(folder.path, self._folder_name(name, saved))
+        trainer = BehaviorTrainer(
+            name, newcomer.spec, settings, demos, self._context, files, newcomer.package
+        )
         trainer.start(saved, initial)
         if folder.read_only:
             return trainer
@@ -269,18 +278,35 @@ class Run:
             _log.info("%s has no checkpoint in this run, and starts at step 0.", name)
         return trainer
 
+    def _folder_name(self, behavior: str, saved: Saved | None) -> str:
+        folder = self._context.folder
+        if saved:
+            return saved.path.parent.name
+        if folder.read_only:
+            return find_behavior(folder.path, behavior).name
+        taken = [each.files.name for each in self.trainers.values()]
+        taken += [each.path.parent.name for each in self._saved.values()]
+        return choose_name(folder.path, behavior, taken)
+
     def _save_after_failure(self) -> None:
+        is_unwritable = False
         for trainer in self.trainers.values():
             try:
                 trainer.save_after_failure()
             except Exception as error:  # It must not hide the failure that ended the run.
                 _log.warning("%s could not be saved in full: %s", trainer.name, error)
+                is_unwritable |= isinstance(error, OSError)
+        if is_unwritable:
+            behaviors = [trainer.unsaved_state for trainer in self.trainers.values()]
+            behaviors += [(each, None) for each, _ in self._saved.values() if not each.is_imported]
+            settings = self._settings.for_record(self._context.seed)
+            self.rescued_to = save_elsewhere(self._context.folder.path, settings, behaviors)
 
     def _close(self) -> None:
         self._failures.flush(everything=True)
         for trainer in self.trainers.values():
             trainer.summaries.close()
-        if not self._context.folder.read_only:
+        if not self._context.folder.read_only and self._context.folder.is_in_place:
             timers = json.dumps(self._context.timers.to_dict(), indent=4).encode()
             with contextlib.suppress(OSError):
                 write_atomically(self._context.folder.log_dir / TIMERS_FILE, timers)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 
-from simherd.files import write_atomically
+from simherd.files import remove_partial_files, write_atomically
 from simherd.learning.learner import Learner
 from simherd.learning.sac import SAC
 from simherd.settings import BehaviorSettings, SACHyperparameters
-from simherd.training.checkpoint_format import Checkpoint, DamagedCheckpoint, read_checkpoint
-from simherd.training.checkpoints import CheckpointFolder, CheckpointWriter
+from simherd.training.abandoned import move_aside_all_but_ancestors
+from simherd.training.checkpoint_format import Checkpoint
+from simherd.training.checkpoints import CheckpointFolder, CheckpointWriter, Saved
 from simherd.training.model_file import model_of
 from simherd.training.replay_file import load_replay, save_replay
-from simherd.training.saved_run import Saved
+from simherd.training.results import RunFolder
 from simherd.training.scores import Scores
 from simherd.training.status import TrainingStatus
 
@@ -20,64 +22,85 @@ _log = logging.getLogger(__name__)
 
 
 class Saver:
+    """Writes one behavior's files. Weights go first, so that a failing export cannot cost them."""
+
     def __init__(
         self,
-        files: CheckpointFolder,
+        run: RunFolder,
+        name: str,
         run_id: str,
         status: TrainingStatus,
         settings: BehaviorSettings,
         learner: Learner,
         scores: Scores,
     ) -> None:
-        self._files = files
+        self._run = run
+        self._files = CheckpointFolder(run.path, name)
         self._run_id = run_id
         self._status = status
+        self._settings = settings
+        self._learner = learner
         self._scores = scores
-        self._writer = CheckpointWriter(files, status, settings.keep_checkpoints)
+        self._writer = CheckpointWriter(self._files, status, settings.keep_checkpoints)
         hyper = settings.hyperparameters
         saves_buffer = isinstance(hyper, SACHyperparameters) and hyper.save_replay_buffer
         self._sac = learner if saves_buffer and isinstance(learner, SAC) else None
         self._best_on_disk: Checkpoint | None = None
 
+    def for_folder(self, run: RunFolder, name: str, status: TrainingStatus) -> Saver:
+        """A saver of the same behavior, for an empty run folder."""
+        return Saver(run, name, self._run_id, status, self._settings, self._learner, self._scores)
+
     def start(self, first: Checkpoint, saved: Saved | None) -> None:
         model_of(first, self._run_id)  # Better to fail now than after hours.
-        if not saved:
-            return
-        self._writer.continue_from(first, saved[1], saved[0].is_imported)
-        if self._sac:
-            load_replay(self._sac, self._files.path)
-        try:
-            self._scores.best = self._best_on_disk = read_checkpoint(self._files.best)
-        except FileNotFoundError:
-            pass
-        except DamagedCheckpoint as error:
-            _log.warning("%s is damaged (%s), and will be replaced.", self._files.best, error)
+        remove_partial_files(self._files.path)
+        best = move_aside_all_but_ancestors(self._files, saved, first)
+        self._scores.best = self._best_on_disk = best
+        section = self._status.section(first.behavior)
+        if not best:
+            section.pop("best_checkpoint", None)
+        if not self._files.model_path.exists():
+            section.pop("final_checkpoint", None)
+        if saved:
+            self._writer.continue_from(saved, first)
+            if self._sac:
+                load_replay(self._sac, self._files.replay_buffer)
 
     def write_latest(self, checkpoint: Checkpoint) -> None:
+        self.write_weights(checkpoint)
+        self._write_best(checkpoint.package)
+
+    def write_weights(self, checkpoint: Checkpoint) -> None:
+        self._run.require_in_place()
         self._writer.write_latest(checkpoint)
-        self._write_best()
 
     def write_numbered(self, checkpoint: Checkpoint, reward: float | None, final: bool) -> None:
-        def export() -> bytes:
-            return model_of(checkpoint, self._run_id)
-
-        _log.info("Exported %s", self._writer.write_numbered(checkpoint, export, reward, final))
-        self._write_best()
+        self._run.require_in_place()
+        self._writer.write_numbered(checkpoint)
+        self._write_best(checkpoint.package)
+        model = model_of(checkpoint, self._run_id)
+        _log.info("Exported %s", self._writer.write_model(checkpoint, model, reward, final))
         if final and (best := self._scores.best):
-            what = "an ELO" if "elo" in best.self_play else "a mean reward"
             _log.info(
                 "The best was at step %d, with %s of %.3f: %s",
-                *(best.step, what, best.score, self._files.best_model),
+                best.step,
+                "an ELO" if "elo" in best.self_play else "a mean reward",
+                best.score,
+                self._files.best_model,
             )
         if self._sac and len(self._sac.replay):
-            save_replay(self._sac, self._files.path)
+            save_replay(self._sac, self._files.replay_buffer)
 
-    def _write_best(self) -> None:
+    def _write_best(self, package: str | None) -> None:
+        """Also brings back a file that has gone. The model is for the present build's `package`."""
         files, best = self._files, self._scores.best
-        if best and best is not self._best_on_disk:
-            write_atomically(files.best_model, model_of(best, self._run_id))
-            write_atomically(files.best, best.to_bytes())
-            self._best_on_disk = best
-            record = {"steps": best.step, "score": best.score, "file_path": str(files.best_model)}
-            self._status.section(best.behavior)["best_checkpoint"] = record
-            self._status.write()
+        is_current = best is self._best_on_disk and files.best.exists()
+        if not best or (is_current and files.best_model.exists()):
+            return
+        for_this_build = dataclasses.replace(best, package=package)
+        write_atomically(files.best, for_this_build.to_bytes())
+        write_atomically(files.best_model, model_of(for_this_build, self._run_id))
+        self._best_on_disk = best
+        record = {"steps": best.step, "score": best.score, "file_path": str(files.best_model)}
+        self._status.section(best.behavior)["best_checkpoint"] = record
+        self._status.write()

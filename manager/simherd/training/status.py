@@ -6,11 +6,13 @@ import importlib.metadata
 import json
 import logging
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from simherd.cause import Cause
 from simherd.files import STATUS_FILE, set_aside, write_atomically
+from simherd.guarded_read import UnreadableFile, read_json_object
 from simherd.version import __version__
 
 _log = logging.getLogger(__name__)
@@ -21,6 +23,7 @@ class TrainingStatus:
 
     def __init__(self, log_dir: Path) -> None:
         self._path = log_dir / STATUS_FILE
+        self._has_warned = False
         self._data = self._read()
         self._data["metadata"] = {
             "stats_format_version": "0.3.0",
@@ -34,34 +37,54 @@ class TrainingStatus:
         section: dict[str, Any] = self._data.setdefault(name, {})
         return section
 
-    def latest_checkpoints(self) -> list[dict[str, Any]]:
-        return [s["latest_checkpoint"] for s in self._data.values() if "latest_checkpoint" in s]
+    def latest_checkpoints(self) -> Iterator[tuple[Path, int]]:
+        """The path and step of each behavior's, as recorded."""
+        for section in self._data.values():
+            match section:
+                case {"latest_checkpoint": {"file_path": str(path), "steps": int(step)}}:
+                    yield Path(path), step
 
     def record_end(self, reason: str, cause: Cause | None = None) -> None:
         ended = {"reason": reason, "time": time.time(), "cause": cause and cause.to_dict()}
         self._data["metadata"]["ended"] = ended
-        try:
-            self.write()
-        except OSError as error:  # It must not hide the reason that it was to record.
-            _log.debug("Cannot write %s: %s", self._path, error)
+        self._has_warned = True  # A warning must not hide the reason that it was to record.
+        self.write()
 
     def write(self) -> None:
-        write_atomically(self._path, json.dumps(self._data, indent=4).encode())
+        """A failure only warns: it must keep no checkpoint from being written."""
+        try:
+            self._path.parent.mkdir(exist_ok=True)
+            write_atomically(self._path, json.dumps(self._data, indent=4).encode())
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                _log.warning("Cannot write %s: %s.", self._path, error.strerror)
 
     def _read(self) -> dict[str, dict[str, Any]]:
         try:
-            data = json.loads(self._path.read_bytes())
+            data = read_json_object(self._path)
+            if not all(isinstance(entry, dict) and _is_shallow(entry) for entry in data.values()):
+                raise UnreadableFile("it is no record of a run")
         except FileNotFoundError:
             return {}
-        except ValueError:
-            data = None
-        if isinstance(data, dict) and all(isinstance(entry, dict) for entry in data.values()):
-            return data
-        _log.warning(
-            "%s is damaged, and is kept as %s. Checkpoints that it listed will not be pruned.",
-            *(self._path, set_aside(self._path).name),
-        )
-        return {}
+        except UnreadableFile as error:
+            _log.warning(
+                "%s is damaged (%s), and is kept as %s. Checkpoints that it listed will not be "
+                "pruned.",
+                self._path,
+                error,
+                set_aside(self._path).name,
+            )
+            return {}
+        return data
+
+
+def _is_shallow(value: object, levels: int = 8) -> bool:
+    """Deeper nesting would fail when it is written again, or swell with its indentation."""
+    if not isinstance(value, dict | list):
+        return True
+    inner = value.values() if isinstance(value, dict) else value
+    return levels > 0 and all(_is_shallow(each, levels - 1) for each in inner)
 
 
 def _torch_version() -> str | None:

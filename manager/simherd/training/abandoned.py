@@ -1,0 +1,77 @@
+"""Before a behavior trains, the files that it does not continue from move out of its way."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+from pathlib import Path
+
+from simherd.guarded_read import UnreadableFile
+from simherd.training.checkpoint_format import Checkpoint
+from simherd.training.checkpoints import CheckpointFolder, Saved
+from simherd.training.model_file import fits_package, step_of_model
+
+_log = logging.getLogger(__name__)
+
+
+def move_aside_all_but_ancestors(
+    files: CheckpointFolder, saved: Saved | None, first: Checkpoint
+) -> Checkpoint | None:
+    """Whatever stays may be replaced by training on. Returns the best checkpoint, if that stays.
+
+    `first` is the state that training starts with, and `saved` what it was read from.
+    """
+    reached = saved.checkpoint.step if saved else -1
+    others = [path for path, step in files.numbered_files().items() if step > reached]
+    kept = {saved.path: saved.checkpoint} if saved else {}
+    for path in (files.latest, files.previous, files.best):
+        if path not in kept and (ancestor := _ancestor(files, path, reached)):
+            kept[path] = ancestor
+        elif path not in kept:
+            others.append(path)
+
+    best = kept.get(files.best)
+    is_of_best = best and step_of_model(files.best_model, first.behavior) == best.step
+    if not (is_of_best and fits_package(files.best_model, first.package)):
+        others.append(files.best_model)
+    step = step_of_model(files.model_path, first.behavior)
+    # A model of mlagents-learn names no step, but then the whole run has been copied.
+    is_copied = saved and saved.checkpoint.is_imported and saved.path == files.latest
+    if not is_copied and (step is None or step > reached):
+        others.append(files.model_path)
+    if not saved:
+        others.append(files.replay_buffer)
+
+    if others := [path for path in others if os.path.lexists(path)]:
+        _move_aside(files, others, first)
+    return best
+
+
+def _ancestor(files: CheckpointFolder, path: Path, reached: int) -> Checkpoint | None:
+    try:
+        checkpoint = files.read(path).checkpoint
+    except FileNotFoundError:
+        return None
+    except UnreadableFile as error:
+        if path != files.latest:  # Looking for a checkpoint to resume has said that.
+            _log.warning("%s is damaged (%s).", path, error)
+        return None
+    return checkpoint if checkpoint.step <= reached else None
+
+
+def _move_aside(files: CheckpointFolder, paths: list[Path], first: Checkpoint) -> None:
+    names = (files.path / f"abandoned-{number}" for number in itertools.count(1))
+    aside = next(name for name in names if not os.path.lexists(name))
+    aside.mkdir(parents=True)
+    for path in paths:
+        path.rename(aside / path.name)
+    listed = ", ".join(sorted(path.name for path in paths)[:8]) + ", ..." * (len(paths) > 8)
+    _log.log(
+        logging.INFO if first.step else logging.WARNING,
+        "%s trains on from step %d. What it does not continue from is kept in %s: %s.",
+        first.behavior,
+        first.step,
+        aside,
+        listed,
+    )
