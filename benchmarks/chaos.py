@@ -1,10 +1,13 @@
-"""Hundreds of random faults into one `simherd learn` run, which must name each and still learn.
+"""Thousands of random faults into one `simherd learn` run, which must name each and still learn.
 
 Eight simulators train `balance` with quotas off, a short timeout and no end of steps. After the
 first update, faults come in bursts, to three workers at a time. A burst opens with a signal to a
 running simulator or worker. Up to three of the relaunches that follow then fail too: at launch, in
-the handshake, in the reset or at an early step, by a signal, a hang (SIGSTOP), a quit or an exit.
+the handshake, in the reset or at an early step, by a signal, a hang (SIGSTOP), a quit or an exit,
+or by bad data (NaN, exploding values, a huge reward, a cut stat, garbage) or a flooded log.
 `mid-message` means that the other end is frozen first, so the exchange is cut off unfinished.
+After every 100 bursts the whole job is suspended for longer than the timeout, and a stray client
+floods one worker's port. Neither may cost a simulator.
 
 Each fault must yield one ENV_EXITED line in events.jsonl, for its worker and generation, with the
 right process, phase, code, signal and exit code, and there must be no other. The 100 episodes that
@@ -14,6 +17,7 @@ The seed fixes the faults; which worker gets them also depends on timing.
 """
 
 import contextlib
+import itertools
 import sys
 import tempfile
 import time
@@ -24,6 +28,7 @@ from typing import NamedTuple
 
 import psutil
 
+from benchmarks.chaos_disturbances import ping_without_reading, suspend_and_wake
 from benchmarks.chaos_injector import Injector, write_player
 from benchmarks.chaos_plan import Fault, bursts
 from benchmarks.command import Bar, conclude, new_parser, note, positive_int, print_table
@@ -32,8 +37,11 @@ from benchmarks.solving import solved_bar
 from benchmarks.trainers import CONFIGS, ENDLESS, SIMHERD, Run, read_config, training
 
 MOST_MEMORY_GROWTH = 0.05
+MOST_LOGS_MB = 500
 _QUOTAS_OFF = ("--max-lifetime-restarts=-1", "--restarts-rate-limit-n=-1")
 _WARM_UP_STEPS = 20_000  # Past the first update, which allocates for good.
+_BURSTS_IN_A_ROUND = 100
+_PAST_THE_TIMEOUT_S = 3
 _FOOTPRINT_SAMPLES = 5
 _ORPHAN_GRACE_S = 5.0
 
@@ -102,7 +110,7 @@ def _print_faults(faults: Sequence[Fault]) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("chaos", __doc__)
-    parser.add_argument("--faults", type=positive_int, default=300)
+    parser.add_argument("--faults", type=positive_int, default=2000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--simulators", type=positive_int, default=8)
     parser.add_argument("--at-once", type=positive_int, default=3, help="bursts that may overlap")
@@ -128,7 +136,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         before = footprint(run)
         injector = Injector(run, folder, options.simulators, options.seed)
         began = time.time()
-        injector.carry_out(bursts(options.faults, options.seed), options.at_once)
+        plan = bursts(options.faults, options.seed)
+        while some := list(itertools.islice(plan, _BURSTS_IN_A_ROUND)):
+            injector.carry_out(some, options.at_once)
+            suspend_and_wake(run, options.timeout_wait + _PAST_THE_TIMEOUT_S)
+            ping_without_reading(run)
+            note(f"{len(injector.injected)} faults so far; {footprint(run)}")
         ended = time.time()
         note(f"{options.faults} faults in {ended - began:.0f} s")
         solved = [] if options.no_solving else [solved_bar(run, "balance", since=ended)]
@@ -136,6 +149,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         exit_code = run.interrupt()
         left = len(run.survivors(_ORPHAN_GRACE_S))
         exits = run.events("ENV_EXITED")
+        logs_mb = sum(file.stat().st_size for file in run.results.glob("run_logs/*")) / 1e6
 
     _print_faults(list(injector.injected.values()))
     if wrong := discrepancies(injector.injected, exits):
@@ -147,6 +161,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         Bar("Missing, extra or wrong causes", str(len(wrong)), "0", not wrong),
         *solved,
         *footprint_bars(before, after),
+        Bar(
+            "Logs on disk (MB)",
+            f"{logs_mb:.0f}",
+            f"at most {MOST_LOGS_MB}",
+            logs_mb <= MOST_LOGS_MB,
+        ),
         Bar("Exit code after Ctrl-C", str(exit_code), "0", exit_code == 0),
         Bar("Processes left behind", str(left), "0", not left),
     ]

@@ -1,6 +1,7 @@
 """Carries out the faults of a chaos run in a live `simherd learn`."""
 
 import contextlib
+import itertools
 import random
 import shlex
 import signal
@@ -73,9 +74,7 @@ class Injector:
         first = connected["generation"]
         tickets = {f"{worker}-{first + n:06}": fault for n, fault in enumerate(faults) if n}
         for ticket, fault in tickets.items():
-            (self._folder / ticket).write_text(
-                f"--fault {fault.stub_fault} {_TICKET_FLAG} {ticket}"
-            )
+            (self._folder / ticket).write_text(f"{fault.stub_flags} {_TICKET_FLAG} {ticket}")
         self.injected |= {(worker, first + n): fault for n, fault in enumerate(faults)}
 
         self._strike(faults[0], connected)
@@ -103,9 +102,13 @@ class Injector:
 
     def _strike_held_worker(self, fault: Fault, ticket: str) -> Iterator[None]:
         def holding_workers() -> list[int]:
-            holding = {int(record["source"]) for record in self._run.reports("fault")}
-            starts = self._run.reports("start")
-            return [s["ppid"] for s in starts if ticket in s["argv"] and s["pid"] in holding]
+            faults, starts = self._run.reports("fault"), self._run.reports("start")
+            return [  # By time too, since a long run sees process ids twice.
+                start["ppid"]
+                for start in starts
+                if ticket in start["argv"]
+                if any(f["source"] == start["source"] and f["time"] > start["time"] for f in faults)
+            ]
 
         yield from self._until(holding_workers, f"the simulator is ready for {fault}")
         self._run.member(holding_workers()[0]).send_signal(signal.Signals[fault.what])
@@ -119,9 +122,9 @@ class Injector:
             return False
         # A second exchange shows that the first step has reached the trainer.
         source = str(connected["simulator_pid"])
-        return any(
-            r["source"] == source and r["exchanges"] > 1 for r in self._run.reports("progress")
-        )
+        progress = reversed(self._run.reports("progress"))
+        since = itertools.takewhile(lambda r: r["time"] > connected["time"], progress)
+        return any(r["source"] == source and r["exchanges"] > 1 for r in since)
 
     def _until(self, condition: Callable[[], object], what: str) -> Iterator[None]:
         deadline = time.monotonic() + _STALL_S
