@@ -81,9 +81,14 @@ class AgentSpaces:
             target = getattr(actions, part)
             try:
                 given = [action[part] for action in each] if len(self._parts) > 1 else each
-                target[:] = np.asarray(given).reshape(target.shape)
+                target[:] = values = np.asarray(given).reshape(target.shape)
             except (ValueError, TypeError, KeyError, IndexError) as error:
                 raise ActionError(f"The actions do not fit {self.action_space}: {error}.") from None
+            if part == "discrete" and (changed := target != values).any():
+                raise ActionError(
+                    f"{values[changed][0]} is no choice of {self.action_space}. Discrete actions "
+                    "are whole numbers."
+                )
         return actions
 
 

@@ -14,14 +14,13 @@ from simherd.adapters.batch import Stepped
 from simherd.adapters.exchange import Exchange
 from simherd.adapters.supervision import CAUSE_KEY, Supervision
 from simherd.cause import Cause, Phase
-from simherd.diagnosis.diagnose import cause_of
-from simherd.diagnosis.evidence import Finding
 from simherd.errors import EnvExitedError, UsageError
 from simherd.herd.events import Event
 from simherd.herd.source import SEED_RANGE
 from simherd.hosts.python import requests
+from simherd.hosts.python.observation_packer import packer_for
 from simherd.hosts.python.pickling import Unpicklable
-from simherd.hosts.python.requests import Description, ObservationPacker
+from simherd.hosts.python.requests import Description
 from simherd.hosts.python.shared_frames import FrameStore, Invitation
 
 
@@ -38,7 +37,7 @@ class GymBatch:
             self._ranges.append(range(start, len(self.descriptions)))
         self._supervision = supervision
         self._worker_of = [worker for worker, envs in enumerate(self._ranges) for _ in envs]
-        self._packer = ObservationPacker(self.descriptions[0].observation_space)
+        self._packer = packer_for(self.descriptions[0].observation_space)
         self._frames = FrameStore.create(len(self.descriptions), self._packer.size)
         self._exchange = Exchange(supervision, firsts, self._on_loss)
         self._latest: list[Any] = [None] * len(self.descriptions)
@@ -60,10 +59,7 @@ class GymBatch:
         infos = self._reset(arguments)
         for index in self._untold.keys() & infos.keys() - self._replaced:
             infos[index][CAUSE_KEY] = self._untold.pop(index)
-        try:
-            return self._packer.batch(self._latest), infos
-        except Finding as finding:
-            raise EnvExitedError(cause_of(finding, "worker", "reset")) from None
+        return self._packer.batch(self._latest), infos
 
     def start_step(self, actions: Any, resetting: Collection[int], same_step: bool) -> None:
         if self._latest[0] is None:
@@ -95,17 +91,13 @@ class GymBatch:
             self._make_up_for_losses(results, resetting, same_step)
         packed, rewards, terminated, truncated, infos, finals = zip(*results, strict=True)
         self._latest = list(packed)
-        try:
-            observations = self._packer.batch(packed)
-        except Finding as finding:
-            raise EnvExitedError(cause_of(finding, "worker", "step")) from None
         return Stepped(
-            observations,
+            self._packer.batch(packed),
             np.array(rewards),
             np.array(terminated),
             np.array(truncated),
             list(infos),
-            {index: pickle.loads(final) for index, final in enumerate(finals) if final},
+            {index: pickle.loads(final)[0] for index, final in enumerate(finals) if final},
         )
 
     def apply(
@@ -156,7 +148,7 @@ class GymBatch:
             if index in resetting:  # Its episode had ended anyway.
                 results[index] = (self._latest[index], 0.0, False, False, infos[index] | told, None)
             elif same_step:
-                final = requests.dumps((self._packer.unpack(last[index]), told), "observation")
+                final = requests.dumps([(self._packer.unpack(last[index]), told)], "observation")
                 results[index] = (self._latest[index], 0.0, False, True, infos[index] | told, final)
             else:
                 results[index] = (last[index], 0.0, False, True, told, None)
@@ -234,4 +226,5 @@ def _pickled(value: object) -> bytes:
     try:
         return requests.dumps(value, "the argument")
     except Unpicklable as error:
-        raise UsageError(f"That cannot be sent to a worker: {error}.") from None
+        text = f"That cannot be sent to a worker: {error}. {error.fix or ''}"
+        raise UsageError(text.rstrip()) from None

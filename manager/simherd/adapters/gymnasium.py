@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
@@ -28,6 +29,9 @@ class HerdVectorEnv(VectorEnv[Any, Any, Any]):
     Args:
         sources: Functions that return environments, or Unity sources.
         copy: Accepted for compatibility; what is returned is always a copy.
+        shared_memory: Accepted for compatibility; large observations are shared where possible.
+        daemon: Accepted for compatibility; workers may have children, and end with this process.
+        context: Has no effect, and warns: a worker is always a fresh interpreter.
         behavior: Which agents to steer, if the scene has several behaviors.
         **options: As for `EnvManager`, such as `envs_per_worker`, `timeout` or `in_process`.
     """
@@ -39,9 +43,14 @@ class HerdVectorEnv(VectorEnv[Any, Any, Any]):
         observation_mode: Literal["same", "different"] | tuple[Space[Any], Space[Any]] = "same",
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
         *,
+        shared_memory: bool = True,
+        daemon: bool = True,
+        context: str | None = None,
         behavior: str | None = None,
         **options: Any,
     ) -> None:
+        if context not in (None, "spawn"):
+            warnings.warn("context has no effect: workers are never forked.", stacklevel=2)
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         if not isinstance(observation_mode, tuple) and observation_mode not in (
             "same",

@@ -31,7 +31,9 @@ class Lane:
         self.allowed: Array = np.zeros((0, 0), np.int8)
         self._label = f"behavior {behavior} in worker {worker_id}"
         self._spaces = spaces
-        self._roster = Roster()
+        # By id and behavior key, as each team of a BaseEnv may number its agents from 0.
+        self._roster: Roster[tuple[int, str]] = Roster()
+        self._teams: set[str] = set()
         self._places: dict[str, list[int]] = {}
         self.clear_results()
 
@@ -61,7 +63,7 @@ class Lane:
         for key in keys:
             terminals = event.steps[key][1]
             for row, agent_id in enumerate(terminals.agent_id.tolist()):
-                place = self._roster.vacate(agent_id)
+                place = self._roster.vacate((agent_id, key))
                 if place is not None and place not in self.endings:
                     last = self._spaces.observation(terminals.obs, row)
                     self.endings[place] = (last, bool(terminals.interrupted[row]))
@@ -72,7 +74,10 @@ class Lane:
             self.turn = event
 
     def _seat(self, deciding: dict[str, DecisionSteps]) -> None:
-        ids = [agent_id for steps in deciding.values() for agent_id in steps.agent_id.tolist()]
+        ids = [(each, key) for key, steps in deciding.items() for each in steps.agent_id.tolist()]
+        self._teams.update(deciding)
+        if len(self._teams) > 1:
+            self._follow_team_changes(ids)
         places = self._roster.seat(ids)
         if not self.size:
             self._allocate(len(ids), next(iter(deciding.values())))
@@ -94,6 +99,15 @@ class Lane:
             goes_on = np.array([place not in self.endings for place in own])
             self.rewards[own] += steps.reward * goes_on
             self.group_rewards[own] += steps.group_reward * goes_on
+
+    def _follow_team_changes(self, ids: list[tuple[int, str]]) -> None:
+        """A Unity agent that changes its team keeps its id, and so keeps its place."""
+        if newcomers := [each for each in ids if each not in self._roster]:
+            present = set(ids)
+            for agent_id, key in newcomers:
+                for team in sorted(self._teams):
+                    if (agent_id, team) not in present:
+                        self._roster.rename((agent_id, team), (agent_id, key))
 
     def _allocate(self, size: int, sample: DecisionSteps) -> None:
         self.size = size

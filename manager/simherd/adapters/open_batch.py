@@ -13,12 +13,25 @@ from simherd.adapters.gym_batch import GymBatch
 from simherd.adapters.supervision import Supervision
 from simherd.errors import UsageError
 from simherd.herd.events import Event, EventKind
+from simherd.hosts.python.env_kinds import is_built_env
 from simherd.hosts.python.requests import Description
+
+_EXAMPLE = '[lambda: gymnasium.make("CartPole-v1")] * 4, or [UnityPlayer("Build/Game")] * 4'
 
 
 def open_batch(
     sources: Iterable[Any], behavior: str | None, options: dict[str, Any]
 ) -> tuple[Supervision, Batch]:
+    if is_built_env(sources):
+        raise UsageError(
+            f"A built environment ({type(sources).__name__}) was passed in place of a list of "
+            f"functions that each build a single one: {_EXAMPLE}."
+        )
+    if isinstance(sources, str) or not isinstance(sources, Iterable):
+        raise UsageError(
+            f"A vector adapter takes a list with one source for each environment or player, not "
+            f"a {type(sources).__name__}: {_EXAMPLE}."
+        )
     supervision = Supervision(sources, options, as_agents=False)
     try:
         firsts = _first_events(supervision)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +15,11 @@ from pettingzoo import ParallelEnv
 from simherd.adapters.agent_spaces import AgentSpaces
 from simherd.adapters.roster import Roster
 from simherd.adapters.supervision import CAUSE_KEY, Supervision
-from simherd.errors import ActionError
+from simherd.adapters.vanished import ADVICE, OpenEpisodes
+from simherd.errors import ActionError, UsageError
 from simherd.herd.events import Event, EventKind
 from simherd.herd.slot import WorkerInfo
+from simherd.hosts.python.env_kinds import is_built_env
 from simherd.specs import Array, split_behavior_key
 
 __all__ = ["HerdParallelEnv"]
@@ -45,6 +48,12 @@ class HerdParallelEnv(ParallelEnv[str, Any, Any]):  # type: ignore[misc]
     """
 
     def __init__(self, source: Any, **options: Any) -> None:
+        if isinstance(source, Iterable) and not (callable(source) or is_built_env(source)):
+            raise UsageError(
+                f"HerdParallelEnv takes one source, not a {type(source).__name__}: "
+                'HerdParallelEnv(UnityPlayer("Build/Game")), or HerdParallelEnv(make_env). For '
+                "several simulators, make one for each, or use HerdVectorEnv or EnvManager."
+            )
         self.metadata = {"name": "simherd", "render_modes": []}
         self.render_mode = None
         self.agents: list[str] = []
@@ -53,7 +62,8 @@ class HerdParallelEnv(ParallelEnv[str, Any, Any]):  # type: ignore[misc]
         self._supervision = Supervision([source], options, as_agents=True)
         self._spaces: dict[str, AgentSpaces] = {}
         self._spaces_by_key: dict[str, AgentSpaces] = {}
-        self._latest: dict[str, tuple[list[Array], int]] = {}
+        self._latest: dict[str, list[Array]] = {}
+        """Each agent's last observation, as one row of each sensor."""
         self._news: dict[str, _News] = {}
         self._is_untouched = True
         try:
@@ -103,13 +113,15 @@ class HerdParallelEnv(ParallelEnv[str, Any, Any]):  # type: ignore[misc]
         while not any(news.info["deciding"] for news in self._news.values()):
             self._news, self.agents = {}, []
             self._out: set[str] = set()
-            self._rosters: defaultdict[str, Roster] = defaultdict(Roster)
+            self._rosters: defaultdict[str, Roster[int]] = defaultdict(Roster)
+            self._open = OpenEpisodes()
             self._advance()
 
     def _advance(self) -> None:
         """Until there is news of a live agent."""
         self._turn: Event | None = None
         self._deciding: dict[str, list[str]] = {}
+        deadline = None
         while True:
             has_news = False
             for event in self._supervision.herd.poll():
@@ -123,6 +135,11 @@ class HerdParallelEnv(ParallelEnv[str, Any, Any]):  # type: ignore[misc]
                     news.info = {"deciding": False, CAUSE_KEY: cause}
             if has_news:
                 return
+            deadline = deadline or time.monotonic() + self._supervision.herd.timeout
+            if self._news and time.monotonic() > deadline:
+                for agent in self._news:
+                    self._give_up_on(agent)
+                return
             self._answer({})
 
     def _observe(self, event: Event) -> bool:
@@ -133,7 +150,21 @@ class HerdParallelEnv(ParallelEnv[str, Any, Any]):  # type: ignore[misc]
                 self._spaces_by_key[key] = AgentSpaces(key, event.specs[key], decisions.obs)
             has_news |= self._observe_endings(key, terminals)
             has_news |= self._observe_decisions(key, decisions)
+            self._open.note(key, terminals.agent_id.tolist(), decisions.agent_id.tolist())
+        for key, agent_id in self._open.end_step():
+            place = self._rosters[key].vacate(agent_id)
+            if place is not None and (agent := _agent_name(key, place)) not in self._out:
+                self._give_up_on(agent)
+                has_news = True
         return has_news
+
+    def _give_up_on(self, agent: str) -> None:
+        self._supervision.warn_once(
+            "Agents have stopped deciding with no terminal step, so their episodes are "
+            f"truncated. {ADVICE}"
+        )
+        self._out.add(agent)
+        self._news[agent].truncated = True
 
     def _observe_endings(self, key: str, terminals: TerminalSteps) -> bool:
         has_news = False
@@ -163,7 +194,7 @@ class HerdParallelEnv(ParallelEnv[str, Any, Any]):  # type: ignore[misc]
         return bool(live)
 
     def _note(self, agent: str, steps: DecisionSteps | TerminalSteps, row: int) -> _News:
-        self._latest[agent] = (steps.obs, row)
+        self._latest[agent] = [values[row : row + 1].copy() for values in steps.obs]
         if agent not in self._news:  # A reward before its first action belongs to no step.
             return self._news.setdefault(agent, _News())
         news = self._news[agent]
@@ -190,7 +221,7 @@ class HerdParallelEnv(ParallelEnv[str, Any, Any]):  # type: ignore[misc]
         news = self._news
         self.agents = [a for a, each in news.items() if not (each.terminated or each.truncated)]
         return (
-            {agent: self._spaces[agent].observation(*self._latest[agent]) for agent in news},
+            {agent: self._spaces[agent].observation(self._latest[agent], 0) for agent in news},
             {agent: each.reward for agent, each in news.items()},
             {agent: each.terminated for agent, each in news.items()},
             {agent: each.truncated for agent, each in news.items()},

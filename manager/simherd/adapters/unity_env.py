@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 from mlagents_envs import exception
@@ -18,6 +18,7 @@ from mlagents_envs.base_env import (
 )
 
 from simherd.adapters.supervision import Supervision
+from simherd.adapters.vanished import ADVICE, OpenEpisodes
 from simherd.cause import Cause
 from simherd.errors import ActionError, EnvExitedError, SimherdError
 from simherd.herd.events import Event, EventKind
@@ -25,7 +26,7 @@ from simherd.herd.slot import WorkerInfo
 from simherd.herd.source import Mailbox
 from simherd.hosts.agent_codec import checked_actions
 from simherd.hosts.unity_sources import UnityEditor, UnityPlayer
-from simherd.specs import Steps
+from simherd.specs import Array, Steps
 from simherd.unity.versions import COMMUNICATOR_VERSION
 
 
@@ -51,6 +52,11 @@ _ERRORS: dict[str, type[EnvExitedError]] = {
     "obs-size": _BadObservation,
     **dict.fromkeys(("step-hang", "never-connects", "behavior-type", "slow-start"), _TimedOut),
 }
+
+
+class _LastDecision(NamedTuple):
+    observations: list[Array]
+    group_id: int
 
 
 class UnityEnv(BaseEnv):
@@ -109,7 +115,8 @@ class UnityEnv(BaseEnv):
         self._turn: Event | None = None
         self._steps: Steps = {}
         self._actions: dict[str, ActionTuple] = {}
-        self._open: dict[str, dict[int, tuple[DecisionSteps, int]]] = {}
+        self._open: dict[str, dict[int, _LastDecision]] = {}
+        self._episodes = OpenEpisodes()
         self._is_reset = False
         self._is_closed = False
         self._supervision = Supervision([source], options, as_agents=True)
@@ -132,7 +139,7 @@ class UnityEnv(BaseEnv):
     def reset(self) -> None:
         self._require_open()
         self._supervision.herd.reset()
-        self._open.clear()
+        self._open, self._episodes = {}, OpenEpisodes()
         self._is_reset = True
         self._receive()
 
@@ -207,16 +214,27 @@ class UnityEnv(BaseEnv):
             for name, agents in self._open.items()
             if agents
         }
-        self._open.clear()
+        self._open, self._episodes = {}, OpenEpisodes()
         if not self._steps:
             self._receive()
 
     def _follow_episodes(self) -> None:
         for name, (decisions, terminals) in self._steps.items():
             agents = self._open.setdefault(name, {})
-            for agent_id in terminals.agent_id.tolist():
+            ended, deciding = terminals.agent_id.tolist(), decisions.agent_id.tolist()
+            for agent_id in ended:
                 agents.pop(agent_id, None)
-            agents.update({int(a): (decisions, row) for row, a in enumerate(decisions.agent_id)})
+            for row, agent_id in enumerate(deciding):
+                # Copies, so that an agent that falls silent does not keep a whole step alive.
+                observations = [values[row].copy() for values in decisions.obs]
+                agents[agent_id] = _LastDecision(observations, decisions.group_id[row])
+            self._episodes.note(name, ended, deciding)
+        for name, agent_id in self._episodes.end_step():
+            del self._open[name][agent_id]
+            self._supervision.warn_once(
+                "Agents have stopped deciding with no terminal step. They are forgotten, and get "
+                f"none after a restart. {ADVICE}"
+            )
 
     def _spec(self, name: str) -> BehaviorSpec:
         specs = self.behavior_specs
@@ -234,13 +252,13 @@ class UnityEnv(BaseEnv):
         raise _ERRORS.get(cause.code, EnvExitedError)(cause) from None
 
 
-def _cut_off(agents: Mapping[int, tuple[DecisionSteps, int]]) -> TerminalSteps:
-    latest = [[values[row] for values in steps.obs] for steps, row in agents.values()]
+def _cut_off(agents: Mapping[int, _LastDecision]) -> TerminalSteps:
+    latest = [decision.observations for decision in agents.values()]
     return TerminalSteps(
         [np.stack(sensor) for sensor in zip(*latest, strict=True)],
         np.zeros(len(agents), np.float32),
         np.ones(len(agents), np.bool_),
         np.array(list(agents), np.int32),
-        np.array([steps.group_id[row] for steps, row in agents.values()], np.int32),
+        np.array([decision.group_id for decision in agents.values()], np.int32),
         np.zeros(len(agents), np.float32),
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import pickle
 import sys
 import traceback
@@ -14,10 +15,12 @@ from simherd.cause import Phase
 from simherd.diagnosis.evidence import Evidence, Finding
 from simherd.herd.channel import Kind
 from simherd.herd.source import Sender
+from simherd.hosts.python.env_kinds import require_environment
 from simherd.hosts.python.sources import PythonSettings, name_of
 
 ENV_ERRORS = (Exception, SystemExit)
 """Whatever an environment may raise that is its own failure."""
+_MOST_WARNINGS = 50
 _OUR_CODE = str(Path(__file__).parent)
 
 
@@ -29,10 +32,13 @@ class EnvFailed(BaseException):
 
 
 class EnvGroup:
+    """Builds, replaces and closes the environments of one worker."""
+
     def __init__(self, settings: PythonSettings, owner: Sender) -> None:
         self.envs: list[Any] = []
         self._settings = settings
         self._owner = owner
+        self._warned: set[str] = set()
 
     def build_all(self) -> None:
         _register(self._settings)
@@ -49,6 +55,12 @@ class EnvGroup:
         self.envs[index] = None
         self.envs[index] = self._build(index)
 
+    def warn(self, text: str) -> None:
+        """Tells the user, once. The limit is for an environment that invents ever new keys."""
+        if text not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(text)
+            self._owner.send(Kind.NOTICE, (logging.WARNING, text))
+
     def close(self) -> None:
         while self.envs:
             _close(self.envs.pop())
@@ -59,13 +71,7 @@ class EnvGroup:
             # Each environment gets its own copy of what the function has captured.
             factory = pickle.loads(factory) if isinstance(factory, bytes) else factory
             env = factory()
-            if not (hasattr(env, "reset") and hasattr(env, "step")) or isinstance(env, type):
-                raise Finding(
-                    "factory-not-callable",
-                    f"{name_of(factory)} returned {type(env).__name__}, not an environment.",
-                    "Return the environment from it. If it returns the function that builds one, "
-                    "call it yourself: [make_env(rank) for rank in range(4)].",
-                )
+            require_environment(env, name_of(factory))
             if any(_core(env) is _core(other) for other in self.envs):
                 raise Finding(
                     "factory-not-callable",

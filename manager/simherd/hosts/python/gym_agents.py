@@ -14,43 +14,45 @@ from simherd.diagnosis.evidence import Finding
 from simherd.herd.source import SEED_RANGE
 from simherd.hosts.python import gym_api
 from simherd.hosts.python.group import ENV_ERRORS, EnvGroup
+from simherd.hosts.python.gym_actions import MaskReader, effective_action_space
 from simherd.hosts.python.gym_spaces import Actuator, sensors_of
 from simherd.specs import Array, Entries, ImageFormat
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class _Row(NamedTuple):
     agent_id: int
     observations: list[Array]
-    forbidden: Array
+    forbidden: Array | None
+    """None in a terminal row."""
     reward: float = 0.0
     interrupted: bool = False
 
 
 class GymAgents:
-    """An agent's id is its environment's place in the worker."""
+    """Steps a worker's Gymnasium environments. An agent's id is its environment's place there."""
 
     def __init__(self, group: EnvGroup, seed: int, images: ImageFormat) -> None:
         self._group = group
         first, count = group.envs[0], len(group.envs)
-        self._sensors = sensors_of(first.observation_space, images)
-        self._actuators = [Actuator(env.action_space) for env in group.envs]
+        self._sensors = [sensors_of(e.observation_space, images, group.warn) for e in group.envs]
+        self._actuators = [Actuator(effective_action_space(env), group.warn) for env in group.envs]
         actions = self._actuators[0].spec
-        for env, actuator in zip(group.envs, self._actuators, strict=True):
-            shapes = [sensor.spec.shape for sensor in sensors_of(env.observation_space, images)]
-            if (
-                shapes != [sensor.spec.shape for sensor in self._sensors]
-                or actuator.spec != actions
-            ):
-                raise Finding(
-                    "bad-behavior",
-                    "Environments that share a worker have spaces of different sizes.",
-                    "Use envs_per_worker=1 for different environments.",
-                )
+        shapes = {tuple(sensor.spec.shape for sensor in sensors) for sensors in self._sensors}
+        if len(shapes) > 1 or any(actuator.spec != actions for actuator in self._actuators):
+            raise Finding(
+                "bad-behavior",
+                "Environments that share a worker have spaces of different sizes.",
+                "Use envs_per_worker=1 for different environments.",
+            )
+        self._masks = [MaskReader(env, actions, group.warn) for env in group.envs]
         registered = getattr(getattr(first, "spec", None), "id", None)
         self._name = str(registered or type(getattr(first, "unwrapped", first)).__name__)
-        self.specs = {self._name: BehaviorSpec([sensor.spec for sensor in self._sensors], actions)}
-        self._allow_all = np.zeros(sum(actions.discrete_branches), np.bool_)
-        self._seeds: list[int | None] = [seed * count + index for index in range(count)]
+        self.specs = {self._name: BehaviorSpec([each.spec for each in self._sensors[0]], actions)}
+        self._seeds: list[int | None] = [
+            (seed * count + index) % SEED_RANGE for index in range(count)
+        ]
         self._later_seeds = random.Random(seed)
         self._deciding: list[_Row] = []
 
@@ -62,54 +64,46 @@ class GymAgents:
         ended = []
         for index, chosen in enumerate(zip(*actions[self._name], strict=True)):
             try:
-                action = self._actuators[index].action(*chosen)
-                observation, reward, terminated, truncated, info = gym_api.step(
-                    self._group.envs[index], action
-                )
-                if not math.isfinite(np.float32(reward)):
-                    raise Finding("nan-data", f"The environment returned the reward {reward}.")
-                row = self._row(index, observation, info, reward, truncated and not terminated)
+                row = self._step(index, self._actuators[index].action(*chosen))
             except ENV_ERRORS as error:
                 self._replace(index, error, "step")
-                row, truncated = self._deciding[index]._replace(reward=0.0, interrupted=True), True
-            if truncated or terminated:
+                row = _Row(index, self._deciding[index].observations, None, interrupted=True)
+            if row.forbidden is None:
                 ended.append(row)
                 row = self._begin(index)
             self._deciding[index] = row
         return self._entries(ended)
 
+    def _step(self, index: int, action: Any) -> _Row:
+        env = self._group.envs[index]
+        observation, reward, terminated, truncated, info = gym_api.step(env, action)
+        if not abs(reward) <= _LARGEST_FLOAT32:
+            why = ", which is too large for float32" if math.isfinite(reward) else ""
+            raise Finding("nan-data", f"The environment returned the reward {reward}{why}.")
+        if terminated and observation is None:  # Nothing is learned from that one.
+            return _Row(index, self._deciding[index].observations, None, reward)
+        observations = [sensor.read(observation) for sensor in self._sensors[index]]
+        if terminated or truncated:
+            return _Row(index, observations, None, reward, interrupted=not terminated)
+        return _Row(index, observations, self._masks[index].forbidden(observation, info), reward)
+
     def _begin(self, index: int) -> _Row:
         while True:  # The owner ends this worker when the quota is used up.
-            seed, self._seeds[index] = self._seeds[index], None
+            env, seed, self._seeds[index] = self._group.envs[index], self._seeds[index], None
             try:
-                return self._row(index, *gym_api.reset(self._group.envs[index], {"seed": seed}))
+                if seed is not None:
+                    gym_api.seed_own_generators(env, seed)
+                observation, info = gym_api.reset(env, {"seed": seed})
+                observations = [sensor.read(observation) for sensor in self._sensors[index]]
+                return _Row(index, observations, self._masks[index].forbidden(observation, info))
             except ENV_ERRORS as error:
                 self._replace(index, error, "reset")
 
     def _replace(self, index: int, error: BaseException, phase: Any) -> None:
-        self._group.replace(index, error, phase)
+        group = self._group
+        group.replace(index, error, phase)
+        self._masks[index] = MaskReader(group.envs[index], self._actuators[index].spec, group.warn)
         self._seeds[index] = self._later_seeds.randrange(SEED_RANGE)
-
-    def _row(
-        self,
-        index: int,
-        observation: Any,
-        info: Any,
-        reward: float = 0.0,
-        interrupted: bool = False,
-    ) -> _Row:
-        forbidden = self._allow_all
-        if "action_mask" in info and forbidden.size:  # Gymnasium's convention: 1 = allowed.
-            forbidden = np.hstack(info["action_mask"]) == 0
-            if forbidden.shape != self._allow_all.shape:
-                raise Finding(
-                    "bad-behavior",
-                    f"info['action_mask'] has {forbidden.size} values for "
-                    f"{self._allow_all.size} discrete actions.",
-                    "Give one value for each action of each branch.",
-                )
-        observations = [sensor.read(observation) for sensor in self._sensors]
-        return _Row(index, observations, forbidden, reward, interrupted)
 
     def _entries(self, ended: list[_Row]) -> dict[str, Entries]:
         rows = self._deciding + ended

@@ -1,4 +1,4 @@
-"""Calls into a Gymnasium environment, which say so if it speaks an older Gym's API."""
+"""Calls into a Gymnasium environment, which name the mistake if it does not keep to the API."""
 
 from __future__ import annotations
 
@@ -10,19 +10,30 @@ import gymnasium
 import numpy as np
 
 from simherd.diagnosis.evidence import Finding
+from simherd.hosts.python.values import as_numbers, describe
 
-_STEP_RESULT = "(observation, reward, terminated, truncated, info)"
+_RESULTS = {
+    "reset": "(observation, info)",
+    "step": "(observation, reward, terminated, truncated, info)",
+}
+_SCALARS = frozenset((float, int, bool, np.float64, np.float32, np.int64, np.bool_))
+"""The usual types of a reward or a flag, which need no closer look."""
 
 
 def require_spaces(env: Any) -> None:
     for name in ("observation_space", "action_space"):
         space = getattr(env, name, None)
-        if not isinstance(space, gymnasium.Space):
-            kind = f"{type(space).__module__}.{type(space).__name__}".removeprefix("builtins.")
-            fix = f"Set {name} in its constructor." if space is None else None
-            raise Finding(
-                "old-gym-api", f"{_name(env)}.{name} is a {kind}, not a gymnasium.Space.", fix
-            )
+        if isinstance(space, gymnasium.Space):
+            continue
+        if any(kind.__module__.startswith("gym.") for kind in type(space).__mro__):
+            kind = f"{type(space).__module__}.{type(space).__name__}"
+            raise Finding("old-gym-api", f"{_name(env)}.{name} is a {kind}, not a gymnasium.Space.")
+        what = "a method" if callable(space) else describe(space)
+        raise Finding(
+            "bad-behavior",
+            f"{_name(env)}.{name} is {what}, not a gymnasium.Space.",
+            f"Set self.{name} in its constructor, to one of gymnasium.spaces such as Box or Dict.",
+        )
 
 
 def reset(env: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -32,47 +43,96 @@ def reset(env: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         if (blamed := _blame(env, "reset", error)) is error:
             raise
         raise blamed from error
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-        raise Finding(
-            "old-gym-api",
-            f"{_name(env)}.reset() returned {_shape_of(result)}; it must return "
-            "(observation, info).",
-        )
-    return result
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if not (is_pair and (result[1] is None or isinstance(result[1], Mapping))):
+        raise _wrong_result(env, "reset", result)
+    return result[0], _info_of(env, result[1])
 
 
 def step(env: Any, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-    result = None
     try:
         result = env.step(action)
-        observation, reward, terminated, truncated, info = result
     except (TypeError, ValueError) as error:
-        if (blamed := blame_for_step(env, result, error)) is error:
+        if (blamed := _blame(env, "step", error)) is error:
             raise
         raise blamed from error
-    return observation, np.asarray(reward, float).item(), bool(terminated), bool(truncated), info
+    try:
+        observation, reward, terminated, truncated, info = result
+    except (TypeError, ValueError):
+        raise _wrong_result(env, "step", result) from None
+    if type(reward) not in _SCALARS:
+        reward = _single(env, reward, "the reward")
+    if type(terminated) not in _SCALARS and terminated is not None:
+        terminated = _single(env, terminated, "terminated")
+    if type(truncated) not in _SCALARS and truncated is not None:
+        truncated = _single(env, truncated, "truncated")
+    if type(info) is not dict:
+        info = _info_of(env, info)
+    return observation, float(reward), bool(terminated), bool(truncated), info
 
 
-def blame_for_step(env: Any, result: Any, error: BaseException) -> BaseException:
-    """For an error from `step`, or from taking its `result` apart."""
-    if result is not None and not (isinstance(result, tuple | list) and len(result) == 5):
-        return Finding(
-            "old-gym-api",
-            f"{_name(env)}.step() returned {_shape_of(result)}; it must return {_STEP_RESULT}.",
+def _info_of(env: Any, info: Any) -> dict[str, Any]:
+    if isinstance(info, dict):
+        return info
+    if info is None or isinstance(info, Mapping):
+        return dict(info or {})
+    raise Finding(
+        "bad-behavior",
+        f"{_name(env)}.step() returned {describe(info)} as its info.",
+        f"Return a dict there, which may be empty: {_RESULTS['step']}.",
+    )
+
+
+def seed_own_generators(env: Any, seed: int) -> None:
+    """Those that `reset(seed=...)` leaves out: its spaces', and its own if it forgets `super()`."""
+    layers = [env]
+    while isinstance(layers[-1], gymnasium.Wrapper):
+        layers.append(layers[-1].env)
+    if isinstance(core := layers[-1], gymnasium.Env) and core._np_random is None:
+        gymnasium.Env.reset(core, seed=seed)
+    names = ("action_space", "observation_space")
+    found = (getattr(layer, name, None) for layer in layers for name in names)
+    spaces = {id(space): space for space in found if isinstance(space, gymnasium.Space)}
+    seeds = np.random.SeedSequence(seed).generate_state(len(spaces)).tolist()
+    for space, own_seed in zip(spaces.values(), seeds, strict=True):
+        space.seed(own_seed)
+
+
+def _single(env: Any, value: Any, what: str) -> Any:
+    """The number in an array, list or tensor of one."""
+    values = as_numbers(value)
+    if values is None or values.size != 1:
+        raise Finding(
+            "bad-behavior",
+            f"{_name(env)}.step() returned {describe(value)} as {what}, not a single value.",
+            f"Return {_RESULTS['step']} with one number and two booleans. Add up the parts of a "
+            "reward, and use a BaseEnv for several agents.",
         )
-    return _blame(env, "step", error)
+    return values.item()
 
 
-def _blame(env: Any, method: str, error: BaseException) -> BaseException:
-    """Behind a wrapper, the old API shows only as the wrapper's error."""
-    if not isinstance(error, TypeError | ValueError):
-        return error
+def _wrong_result(env: Any, method: str, result: Any) -> Finding:
+    """Old Gym returned a bare observation from `reset`, and four values from `step`."""
+    is_sequence = isinstance(result, tuple | list)
+    what = f"{len(result)} values" if is_sequence else f"a bare {type(result).__name__}"
+    summary = (
+        f"{_name(env)}.{method}() returned {'None' if result is None else what}; it must return "
+        f"{_RESULTS[method]}."
+    )
+    if result is not None and (method == "reset" or (is_sequence and len(result) == 4)):
+        return Finding("old-gym-api", summary)
+    return Finding("bad-behavior", summary, f"End {method}() with `return {_RESULTS[method]}`.")
+
+
+def _blame(env: Any, method: str, error: TypeError | ValueError) -> Exception:
+    """Behind a wrapper, a wrong result shows only as the wrapper's error."""
     *_, (raised_in, _) = traceback.walk_tb(error.__traceback__)
     in_wrapper = isinstance(raised_in.f_locals.get("self"), gymnasium.Wrapper)
+    is_unpacking = in_wrapper and raised_in.f_code.co_name == method
     if "reset() got an unexpected keyword argument" in str(error):
-        must = "take `seed` and `options`, and return (observation, info)"
-    elif in_wrapper and raised_in.f_code.co_name == method and "values to unpack" in str(error):
-        must = f"return {'(observation, info)' if method == 'reset' else _STEP_RESULT}"
+        must = f"take `seed` and `options`, and return {_RESULTS['reset']}"
+    elif is_unpacking and "values to unpack" in str(error):
+        must = f"return {_RESULTS[method]}"
     else:
         return error
     return Finding("old-gym-api", f"{_name(env)}.{method}() must {must}: {error}.")
@@ -80,9 +140,3 @@ def _blame(env: Any, method: str, error: BaseException) -> BaseException:
 
 def _name(env: Any) -> str:
     return type(getattr(env, "unwrapped", env)).__name__
-
-
-def _shape_of(result: Any) -> str:
-    if isinstance(result, tuple):
-        return f"{len(result)} values"
-    return f"a bare {type(result).__name__}"

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Protocol
 
-from mlagents_envs.base_env import BaseEnv, BehaviorSpec
+from mlagents_envs.base_env import BehaviorSpec
 
 from simherd.cause import Phase
 from simherd.diagnosis.evidence import Finding
@@ -16,7 +16,11 @@ from simherd.herd.owner import Owner
 from simherd.herd.source import Failure, Launch, Sender
 from simherd.hosts import agent_codec
 from simherd.hosts.python.base_env_agents import BaseEnvAgents
+from simherd.hosts.python.env_kinds import is_base_env
+from simherd.hosts.python.global_rngs import BorrowedRngs, WorkerRngs
 from simherd.hosts.python.group import ENV_ERRORS, EnvFailed, EnvGroup, evidence_of
+from simherd.hosts.python.pickling import let_environments_pickle_script_code
+from simherd.hosts.python.sharing import adopt_authentication_key
 from simherd.hosts.python.sources import PythonSettings
 from simherd.specs import Array, Entries
 
@@ -36,22 +40,29 @@ class _Agents(Protocol):
 
 
 class PythonHost:
+    """Answers its owner's messages with the environments of one worker."""
+
     def __init__(self, owner: Sender) -> None:
         self._owner = owner
         self._group: EnvGroup | None = None
         self._agents: _Agents | None = None
         self._server: RequestServer | None = None
         self._announced: set[str] = set()
+        self._own_rngs: WorkerRngs | None = None
+        self._borrowed_rngs: BorrowedRngs | None = None
 
     def run(self, launch: Launch) -> Failure:
         owner = self._owner
         assert isinstance(owner, Owner)
-        failure = self.handle(Message(Kind.START, launch, memoryview(b"")))
+        adopt_authentication_key(launch.plan.settings.authentication_key)
+        let_environments_pickle_script_code()
+        self._own_rngs = WorkerRngs(launch.seed)
+        failure = self._answer(Message(Kind.START, launch, memoryview(b"")))
         if self._server:
             system.yield_to_owner()
         while failure is None:
             try:
-                failure = self.handle(
+                failure = self._answer(
                     owner.next_message(self._server.serve if self._server else None)
                 )
             except (EnvFailed, Finding) as error:
@@ -59,6 +70,20 @@ class PythonHost:
         return failure
 
     def handle(self, message: Message) -> Failure | None:
+        """In the caller's process, in place of `run`."""
+        # Under a vector adapter they share the caller's generators, as under SyncVectorEnv.
+        if message.kind == Kind.START and not message.body.plan.settings.serves_requests:
+            self._borrowed_rngs = BorrowedRngs(message.body.seed)
+        if self._borrowed_rngs is None:
+            return self._answer(message)
+        with self._borrowed_rngs.in_use():
+            return self._answer(message)
+
+    def close(self) -> None:
+        if self._group:
+            self._group.close()
+
+    def _answer(self, message: Message) -> Failure | None:
         kind, body, raw = message
         try:
             if kind == Kind.START:
@@ -80,22 +105,20 @@ class PythonHost:
             return _failure(error, _PHASES.get(kind, "step"))
         return None
 
-    def close(self) -> None:
-        if self._group:
-            self._group.close()
-
     def _start(self, launch: Launch) -> None:
         settings: PythonSettings = launch.plan.settings
         group = self._group = EnvGroup(settings, self._owner)
         group.build_all()
-        if any(isinstance(env, BaseEnv) for env in group.envs):
+        if self._own_rngs:
+            self._own_rngs.note_claims()
+        if any(map(is_base_env, group.envs)):
             if len(group.envs) > 1:
                 raise Finding(
                     "bad-behavior",
                     "A BaseEnv cannot share its worker.",
                     "Use envs_per_worker=1, and put more agents into each environment.",
                 )
-            self._agents = BaseEnvAgents(group.envs[0])
+            self._agents = BaseEnvAgents(group.envs[0], settings.separates_teams, group.warn)
         else:
             self._start_gymnasium(group, launch, settings.serves_requests)
         self._owner.send(Kind.READY, {})
@@ -109,7 +132,7 @@ class PythonHost:
         for env in group.envs:
             require_spaces(env)
         if serves_requests:
-            self._server = RequestServer(group)
+            self._server = RequestServer(group, self._own_rngs)
         else:
             self._agents = GymAgents(group, launch.seed, launch.images)
 

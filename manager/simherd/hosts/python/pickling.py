@@ -11,10 +11,12 @@ import threading
 import types
 import weakref
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import cloudpickle
 
+from simherd.hosts.python import script_names, sharing
 from simherd.hosts.python.object_path import path_to
 
 _HIDDEN_FILE = "<dynamic-code>"
@@ -28,6 +30,10 @@ _received_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 class Unpicklable(Exception):
     """Its text is the path to the culprit, and why that cannot be pickled."""
+
+    def __init__(self, text: str, fix: str | None = None) -> None:
+        super().__init__(text)
+        self.fix = fix
 
 
 def pickle_anything(value: object, name: str) -> bytes:
@@ -45,8 +51,25 @@ def pickle_anything(value: object, name: str) -> bytes:
             culprit = careful.trail[-1] if careful.trail else value
             kind = f"{type(culprit).__module__}.{type(culprit).__qualname__}"
             where = path_to(culprit, value, name) or f"something inside {name}"
-            raise Unpicklable(f"{where} is a {kind.removeprefix('builtins.')} ({error})") from None
+            is_shared = any(map(sharing.is_shared_object, careful.trail))
+            raise Unpicklable(
+                f"{where} is a {kind.removeprefix('builtins.')} ({error})",
+                sharing.SHARING_FIX if is_shared else None,
+            ) from None
         return buffer.getvalue()
+
+
+def let_environments_pickle_script_code() -> None:
+    """Only in a worker, as it changes `__main__` and how `multiprocessing` pickles."""
+
+    def reduce(pickler: object, value: Any) -> Any:
+        if not script_names.is_named_in_script(value):
+            return NotImplemented
+        name = value.__qualname__
+        return script_names.named_or_copied, (name, pickle_anything(value, name))
+
+    script_names.stand_in_for_script()
+    ForkingPickler.reducer_override = reduce  # type: ignore[method-assign, assignment]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -71,13 +94,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 if module and not registered and _is_beyond_reach(module):
                     cloudpickle.register_pickle_by_value(module)
                     self._by_value.callback(cloudpickle.unregister_pickle_by_value, module)
+        elif (shared := sharing.reduce_shared(value)) is not NotImplemented:
+            return shared
         reduced = super().reducer_override(value)
-        is_by_value = isinstance(reduced, tuple) and len(reduced) == _WITH_STATE_SETTER
-        if is_by_value and isinstance(value, type):
+        if not (isinstance(reduced, tuple) and len(reduced) == _WITH_STATE_SETTER):
+            return reduced
+        fill = reduced[-1]  # It travels by value.
+        if isinstance(value, type):
             if value not in _received_classes:
                 _own_classes.add(value)
-            return *reduced[:-1], functools.partial(_fill_class, reduced[-1])
-        return reduced
+            fill = functools.partial(_fill_class, fill)
+        if script_names.is_named_in_script(value):
+            fill = functools.partial(script_names.fill_and_name, fill)
+        return *reduced[:-1], fill
 
 
 def _fill_class(fill: Callable[[type, Any], object], kind: type, state: Any) -> None:

@@ -12,9 +12,11 @@ import numpy as np
 
 from simherd.diagnosis.evidence import Finding
 from simherd.hosts.python import gym_api, requests
+from simherd.hosts.python.global_rngs import WorkerRngs
 from simherd.hosts.python.group import ENV_ERRORS, EnvGroup, users_traceback
+from simherd.hosts.python.observation_packer import ObservationPacker, packer_for
 from simherd.hosts.python.pickling import Unpicklable, pickle_anything
-from simherd.hosts.python.requests import Description, ObservationPacker
+from simherd.hosts.python.requests import Description
 from simherd.hosts.python.shared_frames import Invitation
 
 _ACT, _RESET, _SKIP = range(3)
@@ -25,9 +27,11 @@ _Step: TypeAlias = tuple[list[tuple[int, int, Any, ObservationPacker]], bool]
 class RequestServer:
     """A reply has one result for each environment: None if it was skipped, or has failed."""
 
-    def __init__(self, group: EnvGroup) -> None:
+    def __init__(self, group: EnvGroup, rngs: WorkerRngs | None) -> None:
+        """`rngs` is None in the caller's process, whose generators are not ours to seed."""
         self._group = group
-        self._packers = [ObservationPacker(env.observation_space) for env in group.envs]
+        self._rngs = rngs
+        self._packers = [packer_for(env.observation_space) for env in group.envs]
         self._known_steps: dict[bytes, _Step] = {}
 
     def describe(self) -> bytes:
@@ -39,38 +43,36 @@ class RequestServer:
         if step is None:
             kind, *arguments = pickle.loads(request)
             if kind != requests.STEP:
-                serve = self._reset if kind == requests.RESET else self._apply
-                return self._encode(serve(*arguments))
+                if kind == requests.RESET:
+                    return self._encode_with_infos(self._reset(*arguments), 1)
+                return self._encode(self._apply(*arguments))
             step = self._read_step(request, *arguments)
 
         orders, same_step = step
-        envs, results = self._group.envs, []
+        envs, warn, results = self._group.envs, self._group.warn, []
         for index, order, action, packer in orders:
-            env, final, result, done = envs[index], None, None, None
+            env, final, done = envs[index], None, None
             try:
                 if order == _ACT:
-                    result = env.step(action)
-                    observation, reward, terminated, truncated, info = result
-                    reward, terminated, truncated = float(reward), bool(terminated), bool(truncated)
+                    observation, reward, terminated, truncated, info = gym_api.step(env, action)
                     if same_step and (terminated or truncated):
-                        final = self._encode((observation, info))  # The reset may reuse them.
+                        # Now, since the reset may reuse their arrays.
+                        final = self._encode_with_infos([(observation, info)], 1)
                         order = _RESET
                 else:
                     reward, terminated, truncated = 0.0, False, False
                 if order == _RESET:
                     observation, info = gym_api.reset(env, {})
                 if order != _SKIP:
-                    done = (packer.pack(observation), reward, terminated, truncated, info, final)
+                    packed = packer.pack(observation, warn)
+                    done = (packed, reward, terminated, truncated, info, final)
             except ENV_ERRORS as error:
-                if order == _ACT:
-                    self._group.replace(index, gym_api.blame_for_step(env, result, error), "step")
-                else:
-                    self._group.replace(index, error, "reset")
+                self._group.replace(index, error, "step" if order == _ACT else "reset")
             results.append(done)
         try:
             return pickle.dumps(results)
-        except Exception:  # Such as a class from the user's script, which has no name here.
-            return self._encode(results)
+        except Exception:  # Such as a class from within a function, which has no name here.
+            return self._encode_with_infos(results, 4)
 
     def _read_step(
         self, request: bytes, packed: Any, instead: Mapping[int, bool], same_step: bool
@@ -93,11 +95,14 @@ class RequestServer:
         for index, packer in enumerate(self._packers):
             if shared:
                 packer.share(shared, index)
+        seeds = [given["seed"] for given in arguments.values() if given.get("seed") is not None]
+        if self._rngs and seeds:
+            self._rngs.reseed(int(seeds[0]))
         results: list[Any] = [None] * len(self._packers)
         for index, given in arguments.items():
             try:
                 observation, info = gym_api.reset(self._group.envs[index], given)
-                results[index] = (self._packers[index].pack(observation), info)
+                results[index] = (self._packers[index].pack(observation, self._group.warn), info)
             except ENV_ERRORS as error:
                 self._group.replace(index, error, "reset")
         return results
@@ -115,6 +120,31 @@ class RequestServer:
                 results[index] = (False, _portable(error))
         return results
 
+    def _encode_with_infos(self, results: list[Any], place: int) -> bytes:
+        """Each result has an info at `place`, whose entries are left out if they cannot travel."""
+        with contextlib.suppress(Unpicklable):
+            return requests.dumps(results, "its result")
+        return self._encode(
+            [
+                result and (*result[:place], self._sendable(result[place]), *result[place + 1 :])
+                for result in results
+            ]
+        )
+
+    def _sendable(self, info: dict[str, Any]) -> dict[str, Any]:
+        kept = {}
+        for key, value in info.items():
+            try:
+                requests.dumps(value, "it")
+            except Unpicklable:
+                self._group.warn(
+                    f"The environment's info[{key!r}], a {type(value).__name__}, is left out, "
+                    "since it cannot be pickled. Return only data in infos."
+                )
+            else:
+                kept[key] = value
+        return kept
+
     @staticmethod
     def _encode(value: object, name: str = "its result") -> bytes:
         try:
@@ -123,7 +153,7 @@ class RequestServer:
             raise Finding(
                 "factory-unpicklable",
                 f"The environment returned what cannot be sent from its worker: {error}.",
-                "Return only data in observations and infos.",
+                "Return only data in observations, spaces and metadata.",
             ) from None
 
 

@@ -1,12 +1,10 @@
 """What the vector adapters ask of Gymnasium environments, and how that travels.
 
-Nothing is converted, so that an adapter can return exactly what the environments did. Plain
-arrays travel as bytes, since pickling one takes longer than a cheap environment's step.
+Nothing is converted, so that an adapter can return exactly what the environments did.
 """
 
 from __future__ import annotations
 
-import math
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,12 +13,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector.utils import concatenate, create_empty_array
 
-from simherd.diagnosis.evidence import Finding
 from simherd.hosts.python.pickling import pickle_anything
-from simherd.hosts.python.shared_frames import Invitation, open_frames
-from simherd.specs import Array
 
 STEP, RESET, APPLY = range(3)
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -38,82 +32,16 @@ class Description:
 
 
 def dumps(value: object, name: str) -> bytes:
-    """The standard pickler is much the fastest, but would send a script's classes by name."""
+    """The standard pickler is much the fastest.
+
+    But it would send a script's classes by name, and a manager's proxy without its key.
+    """
     try:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except Exception:
         return pickle_anything(value, name)
-    return pickle_anything(value, name) if b"__main__" in data else data
-
-
-class ObservationPacker:
-    def __init__(self, space: gymnasium.Space[Any]) -> None:
-        self._space = space
-        self._is_array = type(space) in ARRAY_SPACES
-        self._shape: tuple[int, ...] = space.shape or ()
-        self._dtype: Any = space.dtype
-        self.size = math.prod(self._shape) * np.dtype(space.dtype).itemsize if self._is_array else 0
-        self._places: list[Array] = []
-        self._place = 0
-
-    def share(self, invitation: Invitation, index: int) -> None:
-        if (
-            not self._places
-            and (frames := open_frames(invitation, self._shape, self._dtype)) is not None
-        ):
-            self._places = list(frames[index])
-
-    def pack(self, observation: Any) -> Any:
-        """Bytes, a place in shared memory, or for other spaces the observation itself."""
-        if not self._is_array:
-            return observation
-        values = observation
-        if type(values) is not np.ndarray or values.dtype is not self._dtype:
-            values = np.asarray(observation, self._dtype)
-        if values.shape != self._shape:
-            values = _fitted(self._space, values, "an observation")
-        if not self._places:
-            return values.tobytes()
-        self._place = place = 1 - self._place
-        self._places[place][...] = values
-        return place
-
-    def unpack(self, packed: Any) -> Any:
-        if not self._is_array:
-            return pickle.loads(dumps(packed, "observation"))  # A copy.
-        return np.frombuffer(bytearray(packed), self._dtype).reshape(self._shape)[()]
-
-    def batch(self, packed: Sequence[Any]) -> Any:
-        """New arrays, which are the caller's own."""
-        if self._is_array:
-            values = np.frombuffer(bytearray().join(packed), self._dtype)
-            return values.reshape(len(packed), *self._shape)
-        empty: Any = create_empty_array(self._space, len(packed), np.zeros)
-        each = self.unpack(list(packed))
-        try:
-            return concatenate(self._space, each, empty)
-        except (ValueError, TypeError):
-            each = [_fitted(self._space, one, "observation") for one in each]
-        return concatenate(self._space, each, empty)
-
-
-def _fitted(space: Any, observation: Any, name: str) -> Any:
-    """`DummyVecEnv` forgives another dtype, and axes of length 1 too many or too few."""
-    if isinstance(space, spaces.Dict):
-        return {key: _fitted(space[key], observation[key], f"{name}[{key!r}]") for key in space}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_fitted(part, observation[i], f"{name}[{i}]") for i, part in enumerate(space))
-    if type(space) not in ARRAY_SPACES:
-        return observation
-    values = np.asarray(observation, space.dtype)
-    if values.squeeze().shape != tuple(length for length in space.shape if length != 1):
-        raise Finding(
-            "obs-size",
-            f"The environment returned {name} of shape {values.shape}, but its "
-            f"observation_space declares {space.shape}.",
-            "Make observation_space describe what reset() and step() return.",
-        )
-    return values.reshape(space.shape)
+    needs_care = b"__main__" in data or b"multiprocessing." in data
+    return pickle_anything(value, name) if needs_care else data
 
 
 def split_actions(actions: Any, ranges: Sequence[range]) -> list[Any]:

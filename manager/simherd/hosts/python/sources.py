@@ -9,32 +9,59 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import UsageError
 from simherd.herd.source import HostPlan, Mailbox, Source
 from simherd.hosts.agent_codec import AgentCodec
+from simherd.hosts.python.env_kinds import is_built_env, refuse_other_interfaces
 from simherd.hosts.python.pickling import Unpicklable, pickle_anything
+from simherd.hosts.python.sharing import authentication_key
 
 _HOST = "simherd.hosts.python.host:PythonHost"
 
 
+class TrainingFactory:
+    """A function that builds an environment for training, under the name that the user gave.
+
+    The trainer knows an agent by its id within a behavior, while a `BaseEnv` may number each team
+    from 0. So the teams of these environments get distinct ids.
+    """
+
+    def __init__(self, name: str, build: Callable[[], Any]) -> None:
+        self.__name__ = name
+        self._build = build
+
+    def __call__(self) -> Any:
+        return self._build()
+
+
 @dataclass(frozen=True)
 class PythonSettings:
+    """What a worker needs to build its environments."""
+
     factories: Sequence[bytes | Callable[[], Any]]
     """Pickled, unless the host runs in this process."""
     registrations: Sequence[bytes]
     """Gymnasium's registry, to which the user's script may have added. Workers do not run it."""
     serves_requests: bool
     """For the vector adapters, a Gymnasium environment is passed through, not made an agent."""
+    separates_teams: bool
+    """Whether the teams of a behavior get distinct agent ids."""
+    authentication_key: bytes = field(repr=False)
+    """Of `multiprocessing`. It is a secret, so it travels only over the worker's socket."""
 
 
 @dataclass(frozen=True)
 class PythonSource:
+    """The environments of one worker, as a source for a herd."""
+
     settings: PythonSettings
     in_process: bool
+    originals: Sequence[object]
+    """The user's functions. A shared object that one has captured lives only as long as it does."""
     side_channels: Sequence[Mailbox] = ()
 
     def _plan(self) -> HostPlan:
@@ -69,8 +96,14 @@ def as_sources(
         if _is_source(group[0]):
             sources.append(group[0])
         else:
-            settings = PythonSettings([*map(prepared, group)], registrations(), serves_requests)
-            sources.append(PythonSource(settings, in_process))
+            settings = PythonSettings(
+                factories=[*map(prepared, group)],
+                registrations=registrations(),
+                serves_requests=serves_requests,
+                separates_teams=isinstance(group[0], TrainingFactory),
+                authentication_key=authentication_key(),
+            )
+            sources.append(PythonSource(settings, in_process, originals=group))
     return sources
 
 
@@ -80,12 +113,25 @@ def name_of(factory: object) -> str:
     return str(getattr(factory, "__name__", type(factory).__name__))
 
 
+def require_no_arguments(factory: Callable[..., Any], fix: str) -> None:
+    try:
+        signature = inspect.signature(factory, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return  # Native callables may have none.
+    try:
+        signature.bind()
+    except TypeError as error:
+        summary = f"{name_of(factory)} cannot be called without arguments: {error}."
+        raise Finding("factory-not-callable", summary, fix) from None
+
+
 def _is_source(given: object) -> TypeGuard[Source]:
     return isinstance(given, Source) and not isinstance(given, type)
 
 
 def _require_factory(factory: Any) -> None:
-    if not isinstance(factory, type) and hasattr(factory, "step") and hasattr(factory, "reset"):
+    if is_built_env(factory):
+        refuse_other_interfaces(factory, "The source is")
         raise Finding(
             "factory-not-callable",
             f"A built environment ({type(factory).__name__}) was passed in place of a function "
@@ -97,18 +143,7 @@ def _require_factory(factory: Any) -> None:
             'returns an environment: [UnityPlayer("Build/Game")] * 4, or '
             '[lambda: gymnasium.make("CartPole-v1")] * 4.'
         )
-    try:
-        signature = inspect.signature(factory, follow_wrapped=False)
-    except (TypeError, ValueError):
-        return  # Native callables may have none.
-    try:
-        signature.bind()
-    except TypeError as error:
-        raise Finding(
-            "factory-not-callable",
-            f"{name_of(factory)} cannot be called without arguments: {error}.",
-            f"Bind them first: functools.partial({name_of(factory)}, ...).",
-        ) from None
+    require_no_arguments(factory, f"Bind them first: functools.partial({name_of(factory)}, ...).")
 
 
 def _pickled(factory: object) -> bytes:
@@ -116,7 +151,7 @@ def _pickled(factory: object) -> bytes:
         return pickle_anything(factory, name_of(factory))
     except Unpicklable as error:
         raise Finding(
-            "factory-unpicklable", f"The function cannot be sent to a worker: {error}."
+            "factory-unpicklable", f"The function cannot be sent to a worker: {error}.", error.fix
         ) from None
 
 

@@ -1,0 +1,146 @@
+"""How observations travel from a worker to the vector adapters.
+
+Plain arrays travel as bytes, since pickling one takes longer than a cheap environment's step.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from simherd.hosts.python.shared_frames import Invitation, open_frames
+from simherd.hosts.python.values import (
+    FIX_THE_SPACE,
+    Warn,
+    exact_cast,
+    observed_array,
+    observed_parts,
+)
+from simherd.specs import Array
+
+
+class ObservationPacker:
+    """Packs one space's observations in the worker, and unpacks them in its owner.
+
+    This base class passes them on unchanged, for spaces with no fixed size such as Text or Graph.
+    """
+
+    size = 0
+    """In bytes, if an observation is a single array."""
+
+    def __init__(self, space: Any) -> None:
+        self._space = space
+
+    def share(self, invitation: Invitation, index: int) -> None:
+        """Offers shared memory, which only a single array can use."""
+
+    def pack(self, observation: Any, warn: Warn) -> Any:
+        return observation
+
+    def unpack(self, packed: Any) -> Any:
+        """A copy."""
+        return copy.deepcopy(packed)
+
+    def batch(self, packed: Sequence[Any]) -> Any:
+        """New arrays, which are the caller's own."""
+        empty: Any = create_empty_array(self._space, len(packed), np.zeros)
+        return concatenate(self._space, self.unpack(list(packed)), empty)
+
+
+def packer_for(space: Space[Any], name: str = "observation") -> ObservationPacker:
+    # By the function that batches it, so that a subclass with its own keeps that.
+    batching = concatenate.dispatch(type(space))
+    if batching is concatenate.dispatch(spaces.Box):
+        return _ArrayPacker(space, name)
+    if batching in (concatenate.dispatch(spaces.Dict), concatenate.dispatch(spaces.Tuple)):
+        return _PartsPacker(space, name)
+    return ObservationPacker(space)
+
+
+class _ArrayPacker(ObservationPacker):
+    """Packs to bytes, to a place in shared memory, or to `(array,)` if the dtype is too narrow."""
+
+    def __init__(self, space: Any, name: str) -> None:
+        super().__init__(space)
+        self._name = name
+        self._shape: tuple[int, ...] = space.shape
+        self._dtype = np.dtype(space.dtype.str)
+        self.size = math.prod(self._shape) * self._dtype.itemsize
+        self._places: list[Array] = []
+        self._place = 0
+        self._keeps_dtype = False
+
+    def share(self, invitation: Invitation, index: int) -> None:
+        if (
+            not self._places
+            and (frames := open_frames(invitation, self._shape, self._dtype)) is not None
+        ):
+            self._places = list(frames[index])
+
+    def pack(self, observation: Any, warn: Warn) -> Any:
+        values = observation
+        if type(values) is not np.ndarray or values.shape != self._shape or values.dtype.hasobject:
+            values = observed_array(observation, self._shape, self._name)
+        if values.dtype != self._dtype:
+            values = observed_array(values, self._shape, self._name)
+            cast = None if self._keeps_dtype else exact_cast(values, self._dtype)
+            if cast is None:
+                self._keeps_dtype = True  # From now on, so that the caller sees one dtype.
+                warn(
+                    f"The environment's {self._name} has values that do not fit {self._dtype}, "
+                    f"the dtype of its space. They are passed on as {values.dtype}, which your "
+                    f"learner may cast. {FIX_THE_SPACE}"
+                )
+                return (values.copy(),)
+            values = cast
+        if not self._places:
+            return values.tobytes()
+        self._place = place = 1 - self._place
+        self._places[place][...] = values
+        return place
+
+    def unpack(self, packed: Any) -> Any:
+        if type(packed) is tuple:
+            return packed[0].copy()[()]
+        return np.frombuffer(bytearray(packed), self._dtype).reshape(self._shape)[()]
+
+    def batch(self, packed: Sequence[Any]) -> Any:
+        try:
+            joined = bytearray().join(packed)
+        except TypeError:  # Some have kept their own dtype.
+            return np.array([self.unpack(one) for one in packed])
+        return np.frombuffer(joined, self._dtype).reshape(len(packed), *self._shape)
+
+
+class _PartsPacker(ObservationPacker):
+    """Packs an observation of a Dict or Tuple space to the list of its packed parts."""
+
+    def __init__(self, space: Any, name: str) -> None:
+        super().__init__(space)
+        self._name = name
+        self._keys = list(space) if isinstance(space, spaces.Dict) else range(len(space))
+        self._parts = [packer_for(space[key], f"{name}[{key!r}]") for key in self._keys]
+
+    def pack(self, observation: Any, warn: Warn) -> Any:
+        given = observed_parts(observation, self._keys, self._name, warn)
+        return [part.pack(value, warn) for part, value in zip(self._parts, given, strict=True)]
+
+    def unpack(self, packed: Any) -> Any:
+        return self._whole(
+            [part.unpack(value) for part, value in zip(self._parts, packed, strict=True)]
+        )
+
+    def batch(self, packed: Sequence[Any]) -> Any:
+        columns = zip(self._parts, zip(*packed, strict=True), strict=True)
+        return self._whole([part.batch(column) for part, column in columns])
+
+    def _whole(self, parts: list[Any]) -> Any:
+        if isinstance(self._keys, range):
+            return tuple(parts)
+        return dict(zip(self._keys, parts, strict=True))
