@@ -123,3 +123,68 @@ class Pair(base_env.BaseEnv):
 
     def close(self):
         pass
+
+
+class Scripted(gymnasium.Env):
+    """Returns what it was told to, and keeps the actions that it gets in `got`."""
+
+    def __init__(self, space=None, actions=None, observation=None, got=None, **result):
+        self.observation_space = spaces.Box(-9, 9, (1,)) if space is None else space
+        self.action_space = spaces.Discrete(2) if actions is None else actions
+        self.observation = np.zeros(1, np.float32) if observation is None else observation
+        self.result = {"reward": 0.0, "terminated": False, "truncated": False, "info": {}} | result
+        self.got = [] if got is None else got
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation, self.result["info"]
+
+    def step(self, action):
+        self.got.append(action)
+        return self.observation, *self.result.values()
+
+
+class Teams(base_env.BaseEnv):
+    """Two teams that each number their agents 0 and 1, in group 1, and observe [team, id].
+
+    An episode lasts three steps, and each pays 1 to team 0 and 10 to team 1. `changes` replaces
+    fields of the decisions.
+    """
+
+    spec = base_env.BehaviorSpec(
+        [base_env.ObservationSpec((2,), (1,), base_env.ObservationType.DEFAULT, "who")],
+        base_env.ActionSpec(0, (2, 3)),
+    )
+    behavior_specs = {"A?team=0": spec, "A?team=1": spec}  # noqa: RUF012
+
+    def __init__(self, **changes):
+        self.changes = changes
+
+    def reset(self):
+        self.count = 0
+
+    def step(self):
+        self.count += 1
+
+    def ids(self, team):
+        return np.arange(2)
+
+    def get_steps(self, behavior_name):
+        team = int(behavior_name[-1])
+        ids = self.ids(team)
+        pay, groups = np.full(len(ids), 10.0**team), np.ones(len(ids), np.int32)
+        fields = {
+            "obs": [np.stack([np.full(len(ids), team), ids], axis=1)],
+            "reward": pay,
+            "agent_id": ids,
+            "group_id": groups,
+            "group_reward": 2 * pay,
+        }
+        terminals = base_env.TerminalSteps.empty(self.spec)
+        if self.count and self.count % 3 == 0:
+            terminals = base_env.TerminalSteps(interrupted=np.zeros(len(ids), bool), **fields)
+        return base_env.DecisionSteps(**{"action_mask": None} | fields | self.changes), terminals
+
+    def set_actions(self, *arguments):
+        pass
+
+    set_action_for_agent = close = set_actions

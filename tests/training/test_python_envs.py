@@ -1,8 +1,12 @@
+import re
+
 import numpy as np
 import onnxruntime
 import pytest
 
+from simherd import EnvManager
 from simherd.errors import RunError, SettingsError
+from simherd.training.python_envs import factory_for
 from tests.training.runs import same_weights
 
 
@@ -51,3 +55,41 @@ def test_names_that_lead_nowhere_are_explained(project):
         project.train("--env", "py:only_a_module", scene=None)
     with pytest.raises(SettingsError, match="--in-process is for"):
         project.train("--in-process")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("mistakes_nowhere:make", "There is no module mistakes_nowhere in "),
+        ("mistakes:mkae", "mistakes.py defines no mkae"),
+        ("mistakes:env", "env is an object of type TimeLimit, not a function"),
+        ("mistakes:make", "make cannot be called without arguments"),
+        ("mistakes:forgetful", "py:mistakes:forgetful returned None"),
+        ("mistakes:Zoo", "py:mistakes:Zoo returned a PettingZoo ParallelEnv"),
+    ],
+)
+def test_a_function_that_builds_no_environment_is_named(name, words, tmp_path, monkeypatch):
+    (tmp_path / "mistakes.py").write_text(
+        "import gymnasium, pettingzoo\nenv = gymnasium.make('CartPole-v1')\n"
+        "def make(rank): pass\ndef forgetful(): pass\nclass Zoo(pettingzoo.ParallelEnv): pass\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    with EnvManager([factory_for(f"py:{name}")], in_process=True) as herd:
+        cause = herd.poll()[0].cause
+    assert (cause.code, words in cause.summary) == ("factory-not-callable", True), cause.summary
+
+
+@pytest.mark.parametrize(
+    ("settings", "means"),
+    [
+        ({"network_settings": {"memory": {"sequence_length": 2, "memory_size": 4}}}, {"16.500"}),
+        ({"trainer_type": "poca"}, {"16.500"}),
+        ({"trainer_type": "poca", "self_play": {"team_change": 200}}, {"3.000", "30.000"}),
+    ],
+)
+def test_teams_that_share_ids_keep_their_episodes_apart(project, said, settings, means):
+    project.configure(name="A", max_steps=600, summary_freq=60, **settings)
+    project.train("--env", "py:tests.python_envs.envs:Teams", "--in-process", scene=None)
+    seen = re.findall(r"Mean Reward: (\d+\.\d+)", said.text)
+    assert means <= set(seen), seen

@@ -1,0 +1,94 @@
+"""Environments that share state through `multiprocessing`, or have children of their own."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import subprocess
+import sys
+import textwrap
+from functools import partial
+from multiprocessing.managers import SyncManager
+
+import psutil
+import pytest
+
+from simherd import EnvExitedError
+from simherd.adapters.gymnasium import HerdVectorEnv
+from tests.python_envs.envs import Scripted
+
+SPAWN = multiprocessing.get_context("spawn")
+
+
+def test_proxies_work_in_a_worker_and_its_replacement_and_no_key_shows(tmp_path):
+    class Sharing(Scripted):
+        def __init__(self, nested, queue, level):
+            super().__init__()
+            self.nested, self.queue, self.level = nested, queue, level
+
+        def step(self, action):
+            if action:
+                os._exit(1)
+            self.nested["list"].append(self.level.value)
+            self.queue.put("stepped")
+            return super().step(action)
+
+    keys = [bytes(multiprocessing.current_process().authkey), b"a key of its own"]
+    with SPAWN.Manager() as usual, SyncManager(authkey=keys[1], ctx=SPAWN) as keyed:
+        nested, queue = usual.dict(list=usual.list()), keyed.Queue()
+        sources = [partial(Sharing, nested, queue, usual.Value("i", 3))]
+        with contextlib.closing(HerdVectorEnv(sources, log_dir=tmp_path)) as envs:
+            del sources  # Nothing else here refers to the Value.
+            gc.collect()
+            envs.reset()
+            envs.step([0])
+            envs.set_attr("level", keyed.Value("i", 4))
+            for action in (0, 1, 0, 0):
+                envs.step([action])
+            assert (list(nested["list"]), queue.qsize()) == ([3, 4, 4], 3)
+            assert envs.get_attr("level")[0].value == 4
+            worker = psutil.Process(envs.workers[0].pid)
+            shown = repr((worker.cmdline(), worker.environ()))
+    shown += "".join(path.read_text() for path in tmp_path.iterdir())
+    assert [key for key in keys if key.hex() in shown or repr(key)[2:-1] in shown] == []
+
+
+@pytest.mark.parametrize(
+    "make", [SPAWN.Queue, partial(SPAWN.Value, "i"), partial(SPAWN.RawArray, "i", 2), SPAWN.Pipe]
+)
+def test_what_only_a_child_can_inherit_is_refused_with_the_way_to_share(make):
+    with pytest.raises(EnvExitedError, match=r"(?s)argument 'got'.*Manager\(\).Queue\(\)"):
+        HerdVectorEnv([partial(Scripted, got=make())])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its semaphores have no names")
+def test_a_scripts_code_can_go_to_the_environments_own_children(tmp_path):
+    script = """
+        import multiprocessing, pickle, sys
+        from gymnasium.envs.classic_control import CartPoleEnv
+        from simherd.adapters.gymnasium import HerdVectorEnv
+
+        class Note:
+            def __init__(self, value):
+                self.value = value
+
+        def main(note):
+            return Note(note.value * 2)
+
+        class Parent(CartPoleEnv):
+            def doubled(self, method):
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    (note,) = pool.map(main, [pickle.loads(pickle.dumps(Note(21)))])
+                done.set()
+                return note
+
+        done = multiprocessing.get_context("spawn").Event()
+        envs = HerdVectorEnv([Parent])
+        notes = [envs.call("doubled", method)[0] for method in ("fork", "spawn")]
+        print([(type(note) is Note, note.value) for note in notes], done.is_set())
+        envs.close()
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(script))
+    command = [sys.executable, "script.py"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert (result.stdout, result.stderr) == ("[(True, 42), (True, 42)] True\n", "")
