@@ -117,6 +117,7 @@ MISTAKES = [
     (SpaceIsAMethod, "bad-behavior", "observation_space is a method"),
     (gymnasium.Env, "bad-behavior", "observation_space is None"),
     (NoReturn, "bad-behavior", "NoReturn.step() returned None"),
+    (lambda: gymnasium.wrappers.TimeLimit(NoReturn(), 9), "bad-behavior", "step() returned None"),
     (partial(Scripted, reward=None), "bad-behavior", "returned None as the reward"),
     (partial(Scripted, reward=np.ones(2)), "bad-behavior", "shape (2,) as the reward"),
     (partial(Scripted, terminated={"a": False}), "bad-behavior", "{'a': False} as terminated"),

@@ -9,6 +9,7 @@ import sys
 import textwrap
 from functools import partial
 from multiprocessing.managers import SyncManager
+from multiprocessing.shared_memory import SharedMemory
 
 import psutil
 import pytest
@@ -51,6 +52,22 @@ def test_proxies_work_in_a_worker_and_its_replacement_and_no_key_shows(tmp_path)
             shown = repr((worker.cmdline(), worker.environ()))
     shown += "".join(path.read_text() for path in tmp_path.iterdir())
     assert [key for key in keys if key.hex() in shown or repr(key)[2:-1] in shown] == []
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no resource tracker")
+def test_a_workers_end_does_not_delete_the_users_shared_memory():
+    class Attached(Scripted):
+        def clean_up_as_after_a_crash(self):
+            SharedMemory(name).close()
+            multiprocessing.resource_tracker._resource_tracker._stop()
+
+    with contextlib.closing(SharedMemory(create=True, size=8)) as memory:
+        name, memory.buf[0] = memory.name, 7
+        with contextlib.closing(HerdVectorEnv([Attached])) as envs:
+            envs.call("clean_up_as_after_a_crash")
+        with contextlib.closing(SharedMemory(name)) as again:
+            assert again.buf[0] == 7
+        memory.unlink()
 
 
 @pytest.mark.parametrize(

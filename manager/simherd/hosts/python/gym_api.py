@@ -129,6 +129,8 @@ def _blame(env: Any, method: str, error: TypeError | ValueError) -> Exception:
     *_, (raised_in, _) = traceback.walk_tb(error.__traceback__)
     in_wrapper = isinstance(raised_in.f_locals.get("self"), gymnasium.Wrapper)
     is_unpacking = in_wrapper and raised_in.f_code.co_name == method
+    if is_unpacking and "non-iterable NoneType" in str(error):
+        return _wrong_result(env, method, None)
     if "reset() got an unexpected keyword argument" in str(error):
         must = f"take `seed` and `options`, and return {_RESULTS['reset']}"
     elif is_unpacking and "values to unpack" in str(error):

@@ -78,7 +78,10 @@ class Sensor:
     def read(self, observation: Any) -> Array:
         """Always a copy, since environments reuse their arrays."""
         for name, keys, place in self._path:
-            observation = observed_parts(observation, keys, name, self._warn)[place]
+            if place:
+                observation = observation[keys[place]]
+            else:  # The first sensor of a Dict or Tuple checks it for all.
+                observation = observed_parts(observation, keys, name, self._warn)[0]
         return self._convert(observed_array(observation, self._space.shape, self._name))
 
     def _convert(self, given: Array) -> Array:

@@ -20,7 +20,7 @@ from simherd.hosts.python.env_kinds import is_base_env
 from simherd.hosts.python.global_rngs import BorrowedRngs, WorkerRngs
 from simherd.hosts.python.group import ENV_ERRORS, EnvFailed, EnvGroup, evidence_of
 from simherd.hosts.python.pickling import let_environments_pickle_script_code
-from simherd.hosts.python.sharing import adopt_authentication_key
+from simherd.hosts.python.sharing import adopt_authentication_key, leave_shared_memory_alone
 from simherd.hosts.python.sources import PythonSettings
 from simherd.specs import Array, Entries
 
@@ -55,6 +55,7 @@ class PythonHost:
         owner = self._owner
         assert isinstance(owner, Owner)
         adopt_authentication_key(launch.plan.settings.authentication_key)
+        leave_shared_memory_alone()
         let_environments_pickle_script_code()
         self._own_rngs = WorkerRngs(launch.seed)
         failure = self._answer(Message(Kind.START, launch, memoryview(b"")))

@@ -85,10 +85,10 @@ class _ArrayPacker(ObservationPacker):
 
     def pack(self, observation: Any, warn: Warn) -> Any:
         values = observation
-        if type(values) is not np.ndarray or values.shape != self._shape or values.dtype.hasobject:
+        is_array = type(values) is np.ndarray and values.shape == self._shape
+        if not is_array or values.dtype.kind not in "biuf":
             values = observed_array(observation, self._shape, self._name)
         if values.dtype != self._dtype:
-            values = observed_array(values, self._shape, self._name)
             cast = None if self._keeps_dtype else exact_cast(values, self._dtype)
             if cast is None:
                 self._keeps_dtype = True  # From now on, so that the caller sees one dtype.

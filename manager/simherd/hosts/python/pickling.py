@@ -69,7 +69,7 @@ def let_environments_pickle_script_code() -> None:
         return script_names.named_or_copied, (name, pickle_anything(value, name))
 
     script_names.stand_in_for_script()
-    ForkingPickler.reducer_override = reduce  # type: ignore[method-assign, assignment]
+    ForkingPickler.reducer_override = reduce  # type: ignore[method-assign]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

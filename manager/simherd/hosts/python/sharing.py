@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import multiprocessing
 import sys
-from multiprocessing import context, process
+from multiprocessing import context, process, resource_tracker
+from collections.abc import Callable
 from typing import Any
 
 SHARING_FIX = (
@@ -20,6 +21,16 @@ def authentication_key() -> bytes:
 
 def adopt_authentication_key(key: bytes) -> None:
     multiprocessing.current_process().authkey = key
+
+
+def leave_shared_memory_alone() -> None:
+    """A worker's resource tracker would delete the user's `SharedMemory` when the worker dies."""
+
+    def except_for_memory(tell: Callable[[Any, str], None]) -> Any:
+        return lambda name, kind: None if kind == "shared_memory" else tell(name, kind)
+
+    resource_tracker.register = except_for_memory(resource_tracker.register)
+    resource_tracker.unregister = except_for_memory(resource_tracker.unregister)
 
 
 def is_shared_object(value: object) -> bool:

@@ -87,11 +87,11 @@ def observed_parts(observation: Any, keys: list[Any] | range, name: str, warn: W
     return parts
 
 
+@np.errstate(over="raise", invalid="ignore", under="ignore")
 def exact_cast(values: Array, dtype: np.dtype[Any]) -> Array | None:
     """None if the cast changes a value, by more than the rounding of one float to another."""
     try:
-        with np.errstate(over="raise", invalid="ignore", under="ignore"):
-            cast = values.astype(dtype)
+        cast = values.astype(dtype)
     except FloatingPointError:
         return None
     return cast if dtype.kind == "f" or (cast == values).all() else None
