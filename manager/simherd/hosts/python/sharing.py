@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import multiprocessing
 import sys
-from multiprocessing import context, process, resource_tracker
 from collections.abc import Callable
+from multiprocessing import context, process, resource_tracker
 from typing import Any
 
 SHARING_FIX = (
