@@ -4,6 +4,9 @@ import gc
 import os
 import shlex
 import signal
+import socket
+import subprocess
+import sys
 import threading
 
 import psutil
@@ -19,6 +22,7 @@ from tests.herd.driving import (
     linux_only,
     owned_family,
     posix_only,
+    running,
     shell_script,
     stub,
     suspend,
@@ -65,6 +69,44 @@ def test_owner_and_worker_killed_together(tmp_path, wrapper, wrapped):
         family.worker.kill()
         family.owner.kill()
         wait_until_gone(family.below_owner)
+
+
+_LAUNCHER = """
+import fcntl, os, socket, stat, sys
+from simherd.herd.system import Family
+start_child = "import subprocess as s; c = s.Popen(['sleep', '600']); print(c.pid); c.wait()"
+family = Family([sys.executable, "-Suc", start_child], None, watches_lifeline=False)
+child = family.popen.stdout.readline()
+pipes = [fd for fd in range(3, 64) if os.path.exists(f"/dev/fd/{fd}")]
+pipes = [fd for fd in pipes if stat.S_ISFIFO(os.fstat(fd).st_mode)]
+late = [fd for fd in pipes if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == int(sys.argv[1])]
+socket.send_fds(socket.socket(fileno=os.dup(1)), [child], late)
+sys.stdin.read()
+"""
+
+
+@linux_only
+@pytest.mark.parametrize("late_ends", [os.O_WRONLY, os.O_RDONLY])
+def test_killed_launcher_whose_pipes_close_in_either_order(late_ends):
+    """A busy kernel may close some of a dead process's files late. Holding copies does the same."""
+    ours, theirs = socket.socketpair()
+    command = [sys.executable, "-c", _LAUNCHER, late_ends]
+    with ours, theirs, running(*command, stdin=subprocess.PIPE, stdout=theirs) as launcher:
+        pid, held, _, _ = socket.recv_fds(ours, 64, 8)
+        simulators_child = psutil.Process(int(pid))
+        simulator = simulators_child.parent()
+        try:
+            launcher.kill()
+            wait_until_gone([simulator])
+        finally:
+            for descriptor in held:
+                os.close(descriptor)
+        try:
+            assert held
+            wait_until_gone([simulators_child])
+        finally:
+            if not is_gone(simulators_child.pid):
+                simulators_child.kill()
 
 
 def test_children_of_a_dead_simulator_end_with_it(tmp_path):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 from pathlib import Path
 from typing import IO
+
+from simherd.herd.deadline import Deadline
+from simherd.herd.system.process_limit import start_thread
 
 LARGEST_LOG = 4 << 20
 _KEPT_HEAD = 64 << 10
@@ -21,12 +23,11 @@ class Capture:
 
     def __init__(self, pipe: IO[bytes], path: Path) -> None:
         self.path = path
-        self._thread = threading.Thread(target=self._pump, args=(pipe,), daemon=True)
-        self._thread.start()
+        self._thread = start_thread(lambda: self._pump(pipe))
 
     def finish(self, timeout: float) -> None:
         """Waits until all that was written to the pipe is in the file."""
-        self._thread.join(timeout)
+        Deadline(timeout).wait_until(lambda: not self._thread.is_alive(), self._thread.join)
 
     def _pump(self, pipe: IO[bytes]) -> None:
         with pipe, contextlib.ExitStack() as stack:

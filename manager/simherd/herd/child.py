@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
-import threading
+import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from simherd.files import set_aside
 from simherd.herd.capture import Capture
+from simherd.herd.deadline import Deadline
+from simherd.herd.old_logs import archive_log
 from simherd.herd.system import Family
+from simherd.herd.system.process_limit import start_thread
 
 _KILL_WAIT_S = 2.0
 _OUTPUT_WAIT_S = 0.5  # Spent in full only if a process that left the family holds the pipe.
@@ -23,6 +26,8 @@ def kill_all_children() -> None:
 
 
 class Child:
+    """One child process and its family. If it cannot be started, nothing of it is left."""
+
     def __init__(
         self,
         command: Sequence[str],
@@ -35,30 +40,30 @@ class Child:
     ) -> None:
         """`on_exit` runs on another thread, at once, whatever the caller is busy with."""
         if output.exists():
-            set_aside(output)
+            archive_log(output)
         self.exited, self._exit_bell = socket.socketpair()
         """Becomes readable when the process has ended."""
-        try:
+        self.returncode: int | None = None
+        with contextlib.ExitStack() as undo, contextlib.ExitStack() as undo_pipe:
+            undo.enter_context(self.exited)
+            undo.enter_context(self._exit_bell)
             self._family = Family(
                 command, environment, watches_lifeline=watches_lifeline, inherited=inherited
             )
-        except BaseException:
-            self.exited.close()
-            self._exit_bell.close()
-            raise
-        _living.add(self._family)
-        popen = self._family.popen
-        assert popen.stdout
-        self.pid = popen.pid
-        self.returncode: int | None = None
-        self._capture = Capture(popen.stdout, output)
-        # A thread, because it is the one way of waiting that every system has.
-        self._reaper = threading.Thread(target=self._reap, args=(on_exit,), daemon=True)
-        self._reaper.start()
+            undo.callback(self._abandon)
+            _living.add(self._family)
+            popen = self._family.popen
+            assert popen.stdout
+            self.pid = popen.pid
+            self._capture = Capture(undo_pipe.enter_context(popen.stdout), output)
+            undo_pipe.pop_all()  # The capture closes it from now on.
+            # A thread, because it is the one way of waiting that every system has.
+            self._reaper = start_thread(lambda: self._reap(on_exit))
+            undo.pop_all()
 
     def wait(self, timeout: float) -> bool:
         """Whether the process ended in time."""
-        self._reaper.join(max(0.0, timeout))
+        Deadline(timeout).wait_until(lambda: not self._reaper.is_alive(), self._reaper.join)
         return self.returncode is not None
 
     def terminate(self) -> None:
@@ -73,6 +78,13 @@ class Child:
         self._capture.finish(_OUTPUT_WAIT_S)
         self._family.release()
         self.exited.close()
+
+    def _abandon(self) -> None:
+        self._family.kill()
+        _living.discard(self._family)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._family.popen.wait(_KILL_WAIT_S)
+        self._family.release()
 
     def _reap(self, on_exit: Callable[[], None]) -> None:
         returncode = self._family.popen.wait()

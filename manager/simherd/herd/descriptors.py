@@ -10,7 +10,7 @@ from simherd.diagnosis.evidence import Finding
 from simherd.herd import system
 from simherd.herd.waiter import MOST_SOCKETS
 
-_DESCRIPTORS_PER_WORKER = 7
+_DESCRIPTORS_PER_WORKER = 8
 _SOCKETS_PER_WORKER = 2
 _SPARE_DESCRIPTORS = 32
 

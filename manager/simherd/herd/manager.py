@@ -21,6 +21,7 @@ from mlagents_envs.base_env import ActionTuple, BehaviorSpec
 from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import EnvExitedError, UsageError
+from simherd.herd.deadline import Deadline
 from simherd.herd.descriptors import reserve_descriptors
 from simherd.herd.events import Event, EventKind
 from simherd.herd.journal import Journal
@@ -29,6 +30,7 @@ from simherd.herd.restarts import RestartBudget
 from simherd.herd.slot import Commons, Slot, WorkerInfo
 from simherd.herd.source import Launch, Mailbox, Source
 from simherd.herd.system.limits import usable_cpus
+from simherd.herd.system.process_limit import reserve_processes
 from simherd.herd.waiter import Waiter
 from simherd.specs import ImageFormat
 
@@ -109,6 +111,7 @@ class EnvManager:
         try:
             plans = [source._plan() for source in sources]
             reserve_descriptors(len(sources))
+            reserve_processes(sum(not plan.in_process for plan in plans))
         except Finding as finding:
             raise EnvExitedError(cause_of(finding, "simulator", "launch")) from None
 
@@ -250,6 +253,8 @@ class EnvManager:
 def _launch_in_waves(queued: deque[Slot], herd: Commons) -> None:
     """Players that all load at once starve each other into their timeouts."""
     for _ in range(min(len(queued), max(_FEWEST_LAUNCHES_AT_ONCE, usable_cpus()))):
+        if herd.fatal:
+            return
         queued.popleft().start()
     if queued:
         herd.waiter.set_alarm(lambda: _launch_in_waves(queued, herd), _LAUNCH_WAVE_S)
@@ -263,9 +268,9 @@ def _shut_down(slots: list[Slot], herd: Commons, temporary: Path | None, owner_p
     try:
         for worker in workers:
             worker.ask_to_close()
-        deadline = time.monotonic() + _CLOSE_WAIT_S
-        while any(worker.is_closing for worker in workers) and time.monotonic() < deadline:
-            herd.waiter.wait(deadline - time.monotonic())
+        Deadline(_CLOSE_WAIT_S).wait_until(
+            lambda: not any(worker.is_closing for worker in workers), herd.waiter.wait
+        )
     finally:
         for worker in workers:
             worker.close()

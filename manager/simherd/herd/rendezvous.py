@@ -9,11 +9,13 @@ import secrets
 import selectors
 import socket
 import sys
-import threading
+
+from simherd.herd.system.process_limit import start_thread
 
 ADDRESS_VARIABLE = "SIMHERD_OWNER"
 """In the environment, not the command line, where other users could read the token."""
-_TOKEN_WAIT_S = 2.0
+_MOST_CALLERS = 16
+"""That have yet to show the token. They have no time limit, since a worker may be suspended."""
 _DIAL_WAIT_S = 30.0
 
 
@@ -47,8 +49,12 @@ class DialBack:
         self.arrived: socket.socket | None = self._bell
         """Readable once `take` has a socket to give."""
         self._worker: socket.socket | None = None
-        arguments = (listener, token.encode(), ringer)
-        threading.Thread(target=self._accept, args=arguments, daemon=True).start()
+        try:
+            start_thread(lambda: self._accept(listener, token.encode(), ringer))
+        except BaseException:
+            for sock in (listener, ringer, self._bell):
+                sock.close()
+            raise
 
     def take(self) -> socket.socket:
         assert self._worker
@@ -61,14 +67,29 @@ class DialBack:
             self._worker.close()
 
     def _accept(self, listener: socket.socket, token: bytes, ringer: socket.socket) -> None:
+        callers: dict[socket.socket, bytes] = {}
         with listener, ringer, contextlib.suppress(OSError):
-            while ringer not in _readable(listener, ringer):
-                caller, _ = listener.accept()
-                if _presents(caller, token):
-                    self._worker = caller
-                    ringer.send(b"\0")
-                    return
-                caller.close()
+            while not self._worker and ringer not in (
+                ready := _readable(listener, ringer, *callers)
+            ):
+                if ready == [listener]:
+                    callers[listener.accept()[0]] = b""
+                    if len(callers) > _MOST_CALLERS:
+                        oldest = next(iter(callers))
+                        del callers[oldest]
+                        oldest.close()
+                for caller in filter(callers.__contains__, ready):
+                    more = _receive(caller, len(token) - len(callers[caller]))
+                    callers[caller] += more
+                    if hmac.compare_digest(callers[caller], token):
+                        self._worker = caller
+                        del callers[caller]
+                        ringer.send(b"\0")
+                    elif not more or len(callers[caller]) == len(token):
+                        del callers[caller]
+                        caller.close()
+        for caller in callers:
+            caller.close()
 
 
 def _readable(*sockets: socket.socket) -> list[socket.socket]:
@@ -78,13 +99,11 @@ def _readable(*sockets: socket.socket) -> list[socket.socket]:
         return [key.data for key, _ in selector.select()]
 
 
-def _presents(caller: socket.socket, token: bytes) -> bool:
-    caller.settimeout(_TOKEN_WAIT_S)
-    said = b""
-    with contextlib.suppress(OSError):
-        while len(said) < len(token) and (more := caller.recv(len(token) - len(said))):
-            said += more
-    return hmac.compare_digest(said, token)
+def _receive(caller: socket.socket, size: int) -> bytes:
+    try:
+        return caller.recv(size)
+    except OSError:
+        return b""
 
 
 def new_rendezvous() -> Inherited | DialBack:

@@ -8,11 +8,10 @@ import os
 import pkgutil
 import signal
 import sys
-import threading
 import traceback
 from typing import NoReturn, Protocol
 
-from simherd.diagnosis.evidence import Evidence
+from simherd.diagnosis.evidence import Evidence, Finding
 from simherd.herd import system
 from simherd.herd.channel import Kind
 from simherd.herd.child import kill_all_children
@@ -20,6 +19,7 @@ from simherd.herd.environment import restore_python_path
 from simherd.herd.owner import Dismissed, Owner, OwnerGone
 from simherd.herd.rendezvous import reach_owner
 from simherd.herd.source import Failure, Launch
+from simherd.herd.system.process_limit import start_thread
 
 
 class Host(Protocol):
@@ -38,8 +38,6 @@ def main() -> NoReturn:
     faulthandler.enable()
     system.dump_stack_on_request()
     restore_python_path()
-    if sys.platform != "win32":
-        _watch_lifeline()
     with contextlib.suppress(OwnerGone):
         _serve(Owner(reach_owner()))
     _leave()
@@ -51,7 +49,11 @@ def _serve(owner: Owner) -> None:
         while True:
             launch: Launch = owner.wait_for(Kind.START).body
             try:
-                host = host or pkgutil.resolve_name(launch.plan.host)(owner)
+                if host is None:
+                    # Until now, the end of the socket would have shown that the owner is gone.
+                    if sys.platform != "win32":
+                        _watch_lifeline()
+                    host = pkgutil.resolve_name(launch.plan.host)(owner)
                 failure = host.run(launch)
             except Exception as error:
                 failure = Failure(_evidence_of(error, owner))
@@ -64,6 +66,10 @@ def _serve(owner: Owner) -> None:
 
 def _evidence_of(error: Exception, owner: Owner) -> Evidence:
     """As text, since the exception itself may not survive pickling."""
+    if isinstance(error, Finding):
+        return Evidence(
+            process="worker", phase=owner.status.phase, symptom="finding", finding=error
+        )
     return Evidence(
         process="worker",
         phase=owner.status.phase,
@@ -83,7 +89,7 @@ def _watch_lifeline() -> None:
         os.read(lifeline, 1)
         _leave()
 
-    threading.Thread(target=leave_when_closed, daemon=True).start()
+    start_thread(leave_when_closed)
 
 
 def _leave() -> NoReturn:

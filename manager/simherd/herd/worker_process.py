@@ -62,7 +62,7 @@ class WorkerProcess:
         self.pid = self._child.pid
         self._memory = MemoryWatch(self.pid)
         waiter.watch(self._child.exited, self._on_exit)
-        waiter.set_alarm(self._on_silence, self._patience)
+        waiter.set_deadline(self._on_silence, self._patience)
         waiter.set_alarm(self._sample_memory, _MEMORY_SAMPLE_S)
         if rendezvous.arrived is None:
             self._on_arrival()
@@ -167,7 +167,7 @@ class WorkerProcess:
         """A worker that waits for its owner may pass on a notice, yet has no deadline."""
         if self._owes_message:
             self._probe = None
-            self._waiter.set_alarm(self._on_silence, self._patience)
+            self._waiter.set_deadline(self._on_silence, self._patience)
 
     def _sample_memory(self) -> None:
         self._memory.sample()
@@ -179,7 +179,7 @@ class WorkerProcess:
         self._channel.unsent.clear()
         if self._transport_error is None:
             self._transport_error = f"{type(error).__name__}: {error}"
-            self._waiter.set_alarm(self._on_disconnect, _EXIT_AFTER_DISCONNECT_S)
+            self._waiter.set_deadline(self._on_disconnect, _EXIT_AFTER_DISCONNECT_S)
 
     def _on_exit(self) -> None:
         if self._channel:
@@ -193,7 +193,7 @@ class WorkerProcess:
         if self._probe is None:
             system.request_stack_dump(self.pid)
             self._probe = ActivityProbe(self.pid, with_children=False)
-            self._waiter.set_alarm(self._on_silence, PROBE_S)
+            self._waiter.set_deadline(self._on_silence, PROBE_S)
         else:
             facts = {"waited": f"{self._patience:g}", "activity": self._probe.verdict()}
             self._fail("silence", facts)

@@ -53,6 +53,14 @@ def oom_kills() -> int:
     return 0
 
 
+def cgroup_pids() -> Iterator[tuple[int, int]]:
+    """For each cgroup that limits our processes and threads: the limit, and how many there are."""
+    for folder in _cgroup_folders("pids"):
+        words = [*_words(folder / "pids.max"), *_words(folder / "pids.current")]
+        if len(words) == 2 and words[0].isdecimal():
+            yield int(words[0]), int(words[1])
+
+
 def full_shared_memory() -> str | None:
     """The size of /dev/shm, in words, if it is full."""
     try:

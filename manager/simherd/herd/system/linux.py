@@ -14,16 +14,16 @@ assert sys.platform == "linux"
 _PR_SET_PDEATHSIG = 1
 
 
-def kill_when_pipe_closes(read_end: int, target: int) -> None:
-    """SIGKILL for `target` (a pid, or minus a group) once the pipe has no writer.
+def kill_when_pipe_closes(end: int, target: int) -> None:
+    """SIGKILL for `target` (a pid, or minus a group) if the other end closes while `end` is open.
 
     Unlike the parent-death signal this reaches a whole group, such as a player behind a wrapper
     script, and does not depend on the thread that launched it.
     """
     try:
-        fcntl.fcntl(read_end, fcntl.F_SETOWN, target)
-        fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(read_end, fcntl.F_SETFL, fcntl.fcntl(read_end, fcntl.F_GETFL) | os.O_ASYNC)
+        fcntl.fcntl(end, fcntl.F_SETOWN, target)
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, fcntl.fcntl(end, fcntl.F_GETFL) | os.O_ASYNC)
     except OSError:
         pass  # Some sandboxes lack it; the lifeline and the owner's group kill remain.
 

@@ -10,9 +10,13 @@ import resource
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from subprocess import Popen
+
+from simherd.diagnosis.diagnose import cause_of
+from simherd.diagnosis.evidence import Finding
+from simherd.errors import RunError
+from simherd.herd.system.process_limit import start_thread, starting_process
 
 assert sys.platform != "win32"
 
@@ -36,29 +40,34 @@ class Family:
     ) -> None:
         """A child that `watches_lifeline` gets it as stdin, and leaves when it closes."""
         _keep_lifelines_from_forks()
-        read_end, self._lifeline = os.pipe()
-        _open_lifelines.add(self._lifeline)
-        # The kernel kills the group only while the pipe has a reader. The child may be the only
-        # other one, and the first to die.
-        self._reader = os.fdopen(read_end, "rb", buffering=0)
+        self._lifelines: list[int] = []
         before_exec: Callable[[], None] | None = None
-        if sys.platform == "linux" and not watches_lifeline:
-            before_exec = linux.parent_death_hook()
-            inherited = [*inherited, read_end]
         try:
-            self.popen = subprocess.Popen(
-                command,
-                env=environment,
-                stdin=read_end if watches_lifeline else subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                bufsize=0,
-                pass_fds=inherited,
-                preexec_fn=before_exec,
-                start_new_session=True,  # Also keeps the terminal's Ctrl-C away.
-            )
+            with contextlib.ExitStack() as stack, starting_process():
+                stdin = subprocess.DEVNULL
+                if watches_lifeline:
+                    stdin, write_end = os.pipe()
+                    stack.callback(os.close, stdin)
+                    self._hold(write_end)
+                if sys.platform == "linux":
+                    tripwire = [self._hold(end) for end in os.pipe()]
+                    before_exec = None if watches_lifeline else linux.parent_death_hook()
+                self.popen = subprocess.Popen(
+                    command,
+                    env=environment,
+                    stdin=stdin,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    bufsize=0,
+                    pass_fds=inherited,
+                    preexec_fn=before_exec,
+                    start_new_session=True,  # Also keeps the terminal's Ctrl-C away.
+                )
             if sys.platform == "linux":
-                linux.kill_when_pipe_closes(read_end, -self.popen.pid)
+                # Both ends, as a dying process closes them in no certain order, and only the
+                # one that is still open can signal. No child has this pipe: a read would trip it.
+                for end in tripwire:
+                    linux.kill_when_pipe_closes(end, -self.popen.pid)
         except BaseException:
             self.release()
             raise
@@ -70,11 +79,15 @@ class Family:
         kill_family(self.popen.pid)
 
     def release(self) -> None:
-        if self._lifeline in _open_lifelines:
-            _open_lifelines.remove(self._lifeline)
-            os.close(self._lifeline)
-        self._lifeline = -1
-        self._reader.close()
+        while self._lifelines:
+            if (end := self._lifelines.pop()) in _open_lifelines:
+                _open_lifelines.remove(end)
+                os.close(end)
+
+    def _hold(self, end: int) -> int:
+        self._lifelines.append(end)
+        _open_lifelines.add(end)
+        return end
 
 
 @contextlib.contextmanager
@@ -82,16 +95,19 @@ def ward(command: Sequence[str], environment: Mapping[str, str]) -> Iterator[Pop
     """A child that shares this process's terminal and group, and cannot outlive it."""
     read_end, lifeline = os.pipe()
     try:
-        child = subprocess.Popen(
-            command,
-            env={**environment, _LIFELINE_VARIABLE: str(read_end)},
-            stderr=subprocess.PIPE,
-            bufsize=0,
-            pass_fds=[read_end],
-        )
+        with starting_process():
+            child = subprocess.Popen(
+                command,
+                env={**environment, _LIFELINE_VARIABLE: str(read_end)},
+                stderr=subprocess.PIPE,
+                bufsize=0,
+                pass_fds=[read_end],
+            )
         if sys.platform == "linux":
             linux.kill_when_pipe_closes(read_end, child.pid)
         yield child
+    except Finding as finding:
+        raise RunError(cause_of(finding, "trainer", "launch")) from finding
     finally:
         os.close(lifeline)
         os.close(read_end)
@@ -106,7 +122,7 @@ def leave_with_guardian() -> None:
         os.read(lifeline, 1)
         os._exit(1)
 
-    threading.Thread(target=leave_when_closed, daemon=True).start()
+    start_thread(leave_when_closed)
 
 
 def kill_family(leader: int) -> None:
