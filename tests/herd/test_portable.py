@@ -1,8 +1,12 @@
 """Process handling that differs between systems. `.ci/windows` runs this file under Wine."""
 
 import contextlib
+import json
+import os
 import socket
+import subprocess
 import sys
+import venv
 
 import psutil
 import pytest
@@ -20,7 +24,7 @@ from tests.herd.driving import (
     stub,
     wait_until_gone,
 )
-from tests.support import is_gone, stub_reports
+from tests.support import free_ports, is_gone, stub_reports
 
 WINDOWS = sys.platform == "win32"
 
@@ -101,12 +105,66 @@ def test_only_the_token_opens_the_dial_back(monkeypatch):
         assert stranger.recv(1) == b""
 
     monkeypatch.setenv(rendezvous.ADDRESS_VARIABLE, meeting.address)
-    with rendezvous.reach_owner() as worker:
+    silent = socket.create_connection(("127.0.0.1", int(port)), 60)
+    with silent, rendezvous.reach_owner() as worker:
         meeting.arrived.settimeout(60)
         assert meeting.arrived.recv(1)
         with meeting.take() as owner:
             worker.sendall(b"!")
             assert owner.recv(1) == b"!"
+
+
+def test_a_worker_that_is_slow_with_its_token_outlasts_other_callers():
+    meeting = rendezvous.DialBack()
+    port, token = meeting.address.split(":")
+    with socket.create_connection(("127.0.0.1", int(port)), 60) as worker:
+        worker.sendall(token[:5].encode())
+        with socket.create_connection(("127.0.0.1", int(port)), 60) as stranger:
+            stranger.sendall(b"x" * len(token))
+            assert stranger.recv(1) == b""
+        worker.sendall(token[5:].encode())
+        meeting.arrived.settimeout(60)
+        assert meeting.arrived.recv(1)
+        with meeting.take() as owner:
+            assert owner.getpeername() == worker.getsockname()
+
+
+_IN_A_VENV = """
+import json, os, psutil, sys
+from simherd import EnvManager, UnityPlayer
+from simherd.herd import system
+folder, port = sys.argv[1:]
+player = UnityPlayer("stub:balance", args=["--report", folder], base_port=int(port))
+with EnvManager([player], log_dir=folder) as herd:
+    herd.poll()
+    (worker,) = herd.workers
+    seen = {"simulator": worker.simulator_pid}
+    seen["worker is its parent"] = psutil.Process(worker.simulator_pid).ppid() == worker.pid
+tell = "import os, sys; print(os.getpid(), sys.prefix, sep='|', end='', file=sys.stderr)"
+with system.ward([sys.executable, "-c", tell], os.environ) as trainer:
+    seen["trainer agrees"] = trainer.stderr.read().decode() == f"{trainer.pid}|{sys.prefix}"
+print(json.dumps(seen))
+"""
+
+
+@pytest.mark.skipif(not WINDOWS, reason="only there is a venv's python a launcher")
+def test_in_a_venv_the_pids_are_those_of_the_interpreters(tmp_path):
+    venv.create(tmp_path / "venv")
+    python = tmp_path / "venv" / "Scripts" / "python.exe"
+    done = subprocess.run(
+        [python, "-c", _IN_A_VENV, tmp_path, str(free_ports(1))],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=90,
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == {
+        "simulator": stub_reports(tmp_path, "start")[0]["pid"],
+        "worker is its parent": True,
+        "trainer agrees": True,
+    }
 
 
 def test_one_wait_covers_the_sockets_of_a_hundred_workers():

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from ctypes import wintypes
+from pathlib import Path
 from subprocess import Popen
 
 import psutil
@@ -90,6 +92,7 @@ class Family:
     ) -> None:
         """The job does a lifeline's work here, and sockets cannot be `inherited`."""
         assert not inherited
+        command, environment = _without_launcher(command, environment)
         self._job = Job()
         try:
             self.popen = subprocess.Popen(
@@ -120,10 +123,11 @@ class Family:
 @contextlib.contextmanager
 def ward(command: Sequence[str], environment: Mapping[str, str]) -> Iterator[Popen[bytes]]:
     """A child that shares this process's console, and cannot outlive it."""
+    command, variables = _without_launcher(command, environment)
     with contextlib.closing(Job()) as job:
         child = subprocess.Popen(
             command,
-            env=environment,
+            env=variables,
             stderr=subprocess.PIPE,
             bufsize=0,
             creationflags=_CREATE_SUSPENDED,
@@ -158,6 +162,20 @@ def yield_to_owner() -> None:
 
 def raise_descriptor_limit(needed: int) -> int:
     return needed  # Sockets and pipes are handles, which have no such limit.
+
+
+def _without_launcher(
+    command: Sequence[str], environment: Mapping[str, str] | None
+) -> tuple[Sequence[str], Mapping[str, str] | None]:
+    """A venv's python.exe only starts the real one, so its pid says nothing of memory or CPU.
+
+    This starts the real one as that launcher would, which `multiprocessing` does too.
+    """
+    interpreter: str = getattr(sys, "_base_executable", sys.executable)
+    if command[0] != sys.executable or Path(interpreter) == Path(sys.executable):
+        return command, environment
+    variables = os.environ if environment is None else environment
+    return [interpreter, *command[1:]], {**variables, "__PYVENV_LAUNCHER__": sys.executable}
 
 
 def _checked(result: int | None) -> int:
