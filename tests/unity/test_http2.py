@@ -1,6 +1,7 @@
 """Our half of HTTP/2, against h2 as a strict client."""
 
 import contextlib
+import itertools
 import struct
 
 import h2.config
@@ -170,6 +171,77 @@ def test_a_browser_is_no_client():
         UnaryCalls(METHOD, 100).receive(b"GET / HTTP/1.1\r\n")
 
 
+def frame(kind, payload=b"", flags=0, stream=0):
+    return struct.pack(">IBI", len(payload) << 8 | kind, flags, stream) + payload
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"),
+    [
+        *[(0, (1 << 22) + 1), (1, 1 << 20), (2, 4), (3, 5), (4, 7), (4, 60_000), (5, 4)],
+        *[(6, 7), (6, 1 << 20), (7, 7), (7, 1 << 20), (8, 5), (9, 1), (99, (1 << 22) + 1)],
+    ],
+)
+def test_a_frame_of_the_wrong_size_is_refused_before_it_is_read(kind, size):
+    with pytest.raises(ProtocolError, match=f"kind {kind} and {size} bytes"):
+        Client().server.receive(struct.pack(">IBI", size << 8 | kind, 0, 0))
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda stream: frame(6, bytes(8)),
+        lambda stream: frame(4),
+        lambda stream: frame(1, flags=5, stream=stream),
+    ],
+    ids=["ping", "settings", "refused call"],
+)
+def test_answers_may_be_asked_for_without_end_only_if_they_are_read(ask):
+    server, streams = Client().server, itertools.count(1, 2)
+
+    def ask_often(is_read):
+        for _ in range(12):
+            server.receive(b"".join(ask(next(streams)) for _ in range(1000)))
+            if is_read:
+                server.outgoing.clear()
+
+    ask_often(is_read=True)
+    with pytest.raises(ProtocolError, match="unread"):
+        ask_often(is_read=False)
+    assert len(server.outgoing) < 2 << 20
+
+
+def test_calls_that_never_end_share_one_bound():
+    client = Client(largest=1 << 20)
+    streams = [client.begin() for _ in range(10)]
+    client.pump()
+    start = framed(bytes(1 << 20))[:-1]
+    with pytest.raises(ProtocolError, match="requests at once"):
+        client.server.receive(b"".join(frame(0, start, stream=each) for each in streams))
+
+
+def test_replies_that_wait_for_a_window_have_a_bound():
+    client = Client(settings={SETTING.INITIAL_WINDOW_SIZE: 0})
+    for _ in range(4):
+        client.server.reply(client.call(framed(b"ask")), bytes(4 << 20))
+    with pytest.raises(ProtocolError, match="replies are unread"):
+        client.call(framed(b"ask"))
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        b"\xff" * 9000 + b"\1",
+        b"\x3f\xff\xff\xff\x7f",
+        b"\x40\1x\x7f\xe9\x06" + bytes(1000) + b"\xbe" * 9000,
+    ],
+    ids=["endless index", "huge table", "one entry many times"],
+)
+def test_headers_that_would_expand_are_refused(block):
+    with pytest.raises(ProtocolError, match="unreadable headers"):
+        Client().server.receive(frame(1, block, flags=4, stream=1))
+
+
 _FRAMES = st.tuples(st.integers(0, 10), st.integers(0, 255), st.integers(0, 5), st.binary())
 
 
@@ -181,7 +253,6 @@ def test_any_frames_at_all_raise_nothing_but_a_protocol_error(frames, has_called
         client.pump()
     with contextlib.suppress(ProtocolError):
         for kind, flags, stream, payload in frames:
-            frame = struct.pack(">IBI", len(payload) << 8 | kind, flags, stream) + payload
-            for called, request in client.server.receive(frame):
+            for called, request in client.server.receive(frame(kind, payload, flags, stream)):
                 assert called == stream
                 client.server.reply(called, request)

@@ -150,6 +150,12 @@ def test_a_bad_image_is_located(code, words, sent):
         Session().observe(sent)
 
 
+def test_many_small_pngs_that_would_fill_the_memory_are_refused_undecoded():
+    bomb = observation([3, 4096, 4096], png=wire.png_file(4096, 4096, []))
+    with finding("bad-message", "6 agents with shape [3, 4096, 4096]", "in one step"):
+        Session().step(*(agent(number, bomb) for number in range(6)))
+
+
 def test_a_float_image_with_swapped_sides_is_refused():
     turned = observation([3, WIDTH, HEIGHT], RGB.ravel())
     with finding("obs-size", "agent 1 sent shape [3, 5, 4], not [3, 4, 5]"):

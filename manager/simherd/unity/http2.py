@@ -20,6 +20,7 @@ _MESSAGE_PREFIX = struct.Struct(">BI")
 """Whether it is compressed, and its size."""
 
 _DATA, _HEADERS, _RESET, _SETTINGS, _PING, _GO_AWAY, _WINDOW, _CONTINUATION = 0, 1, 3, 4, 6, 7, 8, 9
+_PRIORITY_FRAME, _PUSH_PROMISE = 2, 5
 _END_STREAM = _ACK = 0x1
 _END_HEADERS, _PADDED, _PRIORITY = 0x4, 0x8, 0x20
 _TABLE_SIZE, _MOST_STREAMS, _INITIAL_WINDOW, _FRAME_SIZE = 1, 3, 4, 5
@@ -32,6 +33,21 @@ _LARGEST_FRAME_OUT, _LARGEST_FRAME_IN = 1 << 14, 1 << 22
 _LARGEST_HEADERS = 1 << 16
 _MOST_OPEN_CALLS = 100
 _PRIORITY_SIZE = 5
+_MOST_UNREAD_FRAMES = 10_000
+_MOST_UNREAD_BYTES = 1 << 24
+_ANY_SIZE = range(_LARGEST_FRAME_IN + 1)
+_SIZES = {
+    _HEADERS: range(_LARGEST_HEADERS + 1),
+    _PRIORITY_FRAME: range(_PRIORITY_SIZE, _PRIORITY_SIZE + 1),
+    _RESET: range(4, 5),
+    _SETTINGS: range(0, 1 << 12, _SETTING.size),
+    _PUSH_PROMISE: range(0),  # Only a server may send one.
+    _PING: range(8, 9),
+    _GO_AWAY: range(8, _LARGEST_HEADERS),
+    _WINDOW: range(4, 5),
+    _CONTINUATION: range(_LARGEST_HEADERS + 1),
+}
+"""What each kind of frame may hold: by the RFC where it fixes that, else by what a client needs."""
 
 
 def _header(name: str, value: str) -> bytes:
@@ -45,12 +61,15 @@ _EMPTY_TABLE = b"\x20"
 
 
 class ProtocolError(Exception):
-    """The client does not speak HTTP/2."""
+    """The client does not speak HTTP/2, or takes more memory than it may."""
 
 
 @dataclass(slots=True)
 class _Stream:
+    """One call, from its headers until its reply has left."""
+
     window: int
+    received: int = 0
     request: bytearray | None = field(default_factory=bytearray)
     """None once it is complete."""
     unsent: memoryview | None = None
@@ -61,6 +80,9 @@ class UnaryCalls:
 
     def __init__(self, method: str, largest_message: int) -> None:
         self.outgoing = bytearray()
+        self.most_held = largest_message + _LARGEST_FRAME_IN + _LARGEST_HEADERS
+        """The bytes that all unanswered requests and an unfinished frame may take together."""
+        self._unread_frames = 0
         self._method = method.encode()
         self._largest_message = largest_message
         self._unread = bytearray()
@@ -95,6 +117,8 @@ class UnaryCalls:
         """The stream and the request of each call that is now complete."""
         unread, start = self._unread, 0
         unread += data
+        if not self.outgoing:
+            self._unread_frames = 0
         if not self._has_preface:
             if not _PREFACE.startswith(unread[: len(_PREFACE)]):
                 raise ProtocolError("no preface")
@@ -104,7 +128,8 @@ class UnaryCalls:
         while (body := start + _FRAME.size) <= len(unread):
             word, flags, stream_id = _FRAME.unpack_from(unread, start)
             size, kind = word >> 8, word & 0xFF
-            if size > _LARGEST_FRAME_IN or (kind == _CONTINUATION) != bool(self._open_headers):
+            is_in_turn = (kind == _CONTINUATION) == bool(self._open_headers)
+            if not is_in_turn or size not in _SIZES.get(kind, _ANY_SIZE):
                 raise ProtocolError(f"a frame of kind {kind} and {size} bytes")
             if body + size > len(unread):
                 break
@@ -112,6 +137,11 @@ class UnaryCalls:
             if handler := self._handlers.get(kind):
                 handler(stream_id & _LARGEST_WINDOW, flags, unread[body:start])
         del unread[:start]
+        held = len(unread)
+        for stream in self._streams.values():
+            held += stream.received
+        if held > self.most_held:
+            raise ProtocolError(f"{held} bytes of requests at once")
         complete, self._complete = self._complete, []
         return complete
 
@@ -146,11 +176,16 @@ class UnaryCalls:
         if stream_id <= self._last_stream:
             raise ProtocolError(f"headers on old stream {stream_id}")
         self._last_stream = stream_id
+        if self.outgoing or self._streams:
+            waiting = sum(len(stream.unsent or b"") for stream in self._streams.values())
+            if len(self.outgoing) + waiting > _MOST_UNREAD_BYTES:
+                raise ProtocolError("a new call while earlier replies are unread")
         if not self._is_for_our_method(block):
             self._refuse(stream_id, flags, _UNIMPLEMENTED, "Method not found")
         elif flags & _END_STREAM:
             self._refuse(stream_id, flags, _INTERNAL, "The call has no message")
         elif len(self._streams) >= _MOST_OPEN_CALLS:
+            self._count_answer()
             self._send(_RESET, 0, stream_id, _REFUSED_STREAM.to_bytes(4))
         else:
             self._streams[stream_id] = _Stream(self._new_stream_window)
@@ -160,7 +195,7 @@ class UnaryCalls:
         if self._decoder:
             try:
                 headers = self._decoder.decode(bytes(block), raw=True)
-            except hpack.HPACKError as error:
+            except (hpack.HPACKError, ValueError) as error:  # The latter for an absurd integer.
                 raise ProtocolError(f"unreadable headers: {error}") from error
             if any(header[:2] == (b":path", self._method) for header in headers):
                 self._decoder = None
@@ -175,7 +210,8 @@ class UnaryCalls:
         if not stream or (request := stream.request) is None:
             return  # It was under way when the call was refused.
         request += _unpadded(flags, payload)
-        held = len(request) - _MESSAGE_PREFIX.size
+        stream.received = len(request)
+        held = stream.received - _MESSAGE_PREFIX.size
         is_compressed, size = _MESSAGE_PREFIX.unpack_from(request) if held >= 0 else (0, 0)
         if size > self._largest_message:
             # In gRPC's own words, which the diagnosis looks for in a player's log.
@@ -195,8 +231,7 @@ class UnaryCalls:
     def _on_settings(self, stream_id: int, flags: int, payload: bytearray) -> None:
         if flags & _ACK:
             return
-        if len(payload) % _SETTING.size:
-            raise ProtocolError(f"settings of {len(payload)} bytes")
+        self._count_answer()
         for setting, value in _SETTING.iter_unpack(payload):
             if setting == _TABLE_SIZE:
                 self._table_update = _EMPTY_TABLE
@@ -209,6 +244,7 @@ class UnaryCalls:
 
     def _on_ping(self, stream_id: int, flags: int, payload: bytearray) -> None:
         if not flags & _ACK:
+            self._count_answer()
             self._send(_PING, _ACK, 0, payload)
 
     def _on_window(self, stream_id: int, flags: int, payload: bytearray) -> None:
@@ -237,11 +273,18 @@ class UnaryCalls:
         del self._streams[stream_id]
 
     def _refuse(self, stream_id: int, clients_flags: int, status: int, text: str) -> None:
+        self._count_answer()
         self._streams.pop(stream_id, None)
         reason = _header("grpc-status", str(status)) + _header("grpc-message", text)
         self._send_headers(stream_id, _END_STREAM, _RESPONSE_HEADERS + reason)
         if not clients_flags & _END_STREAM:
             self._send(_RESET, 0, stream_id, _NO_ERROR.to_bytes(4))
+
+    def _count_answer(self) -> None:
+        """For frames that a client can ask for without end, and then never read."""
+        self._unread_frames += 1
+        if self._unread_frames > _MOST_UNREAD_FRAMES:
+            raise ProtocolError("too many answers are unread")
 
     def _send_headers(self, stream_id: int, flags: int, block: bytes) -> None:
         self._send(_HEADERS, flags | _END_HEADERS, stream_id, self._table_update + block)

@@ -21,7 +21,11 @@ _READ_SIZE = 1 << 18
 _PARTING_S = 1.0
 _PORT_ATTEMPTS = 8
 _MOST_STRANGERS = 16
-"""Connections that have made no call, such as a port scanner's. The oldest gives way."""
+"""Connections other than the player's, such as a port scanner's. The oldest gives way."""
+_MOST_HELD_FOR_STRANGER = 1 << 20
+"""A handshake takes a few hundred bytes."""
+_MOST_WAITING_CALLS = 16
+"""Unity makes one call at a time."""
 
 
 class Waiter(Protocol):
@@ -46,23 +50,35 @@ class Call(NamedTuple):
 
 
 class Connection:
-    def __init__(self, sock: socket.socket, waiter: Waiter, calls: deque[Call]) -> None:
+    """One client. It is a stranger, and gets little memory, until a call of its is taken up."""
+
+    def __init__(self, sock: socket.socket, waiter: Waiter, link: Link) -> None:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.is_closed = False
         self.has_called = False
         self._socket = sock
         self._waiter = waiter
-        self._calls = calls
+        self._link = link
+        self._calls = link.calls
         self._wire = UnaryCalls(METHOD, LARGEST_MESSAGE)
+        self._most_held_for_player = self._wire.most_held
         self._buffer = memoryview(bytearray(_READ_SIZE))
         self._unanswered: set[int] = set()
         self._is_blocked = False
         waiter.watch(sock, self._on_ready)
 
+    @property
+    def is_awaiting_answer(self) -> bool:
+        return bool(self._unanswered)
+
     def answer(self, stream: int, reply: bytes) -> None:
         if stream in self._unanswered and not self.is_closed:
             self._unanswered.remove(stream)
+            if reply is not GOODBYE:
+                self._link.player = self
+            elif self._link.player is self:
+                self._link.player = None
             self._wire.reply(stream, reply)
             self._flush()
 
@@ -81,9 +97,15 @@ class Connection:
         self._socket.close()
 
     def _on_ready(self) -> None:
+        is_player = self._link.player is self
+        self._wire.most_held = self._most_held_for_player if is_player else _MOST_HELD_FOR_STRANGER
         try:
             size = self._socket.recv_into(self._buffer)
             complete = self._wire.receive(self._buffer[:size])
+            # Calls that are cancelled at once, or whose client hangs up, wait in the queue too.
+            waiting = len(self._unanswered if is_player else self._calls)
+            if complete and waiting + len(complete) > _MOST_WAITING_CALLS:
+                raise ProtocolError("too many calls at once")
         except BlockingIOError:
             pass
         except (OSError, ProtocolError):
@@ -113,12 +135,16 @@ class Connection:
 
 
 class Link:
+    """Listens on one port, and gathers the calls of all who connect."""
+
     def __init__(
         self, waiter: Waiter, port: int, host: str | None = None, may_move: bool = False
     ) -> None:
         """Listens on `port`, or with `may_move` on a free one if that is taken."""
         self.calls: deque[Call] = deque()
         """Grows during the waiter's waits."""
+        self.player: Connection | None = None
+        """The connection whose call was last answered with more than a goodbye."""
         self._waiter = waiter
         self._connections: list[Connection] = []
 
@@ -152,8 +178,11 @@ class Link:
 
     def _accept(self, listener: socket.socket) -> None:
         self._connections = [each for each in self._connections if not each.is_closed]
-        strangers = [each for each in self._connections if not each.has_called]
+        strangers = [each for each in self._connections if each is not self.player]
         if len(strangers) >= _MOST_STRANGERS:
-            strangers[0].close()
+            min(strangers, key=lambda each: each.is_awaiting_answer).close()
         with contextlib.suppress(OSError):  # It has hung up already.
-            self._connections.append(Connection(listener.accept()[0], self._waiter, self.calls))
+            connection = Connection(listener.accept()[0], self._waiter, self)
+            self._connections.append(connection)
+            if self.player and self.player.is_closed:  # gRPC dials again, and goes on with a step.
+                self.player = connection

@@ -16,8 +16,9 @@ from simherd.unity.messages import communicator_pb2 as pb
 
 _FLOAT_SIZE = 4
 _MOST_AXES = 8
-_MOST_VALUES = 1 << 28
-"""Per observation. More could not arrive uncompressed, so a larger shape is damage."""
+MOST_VALUES = 1 << 28
+"""Per step. More could not arrive uncompressed, so it is damage, or a few bytes of PNG that would
+fill the memory."""
 
 
 class SensorReader:
@@ -41,7 +42,7 @@ class SensorReader:
             properties = (0,) * len(shape)
         if not 0 < len(shape) <= _MOST_AXES:
             raise Finding("bad-message", f"In {self.label}, the shape has {len(shape)} axes.")
-        if min(shape) < 0 or math.prod(max(side, 1) for side in shape) > _MOST_VALUES:
+        if min(shape) < 0 or math.prod(max(side, 1) for side in shape) > MOST_VALUES:
             raise Finding("bad-message", f"In {self.label}, the shape is {list(shape)}.")
 
         self._is_image = len(shape) == 3
@@ -52,7 +53,8 @@ class SensorReader:
             if not channels_first:
                 shape = (shape[2], shape[0], shape[1])
                 properties = (properties[2], properties[0], properties[1])
-        self._byte_size = math.prod(shape) * _FLOAT_SIZE
+        self.values = math.prod(shape)
+        self._byte_size = self.values * _FLOAT_SIZE
         self._keeps_bytes = (
             image_format == "uint8"
             and first.compression_type == pb.PNG
@@ -69,14 +71,23 @@ class SensorReader:
         """One row for each agent, with no NaN or infinity."""
         floats = [observation.float_data.data for observation in observations]
         if self._keeps_bytes or set(map(len, floats)) != {self._byte_size}:
-            each = [self._read_one(*pair) for pair in zip(observations, agents, strict=True)]
-            return np.stack(each)
+            return self._read_each(observations, agents)
         if self._is_image:  # With its sides swapped, an image has as many values as before.
             for observation, agent in zip(observations, agents, strict=True):
                 self._check_shape(observation, agent)
         values = self._from_floats(b"".join(floats), len(floats))
         refuse_non_finite(values, agents, self.label)
         return values
+
+    def _read_each(self, observations: Sequence[pb.Observation], agents: Sequence[int]) -> Array:
+        if len(agents) * self.values > MOST_VALUES:
+            raise Finding(
+                "bad-message",
+                f"In {self.label}, {len(agents)} agents with shape {list(self._declared)} make "
+                f"more than {MOST_VALUES} values in one step.",
+                "Use smaller images, or fewer agents in each player.",
+            )
+        return np.stack([self._read_one(*pair) for pair in zip(observations, agents, strict=True)])
 
     def _read_one(self, observation: pb.Observation, agent: int) -> Array:
         self._check_shape(observation, agent)
