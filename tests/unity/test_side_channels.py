@@ -1,6 +1,7 @@
 import json
 import struct
 import subprocess
+import tracemalloc
 
 import pytest
 
@@ -8,6 +9,7 @@ from simherd import side_channels
 from simherd.errors import SideChannelError
 from simherd.side_channels import IncomingMessage, OutgoingMessage
 from simherd.unity import side_frames
+from simherd.unity.side_channels import builtin
 from tests.unity import channel_script, wire
 from tests.unity.channel_script import KEY, RAW
 from tests.unity.session import finding
@@ -65,3 +67,50 @@ def test_a_broken_frame_is_refused(tail, words):
 def test_misuse_is_explained(words, call):
     with pytest.raises(SideChannelError, match=words):
         call()
+
+
+def keyed(key, *values, layout="<fi"):
+    return struct.pack("<i", len(key)) + key.encode() + struct.pack(layout, *values)
+
+
+class TestChannelsThatNobodyReads:
+    BOUND = 100_000
+
+    @pytest.fixture(autouse=True)
+    def _small_bound(self, monkeypatch):
+        monkeypatch.setattr(builtin, "_MOST_HELD_BYTES", self.BOUND)
+
+    def fill(self, channel, payloads, caplog):
+        tracemalloc.start()
+        for payload in payloads:
+            channel.on_message_received(IncomingMessage(payload))
+        held, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert held < 3 * self.BOUND
+        (warning,) = caplog.messages
+        assert type(channel).__name__ in warning
+
+    @pytest.mark.parametrize("keys", [3, 10**9])
+    def test_stats_keep_the_latest(self, caplog, keys):
+        channel = side_channels.StatsSideChannel()
+        self.fill(channel, (keyed(f"Key {n % keys}", n, 0) for n in range(9000)), caplog)
+        assert channel.get_and_reset_stats()[f"Key {8999 % keys}"][-1][0] == 8999
+
+    def test_raw_bytes_keep_the_latest(self, caplog):
+        channel = side_channels.RawBytesChannel(RAW)
+        self.fill(channel, (n.to_bytes(200) for n in range(9000)), caplog)
+        kept = list(map(int.from_bytes, channel.get_and_clear_received_messages()))
+        assert kept == list(range(kept[0], 9000))
+
+    def test_known_properties_still_change(self, caplog):
+        channel = side_channels.FloatPropertiesChannel()
+        self.fill(channel, (keyed(f"Key {n % 8999}", n, layout="<f") for n in range(9000)), caplog)
+        assert channel.get_property("Key 0") == 8999
+
+    def test_stats_that_are_read_lose_nothing(self, caplog):
+        channel, seen = side_channels.StatsSideChannel(), 0
+        for turn in range(20):
+            for n in range(300):
+                channel.on_message_received(IncomingMessage(keyed(f"Key {turn} {n}", n, 0)))
+            seen += len(channel.get_and_reset_stats())
+        assert (seen, caplog.messages) == (6000, [])

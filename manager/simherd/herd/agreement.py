@@ -10,9 +10,12 @@ from simherd.diagnosis.evidence import Finding
 from simherd.specs import action_difference, observation_difference
 
 _SAME_BUILD = "Use one and the same build for all workers, and do not rebuild it during a run."
+_MOST_BEHAVIORS = 1000
 
 
 class Agreement:
+    """The versions and behaviors seen so far, which every simulator must match."""
+
     def __init__(self) -> None:
         self.specs: dict[str, BehaviorSpec] = {}
         self._identities: dict[int, Mapping[str, str]] = {}
@@ -33,6 +36,12 @@ class Agreement:
         self._identities[worker_id] = identity
 
     def check_specs(self, specs: Mapping[str, BehaviorSpec]) -> None:
+        if len(self.specs.keys() | specs.keys()) > _MOST_BEHAVIORS:
+            raise Finding(
+                "bad-behavior",
+                f"The simulators have shown more than {_MOST_BEHAVIORS} behaviors and teams.",
+                "Do not make up a Behavior Name or a Team Id for each agent or episode.",
+            )
         for name, spec in specs.items():
             known = self.specs.setdefault(name, spec)
             for code, difference in (

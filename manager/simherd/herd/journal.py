@@ -10,12 +10,16 @@ from simherd.files import EVENTS_FILE, append_event
 from simherd.herd.events import Event
 
 _log = logging.getLogger("simherd.herd")
+_REMEMBERED_NOTICES = 1000
 
 
 class Journal:
+    """Writes a herd's events to events.jsonl, and its notices to the log."""
+
     def __init__(self, log_dir: Path | None) -> None:
         self._path = log_dir and log_dir / EVENTS_FILE
-        self._said: set[str] = set()
+        self._said: dict[int, None] = {}
+        """The hashes of the latest notices, oldest first."""
         self.has_exits = False
 
     def record(self, kind: str, worker_id: int, generation: int, **details: object) -> None:
@@ -38,8 +42,10 @@ class Journal:
 
     def notice(self, worker_id: int, generation: int, level: int, text: str) -> None:
         """Sixteen workers with the same thing to say are heard once."""
-        if text not in self._said:
-            self._said.add(text)
+        if hash(text) not in self._said:
+            self._said[hash(text)] = None
+            if len(self._said) > _REMEMBERED_NOTICES:
+                del self._said[next(iter(self._said))]
             _log.log(level, "%s", printable(text))
             if level >= logging.WARNING:
                 self.record("WARNING", worker_id, generation, message=text)

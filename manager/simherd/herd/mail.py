@@ -5,26 +5,65 @@ from __future__ import annotations
 import logging
 import uuid
 from collections import deque
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TypeAlias
 
-from simherd.errors import UsageError
+from simherd.diagnosis.evidence import Finding
+from simherd.errors import SideChannelError, UsageError
 from simherd.herd.source import Mailbox
 
 Letter: TypeAlias = tuple[int, bytes]
 """A channel's UUID as an integer, and one message."""
 
 _log = logging.getLogger(__name__)
+_MOST_UNKNOWN_NAMED = 20
+_MOST_UNSENT_BYTES = 32 << 20
+"""For one worker. Unity takes no more than 4 MiB in a reply."""
+_LETTER_OVERHEAD = 200
+
+
+class _Outbox:
+    """The messages that wait for one worker, which may be without a simulator for any time."""
+
+    def __init__(self, worker_id: int) -> None:
+        self.letters: deque[tuple[Letter, bool]] = deque()
+        """Each with whether it is state, which a new simulator is given anyway."""
+        self.has_lost_state = False
+        self._worker_id = worker_id
+        self._size = 0
+        self._has_warned = False
+
+    def add(self, letter: Letter, is_state: bool) -> None:
+        self.letters.append((letter, is_state))
+        self._size += len(letter[1]) + _LETTER_OVERHEAD
+        while self._size > _MOST_UNSENT_BYTES and len(self.letters) > 1:
+            (_, payload), was_state = self.letters.popleft()
+            self._size -= len(payload) + _LETTER_OVERHEAD
+            self.has_lost_state |= was_state
+            if not (was_state or self._has_warned):
+                self._has_warned = True
+                _log.warning(
+                    "Over %d MiB of side-channel messages wait for worker %d; the oldest are "
+                    "dropped.",
+                    _MOST_UNSENT_BYTES >> 20,
+                    self._worker_id,
+                )
+
+    def clear(self) -> None:
+        self.letters.clear()
+        self._size, self.has_lost_state = 0, False
 
 
 class PostOffice:
+    """Routes side-channel messages by worker and channel, and keeps the state to replay."""
+
     def __init__(self, channels_by_worker: Mapping[int, Sequence[Mailbox]]) -> None:
         self._channels = {worker: _by_id(own) for worker, own in channels_by_worker.items()}
         self._readers: dict[int, tuple[Mailbox, list[int]]] = {}
         for worker_id, channels in self._channels.items():
             for channel in channels.values():
                 self._readers.setdefault(id(channel), (channel, []))[1].append(worker_id)
-        self._unsent: dict[int, list[tuple[Letter, bool]]] = {id_: [] for id_ in self._channels}
+        self._unsent = {id_: _Outbox(id_) for id_ in self._channels}
         self._state: dict[int, dict[Hashable, Letter]] = {id_: {} for id_ in self._channels}
         self._arrived: deque[tuple[int, Letter]] = deque()
         self._unknown: set[int] = set()
@@ -35,10 +74,11 @@ class PostOffice:
             if channel.message_queue:
                 self._collect(channel)
         unsent = self._unsent[worker_id]
-        if not unsent and not replay:
+        if not unsent.letters and not replay:
             return []
-        self._unsent[worker_id] = []
-        letters = [letter for letter, is_state in unsent if not (replay and is_state)]
+        replay = replay or unsent.has_lost_state
+        letters = [letter for letter, is_state in unsent.letters if not (replay and is_state)]
+        unsent.clear()
         return [*self._state[worker_id].values(), *letters] if replay else letters
 
     def stop_serving(self, worker_id: int) -> None:
@@ -46,8 +86,16 @@ class PostOffice:
             self._readers[id(channel)][1].remove(worker_id)
         self._unsent[worker_id].clear()
 
-    def accept(self, worker_id: int, letters: Iterable[Letter]) -> None:
-        self._arrived.extend((worker_id, letter) for letter in letters)
+    def accept(self, worker_id: int, letters: Sequence[Letter]) -> None:
+        """Raises a `Finding` at the first message that its channel knows to be damaged."""
+        channels = self._channels[worker_id]
+        for letter in letters:
+            if (channel := channels.get(letter[0])) is not None:
+                try:
+                    channel._refuse_damaged(letter[1])
+                except SideChannelError as error:
+                    raise Finding("bad-message", str(error)) from error
+            self._arrived.append((worker_id, letter))
 
     def deliver(self) -> None:
         """Apart from `accept`, so that a user's handler cannot raise in the middle of a read."""
@@ -55,7 +103,7 @@ class PostOffice:
             worker_id, (channel_id, payload) = self._arrived.popleft()
             if (channel := self._channels[worker_id].get(channel_id)) is not None:
                 channel._deliver(payload)
-            elif channel_id not in self._unknown:
+            elif channel_id not in self._unknown and len(self._unknown) < _MOST_UNKNOWN_NAMED:
                 self._unknown.add(channel_id)
                 _log.warning(
                     "The simulator sends on side channel %s, which has no counterpart in Python; "
@@ -68,7 +116,7 @@ class PostOffice:
         for payload in payloads:
             letter, key = (channel.channel_id.int, payload), channel.replay_key(payload)
             for worker_id in self._readers[id(channel)][1]:
-                self._unsent[worker_id].append((letter, key is not None))
+                self._unsent[worker_id].add(letter, is_state=key is not None)
                 if key is not None:
                     self._state[worker_id][letter[0], key] = letter
 

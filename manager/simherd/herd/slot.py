@@ -15,13 +15,13 @@ from simherd.diagnosis.diagnose import diagnose
 from simherd.diagnosis.evidence import Evidence, Finding
 from simherd.diagnosis.exit_status import read_exit_status
 from simherd.errors import UsageError
-from simherd.files import set_aside
 from simherd.herd.agreement import Agreement
 from simherd.herd.channel import Kind, Message
 from simherd.herd.events import Event, EventKind, Outcome
 from simherd.herd.in_process import InProcessWorker
 from simherd.herd.journal import Journal
 from simherd.herd.mail import PostOffice
+from simherd.herd.old_logs import archive_log
 from simherd.herd.restarts import RestartBudget
 from simherd.herd.source import SEED_RANGE, Failure, Launch, Source
 from simherd.herd.waiter import Waiter
@@ -29,6 +29,10 @@ from simherd.herd.worker_process import WorkerProcess
 
 _JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")
 _JOB_SIGNAL_WAIT_S = 0.05
+_FAULTS_OF_THE_SETUP = frozenset(
+    ("blank-camera", "dep-pins", "disk-full", "fd-limit", "omp-15", "results-lost", "shm-small")
+)
+"""They lie in the flags or the machine, so carrying on with the other workers would not help."""
 
 
 @dataclass
@@ -61,6 +65,8 @@ class WorkerInfo:
 
 
 class Slot:
+    """Runs the worker of one id, and decides what follows when it or its simulator fails."""
+
     def __init__(
         self, source: Source, launch: Launch, threads: int, budget: RestartBudget, herd: Commons
     ) -> None:
@@ -109,6 +115,10 @@ class Slot:
         try:
             self.worker = WorkerProcess(
                 self._launch(), self._threads, self._herd.waiter, self._on_message, self._on_death
+            )
+        except Finding as finding:
+            self._on_death(
+                Evidence(process="worker", phase="launch", symptom="finding", finding=finding)
             )
         except OSError as error:
             what = f"{type(error).__name__}: {error}"
@@ -193,7 +203,8 @@ class Slot:
             evidence = Evidence(
                 process="simulator", phase=self._phase, symptom="finding", finding=finding
             )
-            self._fail(Failure(evidence))
+            evidence.logs = list(self.worker.status.logs) if self.worker else []
+            self._fail(Failure(evidence, "listen anew" if self.started_by_user else "replace"))
 
     def _on_ready(self, identity: Mapping[str, str]) -> None:
         self._herd.agreement.check_identity(self.id, identity)
@@ -215,10 +226,10 @@ class Slot:
     def _on_step(self, header: Any, mail: list[tuple[int, bytes]], raw: memoryview) -> None:
         codec, known_specs = self._codec, self._codec.specs
         steps, superseded = codec.read_step(header, raw)
-        if codec.specs is not known_specs:
-            self._herd.agreement.check_specs(codec.specs)
         if mail:
             self._herd.post.accept(self.id, mail)
+        if codec.specs is not known_specs:
+            self._herd.agreement.check_specs(codec.specs)
         self._has_stepped = True
         if self._reset_wanted:
             self._send_reset()
@@ -266,10 +277,13 @@ class Slot:
         self._begin_generation()
         if outcome is Outcome.RESTARTING:
             self._herd.waiter.set_alarm(self.start, delay)
-        elif outcome is Outcome.WAITING:
-            assert self.worker
+        elif outcome is Outcome.WAITING and self.worker:
             self.worker.send(Kind.START, self._launch())
+        elif outcome is Outcome.WAITING:
+            self._herd.waiter.set_alarm(self.start, 0.0)
         else:
+            if stays and outcome is Outcome.RETIRED:
+                self._dismiss_worker(failure.evidence)
             self.retired = True
             self._herd.retired += 1
             self._herd.post.stop_serving(self.id)
@@ -306,18 +320,28 @@ class Slot:
             if evidence.process == "worker" and not evidence.logs:
                 evidence.logs = [worker.log]
             ours = [path for path in (worker.log, *worker.status.logs) if path.exists()]
-            moved = {path: set_aside(path) for path in ours}
+            moved = {path: archive_log(path) for path in ours}
             evidence.logs = [moved.get(path, path) for path in evidence.logs]
 
     def _decide(self, cause: Cause, failure: Failure, stays: bool) -> tuple[Outcome, float]:
-        if self._herd.fatal or not cause.restartable:
+        if self._herd.fatal or (not cause.restartable and cause.code in _FAULTS_OF_THE_SETUP):
             return Outcome.FATAL, 0.0
-        if stays:
+        if cause.restartable and (stays or failure.next == "listen anew"):
             return Outcome.WAITING, 0.0
-        if not self._has_stepped:
+        if not (self._has_stepped or self._deserves_another_start(cause)):
             return Outcome.FATAL, 0.0
-        delay = None if failure.next == "retire" else self._budget.claim(time.monotonic())
+        may_restart = cause.restartable and failure.next != "retire"
+        delay = self._budget.claim(time.monotonic()) if may_restart else None
         if delay is not None:
             return Outcome.RESTARTING, delay
         is_last = self._herd.retired == self._herd.size - 1
         return (Outcome.FATAL if is_last else Outcome.RETIRED), 0.0
+
+    def _deserves_another_start(self, cause: Cause) -> bool:
+        """A damaged first step shows that the launch works, so it need not end the other workers.
+
+        It does if it happens again while no simulator has stepped: then the build is at fault.
+        """
+        is_first_step = cause.code == "bad-message" and cause.phase == "reset"
+        may_be_chance = self._generation == 0 or bool(self._herd.agreement.specs)
+        return is_first_step and self._herd.size > 1 and may_be_chance

@@ -29,6 +29,8 @@ class Mailbox(Protocol):
 
     def replay_key(self, payload: bytes) -> Hashable | None: ...
 
+    def _refuse_damaged(self, payload: bytes) -> None: ...
+
     def _deliver(self, payload: bytes) -> None: ...
 
 
@@ -102,5 +104,5 @@ class HostStatus:
 @dataclass(frozen=True)
 class Failure:
     evidence: Evidence
-    next: Literal["replace", "wait", "retire"] = "replace"
-    """With `wait`, the worker stays for a simulator that the user starts."""
+    next: Literal["replace", "wait", "listen anew", "retire"] = "replace"
+    """For a simulator that the user starts, the worker stays to `wait`, or a new one listens."""

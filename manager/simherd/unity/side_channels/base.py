@@ -35,5 +35,8 @@ class SideChannel(ABC):
         """
         return None
 
+    def _refuse_damaged(self, payload: bytes) -> None:  # noqa: B027 - a user's format is unknown.
+        """Raises `SideChannelError` for a message that does not have this channel's format."""
+
     def _deliver(self, payload: bytes) -> None:
         self.on_message_received(IncomingMessage(payload))

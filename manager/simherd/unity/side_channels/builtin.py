@@ -2,18 +2,46 @@
 
 from __future__ import annotations
 
+import logging
+import reprlib
+import struct
 import uuid
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from enum import Enum, IntEnum
 from typing import NamedTuple, TypeAlias
 
 from simherd.errors import SideChannelError
 from simherd.unity.side_channels.base import SideChannel
-from simherd.unity.side_channels.payloads import IncomingMessage, OutgoingMessage
+from simherd.unity.side_channels.payloads import IncomingMessage, OutgoingMessage, split_key
+
+_log = logging.getLogger(__name__)
+_MOST_HELD_BYTES = 64 << 20
+"""What one channel keeps for a caller that does not read it."""
+_ENTRY_BYTES = 100
+"""About what Python needs for one value, or for one key beside its text."""
+_STAT = struct.Struct("<fi")
+_PROPERTY = struct.Struct("<f")
+
+
+class _Holding(SideChannel):
+    """A channel that keeps what Unity sends, up to a bound."""
+
+    _held_bytes = 0
+    _has_overflowed = False
+
+    def _warn_of_overflow(self, what_follows: str) -> None:
+        if not self._has_overflowed:
+            self._has_overflowed = True
+            name, mebibytes = type(self).__name__, _MOST_HELD_BYTES >> 20
+            _log.warning("%s holds over %d MiB, so %s.", name, mebibytes, what_follows)
 
 
 class _ToUnityOnly(SideChannel):
+    def _refuse_damaged(self, payload: bytes) -> None:
+        if type(self).on_message_received is _ToUnityOnly.on_message_received:
+            self._deliver(payload)
+
     def on_message_received(self, msg: IncomingMessage) -> None:
         raise SideChannelError(
             f"Unity sent a message on {type(self).__name__}, which only goes to Unity. Give "
@@ -145,10 +173,11 @@ class StatsAggregationMethod(Enum):
     HISTOGRAM = 3
 
 
+_AGGREGATIONS = tuple(StatsAggregationMethod)
 EnvironmentStats: TypeAlias = dict[str, list[tuple[float, StatsAggregationMethod]]]
 
 
-class StatsSideChannel(SideChannel):
+class StatsSideChannel(_Holding):
     """Collects what scripts give to `Academy.StatsRecorder`."""
 
     def __init__(self) -> None:
@@ -156,21 +185,48 @@ class StatsSideChannel(SideChannel):
         self.stats: EnvironmentStats = defaultdict(list)
 
     def on_message_received(self, msg: IncomingMessage) -> None:
-        key, value, method = msg.read_string(), msg.read_float32(), msg.read_int32()
-        try:
-            aggregation = StatsAggregationMethod(method)
-        except ValueError:
-            raise SideChannelError(
-                f"The stat {key!r} has aggregation method {method}; only 0 to 3 exist."
-            ) from None
-        self.stats[key].append((value, aggregation))
+        key, value, aggregation = _read_stat(msg.buffer[msg.offset :])
+        samples = self.stats[key]
+        self._held_bytes += _ENTRY_BYTES if samples else 2 * _ENTRY_BYTES + len(key)
+        samples.append((value, aggregation))
+        if self._held_bytes > _MOST_HELD_BYTES:
+            self._drop_older_half()
 
     def get_and_reset_stats(self) -> EnvironmentStats:
         stats, self.stats = self.stats, defaultdict(list)
+        self._held_bytes = 0
         return stats
 
+    def _refuse_damaged(self, payload: bytes) -> None:
+        _read_stat(payload)
 
-class FloatPropertiesChannel(SideChannel):
+    def _drop_older_half(self) -> None:
+        """Of each key's values; then the oldest keys, if those are what takes the room."""
+        sizes = {key: len(key) + _ENTRY_BYTES * (1 + len(each)) for key, each in self.stats.items()}
+        self._held_bytes = sum(sizes.values())  # The caller may have emptied `stats` itself.
+        if self._held_bytes <= _MOST_HELD_BYTES // 2:
+            return
+        self._warn_of_overflow("older values are dropped. Call get_and_reset_stats() more often")
+        self._held_bytes = 0
+        for key, samples in reversed(list(self.stats.items())):
+            del samples[: len(samples) // 2]
+            size = len(key) + _ENTRY_BYTES * (1 + len(samples))
+            if self._held_bytes + size > _MOST_HELD_BYTES * 3 // 4:
+                del self.stats[key]
+            else:
+                self._held_bytes += size
+
+
+def _read_stat(payload: bytes) -> tuple[str, float, StatsAggregationMethod]:
+    key, (value, method) = split_key(payload, _STAT, "stats")
+    if not 0 <= method < len(_AGGREGATIONS):
+        raise SideChannelError(
+            f"The stat {reprlib.repr(key)} has aggregation method {method}; only 0 to 3 exist."
+        )
+    return key, value, _AGGREGATIONS[method]
+
+
+class FloatPropertiesChannel(_Holding):
     """Named floats that either side may set."""
 
     def __init__(self, channel_id: uuid.UUID | None = None) -> None:
@@ -179,6 +235,12 @@ class FloatPropertiesChannel(SideChannel):
 
     def on_message_received(self, msg: IncomingMessage) -> None:
         key = msg.read_string()
+        if key not in self._properties:
+            size = len(key) + 2 * _ENTRY_BYTES
+            if self._held_bytes + size > _MOST_HELD_BYTES:
+                self._warn_of_overflow("new properties from Unity are dropped. Use fewer names")
+                return
+            self._held_bytes += size
         self._properties[key] = msg.read_float32()
 
     def set_property(self, key: str, value: float) -> None:
@@ -197,19 +259,29 @@ class FloatPropertiesChannel(SideChannel):
     def get_property_dict_copy(self) -> dict[str, float]:
         return dict(self._properties)
 
+    def _refuse_damaged(self, payload: bytes) -> None:
+        if type(self).on_message_received is FloatPropertiesChannel.on_message_received:
+            split_key(payload, _PROPERTY, "float properties")
 
-class RawBytesChannel(SideChannel):
+
+class RawBytesChannel(_Holding):
     """Bytes as they are, under an id of your choice."""
 
     def __init__(self, channel_id: uuid.UUID) -> None:
         super().__init__(channel_id)
-        self._received: list[bytes] = []
+        self._received: deque[bytes] = deque()
 
     def on_message_received(self, msg: IncomingMessage) -> None:
         self._received.append(msg.get_raw_bytes())
+        self._held_bytes += len(self._received[-1]) + _ENTRY_BYTES
+        while self._held_bytes > _MOST_HELD_BYTES and len(self._received) > 1:
+            self._held_bytes -= len(self._received.popleft()) + _ENTRY_BYTES
+            self._warn_of_overflow(
+                "the oldest messages are dropped. Call get_and_clear_received_messages() more often"
+            )
 
     def get_and_clear_received_messages(self) -> list[bytes]:
-        received, self._received = self._received, []
+        received, self._received, self._held_bytes = list(self._received), deque(), 0
         return received
 
     def send_raw_data(self, data: bytes | bytearray) -> None:

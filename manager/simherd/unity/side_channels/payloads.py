@@ -8,6 +8,24 @@ from typing import Any
 
 from simherd.errors import SideChannelError
 
+_KEY_START = 4
+
+
+def split_key(payload: bytes, values: struct.Struct, channel: str) -> tuple[str, tuple[Any, ...]]:
+    """A message's leading string and the values after it, none of which may be missing."""
+    end = _KEY_START + int.from_bytes(payload[:_KEY_START], "little")
+    try:
+        fields = values.unpack_from(payload, end)
+        return str(payload[_KEY_START:end], "utf-8"), fields
+    except struct.error:
+        problem = f"ends after {len(payload)} bytes, where {end + values.size} are needed"
+    except UnicodeDecodeError:
+        problem = "has a key that is no text"
+    raise SideChannelError(
+        f"A message on the {channel} side channel {problem}. It starts with "
+        f"{bytes(payload[:32])!r}."
+    )
+
 
 class OutgoingMessage:
     """Write values in the order in which the C# side reads them."""
