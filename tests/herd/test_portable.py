@@ -135,7 +135,7 @@ from simherd import EnvManager, UnityPlayer
 from simherd.herd import system
 folder, port = sys.argv[1:]
 player = UnityPlayer("stub:balance", args=["--report", folder], base_port=int(port))
-with EnvManager([player], log_dir=folder) as herd:
+with EnvManager([player], log_dir=os.path.join(folder, "logs")) as herd:
     herd.poll()
     (worker,) = herd.workers
     seen = {"simulator": worker.simulator_pid}

@@ -152,7 +152,7 @@ def test_a_bad_image_is_located(code, words, sent):
 
 def test_many_small_pngs_that_would_fill_the_memory_are_refused_undecoded():
     bomb = observation([3, 4096, 4096], png=wire.png_file(4096, 4096, []))
-    with finding("bad-message", "6 agents with shape [3, 4096, 4096]", "in one step"):
+    with finding("bad-message", BEHAVIOR, "6 agents", "in one step"):
         Session().step(*(agent(number, bomb) for number in range(6)))
 
 
