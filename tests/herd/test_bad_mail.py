@@ -115,10 +115,7 @@ def test_cut_stat_from_a_player_that_the_user_starts_uses_no_quota(tmp_path, fre
 
 
 def test_what_no_restart_cures_retires_a_player_that_had_stepped(tmp_path):
-    channel = RawBytesChannel(uuid.uuid4())
-    with Driver([stub(side_channels=[channel])] * 2, tmp_path) as run:
-        run.until(lambda: len(run.unanswered) == 2)
-        channel.send_raw_data(bytes(5 << 20))
+    with Driver([stub(*faults("obs-size@2"))] * 2, tmp_path) as run:
         events = [run.next_exit(answering=[worker_id]) for worker_id in (0, 1)]
-    assert [event.cause.code for event in events] == ["grpc-4mb"] * 2
+    assert [event.cause.code for event in events] == ["obs-size"] * 2
     assert [event.outcome for event in events] == [Outcome.RETIRED, Outcome.FATAL]
