@@ -30,6 +30,8 @@ class Finding(Exception):
 
 @dataclass(kw_only=True)
 class Evidence:
+    """All that is known about one failure, before it is explained."""
+
     process: Process
     phase: Phase
     symptom: Symptom
@@ -40,11 +42,13 @@ class Evidence:
     transport_error: str | None = None
     logs: list[Path] = field(default_factory=list)
     """The main log first."""
-    log_offset: int = 0
-    """How much of the main log was written while all was still well."""
+    log_offsets: list[int] = field(default_factory=list)
+    """How much of each log was written while all was still well, if that is known."""
     output: str = ""
     """Last output that is in no file."""
     facts: dict[str, str] = field(default_factory=dict)
     """Named observations that the catalogue's rows ask for and quote, such as `port`."""
     ran_before: bool = False
     """Whether this source has ever stepped."""
+    steps: int = 0
+    """How many steps this simulator has made since its launch, if they were counted."""

@@ -17,6 +17,7 @@ from simherd.herd.system.limits import describe_bytes, memory_limit, usable_cpus
 from simherd.settings import RunSettings
 from simherd.training.python_envs import is_python_env
 from simherd.unity import ports
+from simherd.unity.players import has_flag
 
 _EXEMPTION_VARIABLES = ("no_grpc_proxy", "no_proxy")  # gRPC reads only these spellings.
 _TRAINER_MEMORY = 600 << 20
@@ -81,6 +82,10 @@ def _check_ports(settings: RunSettings) -> Check:
     wanted = list(range(env.base_port, env.base_port + env.num_envs))
     if env.env_path is None and env.num_envs == 1:
         wanted = [own.editor_port]
+    dials_here = not is_python_env(env.env_path) if env.env_path else own.listen is None
+    if dials_here and (problem := ports.localhost_problem()):
+        detail = f"Unity dials `localhost`, which {problem}"
+        return Check("ports", "problem", detail, BY_CODE["localhost-unresolved"].fix)
     try:
         addresses = ports.listening_addresses(None if env.env_path else own.listen)
     except Finding as finding:
@@ -116,7 +121,9 @@ def _check_display(settings: RunSettings) -> Check:
     if display or not sys.platform.startswith("linux"):
         return Check("display", "ok", display or "this system always has one", data=data)
     path = settings.env_settings.env_path
-    if path is None or is_python_env(path) or settings.engine_settings.no_graphics:
+    arguments = settings.env_settings.env_args or ()
+    no_graphics = settings.engine_settings.no_graphics or has_flag(arguments, "-nographics")
+    if path is None or is_python_env(path) or no_graphics:
         return Check("display", "ok", "none, and none is needed without graphics", data=data)
     fix = BY_CODE["no-display"].fix
     return Check("display", "warning", "none, but the player is to run with graphics", fix, data)

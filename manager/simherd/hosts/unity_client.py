@@ -17,12 +17,16 @@ from simherd.unity.link import Call, Connection, Link
 from simherd.unity.messages import communicator_pb2 as pb
 
 _LOOK_S = 0.25
+_LOG_SIZE_CHECK_S = 0.01
+"""A script in an endless loop can log a hundred megabytes between two looks."""
 _EXIT_AFTER_DISCONNECT_S = 1.0
 _LONGEST_COUNTED_GAP_S = 1.0
 _MOST_WARNINGS = 20
 
 
 class Ended(Exception):
+    """The simulator will send no further message."""
+
     def __init__(self, symptom: Symptom, **facts: str) -> None:
         super().__init__(symptom)
         self.symptom = symptom
@@ -42,6 +46,7 @@ class Client:
         self._connection: Connection | None = None
         self._closed_at: float | None = None
         self._next_look = 0.0
+        self._next_size_check = 0.0
         self._warned: set[str] = set()
 
     def next_message(self, timeout: float, starting: Launch | None = None) -> pb.UnityMessage:
@@ -118,10 +123,17 @@ class Client:
         )
 
     def _wait(self) -> None:
-        self._owner.wait(self._next_look - time.monotonic())
+        # While its call is unanswered, a player's main thread is frozen and logs nothing.
+        is_at_work = self._player and not self.unanswered
+        until = min(self._next_look, self._next_size_check) if is_at_work else self._next_look
+        self._owner.wait(until - time.monotonic())
         if self._player and self._player.child.returncode is not None:
             self._raise_exit()
         now = time.monotonic()
+        if self._player and now >= self._next_size_check:
+            self._next_size_check = now + _LOG_SIZE_CHECK_S
+            if warning := self._player.keep_log_small():
+                self._owner.notice(logging.WARNING, warning)
         if now >= self._next_look:
             self._next_look = now + _LOOK_S
             self._look_at_log()

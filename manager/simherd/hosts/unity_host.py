@@ -21,7 +21,7 @@ from simherd.unity.conversation import GOODBYE, Conversation, is_hello
 from simherd.unity.link import Link
 from simherd.unity.messages import communicator_pb2 as pb
 from simherd.unity.players import has_flag
-from simherd.unity.ports import HIGHEST_PORT
+from simherd.unity.ports import HIGHEST_PORT, localhost_problem
 
 _QUIT_WAIT_S = 4.0
 _LAST_CALL_WAIT_S = 1.0
@@ -66,6 +66,8 @@ class UnityHost:
         link = self._link = self._link or self._listen(launch, settings)
         status = HostStatus(port=link.port)
         if settings.command:
+            for warning in settings.warnings:
+                self._owner.notice(logging.WARNING, warning)
             player = self._player = Player(launch, settings, link.port)
             self._owner.waiter.watch(player.child.exited, lambda: None)
             status = HostStatus("launch", link.port, player.child.pid, player.own_logs)
@@ -121,6 +123,8 @@ class UnityHost:
             hello = client.next_message(launch.quiet_start_timeout, launch)
         else:
             hello = client.next_message(settings.connect_timeout or math.inf)
+        if self._player:
+            self._player.note_connection()
         self._enter(client, "handshake")
         if not is_hello(hello):
             raise Finding("bad-message", "The simulator's first message is no handshake.")
@@ -193,18 +197,19 @@ class UnityHost:
             deadline = time.monotonic() + _QUIT_WAIT_S  # It may have files to write.
             while not player.child.wait(0.25) and time.monotonic() < deadline:
                 self._owner.heartbeat()
-        evidence.returncode = player.child.returncode
-        evidence.facts |= player.facts_at_exit()
-        if evidence.symptom == "silence":
-            evidence.log_offset = player.healthy_offset
         self._owner.waiter.forget(player.child.exited)
-        player.child.close()
-        evidence.logs = player.logs  # Only now is all of its output in a file.
+        player.end(evidence)
         self._player = None
         self._owner.report_status(dataclasses.replace(self._owner.status, simulator_pid=None))
 
 
 def _nobody_came(settings: UnitySettings, waited: str) -> Finding:
+    if settings.listen is None and (problem := localhost_problem()):
+        return Finding(
+            "localhost-unresolved",
+            f"Nothing connected to port {settings.port} within {waited} s. Unity dials "
+            f"`localhost`, which {problem}.",
+        )
     if settings.is_editor:
         return Finding(
             "never-connects",

@@ -9,13 +9,15 @@ from pathlib import Path
 
 from simherd.cause import Phase
 from simherd.diagnosis.diagnose import LiveMarker, live_markers
-from simherd.diagnosis.logs import LogFollower
+from simherd.diagnosis.evidence import Evidence
+from simherd.diagnosis.logs import TAIL_BYTES, LogFollower
 from simherd.files import set_aside
 from simherd.herd.child import Child
 from simherd.herd.source import Launch
 from simherd.herd.vitals import PROBE_S, ActivityProbe, MemoryWatch
+from simherd.hosts.player_log import PlayerLog
 from simherd.hosts.unity_sources import UnitySettings
-from simherd.unity import players, preflight
+from simherd.unity import build_files, players, ports, preflight, wrapper_scripts
 
 _MEMORY_SAMPLE_S = 1.0
 _TERMINATE_WAIT_S = 1.0
@@ -23,17 +25,20 @@ _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ETXT
 
 
 class Player:
+    """A running player: its process, its logs, and the facts about how it was launched."""
+
     def __init__(self, launch: Launch, settings: UnitySettings, port: int) -> None:
         own_log = launch.log_dir / f"Player-{launch.worker_id}.log"
         output = launch.log_dir / f"Player-{launch.worker_id}-output.log"
         if own_log.exists():  # From before a resume. Unity would overwrite it.
             set_aside(own_log)
-        log = players.users_log_file(settings.arguments) or own_log
+        users_log = players.users_log_file(settings.arguments)
         self.own_logs = (own_log, output)
-        self._followers = [LogFollower(log), LogFollower(output)]
-        self.healthy_offset = 0
-        """How much of the log was written before the latest step."""
+        self.log = PlayerLog(users_log or own_log, is_ours=users_log is None)
+        self._output = LogFollower(output)
+        self._followers = (self.log, self._output)
         self.log_grew_at = time.monotonic()
+        self._steps = 0
 
         executable = Path(settings.command[0])
         arguments = players.player_arguments(
@@ -47,17 +52,32 @@ class Player:
             raise preflight.launch_failure(executable, error) from error
         self._memory = MemoryWatch(self.child.pid)
         self._sampled_at = 0.0
-        self.facts = {"port": str(port), "data_folder": str(preflight.data_folder(executable))}
-        if not players.has_flag(arguments, "-nographics"):
-            self.facts["graphics"] = "on"
+        graphics = "no_graphics" if players.has_flag(arguments, "-nographics") else "graphics"
+        self.facts = {
+            "launched": "yes",
+            graphics: "yes",
+            "port": str(port),
+            "data_folder": str(build_files.data_folder(executable)),
+            **wrapper_scripts.script_facts(executable),
+        }
+        if backend := build_files.scripting_backend(executable):
+            self.facts[backend] = "yes"
 
-    @property
-    def logs(self) -> list[Path]:
-        """A user's own -logFile may still hold what an earlier player wrote."""
-        return [follower.path for follower in self._followers if not follower.is_stale()]
+    def note_connection(self) -> None:
+        """Nothing that it has logged so far has kept it from connecting."""
+        for follower in self._followers:
+            follower.note_healthy()
 
     def note_step(self) -> None:
-        self.healthy_offset = self._followers[0].offset
+        """Nothing that it has logged so far has kept it from stepping."""
+        self._steps += 1
+        self.log.note_healthy()
+        self._output.note_healthy()
+
+    def keep_log_small(self) -> str | None:
+        """Returns a warning about a flood. Raises a `Finding` if the player must end."""
+        self.log.attach()
+        return self.log.keep_small()
 
     def look(self, phase: Phase) -> Iterator[LiveMarker]:
         """What it has logged since the last look. Some failures never exit."""
@@ -77,8 +97,23 @@ class Player:
         self.child.wait(PROBE_S)
         return probe.verdict()
 
-    def facts_at_exit(self) -> dict[str, str]:
-        return self.facts | self._memory.facts()
+    def end(self, evidence: Evidence) -> None:
+        """Kills what is left of it, and adds all that is known about it to `evidence`."""
+        evidence.returncode = self.child.returncode  # Before the kill, which is not its own end.
+        evidence.steps = self._steps
+        evidence.facts |= self.facts | self._memory.facts()
+        self.child.close()  # Only now is all of its output in a file.
+        never_called = evidence.phase == "launch" and evidence.symptom in ("marker", "silence")
+        if never_called and (problem := ports.localhost_problem()):
+            evidence.facts["bad_localhost"] = problem
+        self._output.attach()
+        if self._output.healthy_offset > (size := self._output.size()):  # It was shortened since.
+            self._output.healthy_offset = max(0, size - TAIL_BYTES)
+        self._close_logs()
+        # A user's own -logFile may still hold what an earlier player wrote.
+        written = [follower for follower in self._followers if not follower.is_stale()]
+        evidence.logs = [follower.path for follower in written]
+        evidence.log_offsets = [follower.healthy_offset for follower in written]
 
     def stop(self, patience: float) -> None:
         """Waits for it to leave by itself, then asks, then kills."""
@@ -86,3 +121,9 @@ class Player:
             self.child.terminate()
             self.child.wait(_TERMINATE_WAIT_S)
         self.child.close()
+        self._close_logs()
+
+    def _close_logs(self) -> None:
+        self.log.attach()
+        self.log.close()
+        self._output.close()

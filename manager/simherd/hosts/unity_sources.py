@@ -28,6 +28,8 @@ class UnitySettings:
     command: tuple[str, ...] = ()
     """Empty if the user starts the simulator."""
     arguments: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """What is amiss with the build, but need not stop it."""
     no_graphics: bool = False
     is_editor: bool = False
     connect_timeout: float | None = None
@@ -80,11 +82,13 @@ class UnityPlayer(_UnitySource):
                 "port than its worker's.",
                 "Remove it, and set --base-port (`base_port` in Python) instead.",
             )
+        command, warnings = preflight.resolve_command(self.path)
         settings = UnitySettings(
             port=self.base_port,
             num_areas=self.num_areas,
             float_image_order=self.float_image_order,
-            command=preflight.resolve_command(self.path),
+            command=command,
+            warnings=warnings,
             arguments=arguments,
             no_graphics=self.no_graphics,
         )

@@ -27,6 +27,8 @@ def demo_files(key: str, demo_path: str) -> list[Path]:
             f"{key}: there is no {path.absolute()}. Give a .demo file or a folder of them; a "
             "relative path starts from the working folder."
         )
-    if files := sorted(file for file in path.glob("*.demo") if file.is_file()):
+    # macOS puts a hidden `._NAME.demo` beside each file that it zips or copies to another disk.
+    found = (file for file in path.glob("*.demo") if not file.name.startswith("._"))
+    if files := sorted(file for file in found if file.is_file()):
         return files
     raise SettingsError(f"{key}: {path} holds no .demo file. Folders inside it are not searched.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,8 +18,11 @@ from simherd.settings import BehaviorSettings
 from simherd.specs import Array, describe_actions, observation_difference
 from simherd.training.collector import Newcomer
 from simherd.training.demo_paths import demo_files, demo_paths
-from simherd.unity.demo import Demo, DemoError, read_demo
+from simherd.unity.demo import Demo, DemoError, EmptyDemoError, read_demo
 from simherd.unity.images import FloatOrder, ImageLayout
+
+_NAMED_FILES = 5
+_log = logging.getLogger(__name__)
 
 
 def load_demos(
@@ -31,14 +35,42 @@ def load_demos(
         if demo_path not in loaded:
             where = f"behaviors.{behavior.behavior}.{key}"
             files = demo_files(where, demo_path)
-            demos = (_read(where, file, behavior.spec, channels_first) for file in files)
-            loaded[demo_path] = _joined(where, demos)
+            loaded[demo_path] = _joined(_usable(where, files, behavior.spec, channels_first))
     return loaded
 
 
-def _read(where: str, file: Path, spec: BehaviorSpec, floats_are_channels_first: bool) -> Demo:
+def _usable(
+    where: str, files: list[Path], spec: BehaviorSpec, floats_are_channels_first: bool
+) -> Iterator[Demo]:
+    """Unity leaves a file behind for every Play with Record ticked, so empty ones are skipped."""
+    empty = []
+    for file in files:
+        demo = _read(where, file, spec, floats_are_channels_first)
+        if demo and len(_rows_with_action(demo)):
+            yield demo
+        else:
+            empty.append(file)
+    if len(empty) == len(files):
+        more = f" and {len(files) - _NAMED_FILES} more" if len(files) > _NAMED_FILES else ""
+        names = ", ".join(map(str, files[:_NAMED_FILES])) + more
+        subject = f"{names} is an empty recording"
+        if len(files) > 1:
+            subject = f"all {len(files)} recordings are empty ({names})"
+        raise SettingsError(
+            f"{where}: {subject}, with no steps to learn from. Record again, and let the agent "
+            "make decisions before you stop Play."
+        )
+    for file in empty:
+        _log.warning("%s: %s is an empty recording, with no steps, and is skipped.", where, file)
+
+
+def _read(
+    where: str, file: Path, spec: BehaviorSpec, floats_are_channels_first: bool
+) -> Demo | None:
     try:
         demo = read_demo(file, floats_are_channels_first)
+    except EmptyDemoError:
+        return None
     except DemoError as error:
         raise SettingsError(f"{where}: {error}") from error
     # Old recorders wrote an empty vector sensor, which today's Unity leaves out.
@@ -73,21 +105,21 @@ def _action_difference(demo: Demo, spec: BehaviorSpec) -> str | None:
     return None
 
 
-def _joined(where: str, demos: Iterator[Demo]) -> Demonstrations:
+def _rows_with_action(demo: Demo) -> Array:
+    """A record holds the action that led to it, so what was done at row i is in row i + 1."""
+    return np.flatnonzero(~demo.done[:-1] & demo.has_action[1:])
+
+
+def _joined(demos: Iterator[Demo]) -> Demonstrations:
     cpu, parts, lengths = torch.device("cpu"), [], []
     for demo in demos:
-        # A record holds the action that led to it, so what was done at row i is in row i + 1.
-        rows = np.flatnonzero(~demo.done[:-1] & demo.has_action[1:])
-        if not len(rows):
-            continue
+        rows = _rows_with_action(demo)
         taken, ended = (demo.continuous[rows + 1], demo.discrete[rows + 1]), demo.done[rows + 1]
         others = (taken[0], taken[1].astype(np.int64), demo.reward[rows + 1], ended, ended)
         observations = tensors([_compact(values)[rows] for values in demo.observations], cpu)
         no_masks = np.zeros((len(rows), 0), np.bool_)
         parts.append(Transitions(observations, [], *tensors([no_masks, *others], cpu)))
         lengths.append(np.diff(np.flatnonzero(np.diff(rows, prepend=-2, append=-2) != 1)))
-    if not parts:
-        raise SettingsError(f"{where} holds no step with an action. Record for longer.")
     _share_types(parts)
     return Demonstrations(Transitions.join(parts), np.concatenate(lengths))
 

@@ -15,6 +15,7 @@ from simherd.diagnosis.evidence import Finding
 from simherd.errors import SimherdError
 from simherd.specs import Array
 from simherd.unity.behaviors import BehaviorReader, read_action_spec
+from simherd.unity.build_files import is_lfs_pointer
 from simherd.unity.finite import refuse_non_finite
 from simherd.unity.images import ImageLayout
 from simherd.unity.messages import communicator_pb2 as pb
@@ -26,6 +27,10 @@ _M = TypeVar("_M", bound=Message)
 
 class DemoError(SimherdError):
     """A .demo file cannot be read."""
+
+
+class EmptyDemoError(DemoError):
+    """A .demo file holds no step, as when Play is stopped before the agent's first decision."""
 
 
 @dataclass(frozen=True)
@@ -47,23 +52,34 @@ class Demo:
 
 def read_demo(path: Path, floats_are_channels_first: bool = False) -> Demo:
     """The file names no package version, so the caller says how float images are ordered."""
+    unusable = f"{path} is not a usable .demo file"
     try:
-        return _read(path.read_bytes(), ImageLayout(False, floats_are_channels_first))
+        data = path.read_bytes()
+        if is_lfs_pointer(data):
+            raise DemoError(f"{unusable}: it is only a Git LFS pointer. Run `git lfs pull`.")
+        demo = _read(data, ImageLayout(False, floats_are_channels_first)) if data else None
     except OSError as error:
         raise DemoError(f"Cannot read {path}: {error.strerror}. Check demo_path.") from error
     except (Finding, DecodeError, EOFError) as error:
         raise DemoError(
-            f"{path} is not a usable .demo file: {str(error).rstrip('.')}. Copy it again (a Git "
-            "LFS pointer needs `git lfs pull`), or record it anew."
+            f"{unusable}: {str(error).rstrip('.')}. Copy it again, or record it anew."
         ) from error
+    if demo is None:
+        raise EmptyDemoError(f"{path} is an empty recording: it holds no steps.")
+    return demo
 
 
-def _read(data: bytes, layout: ImageLayout) -> Demo:
-    meta, _ = _delimited(pb.DemonstrationMeta, data, 0)
+def _read(data: bytes, layout: ImageLayout) -> Demo | None:
+    """None if it holds no step."""
+    meta, meta_end = _delimited(pb.DemonstrationMeta, data, 0)
     if meta.api_version not in (0, 1):
         raise DecodeError(f"its format version is {meta.api_version}, not 1")
     brain, offset = _delimited(pb.BrainParameters, data, _BRAIN_OFFSET)
-    records = _records(data, offset, meta.number_steps)
+    # On closing, Unity appends the header once more, without its length.
+    is_closed_at_once = not meta.number_steps and data[offset:] == data[1:meta_end]
+    records = [] if is_closed_at_once else _records(data, offset, meta.number_steps)
+    if not records:
+        return None
     infos = [record.agent_info for record in records]
     reader = BehaviorReader(brain.brain_name, read_action_spec(brain), infos[0], layout)
     actions = [_action(record.action_info, reader.spec) for record in records]
@@ -102,8 +118,6 @@ def _records(data: bytes, offset: int, declared: int) -> list[pb.AgentInfoAction
                 raise DecodeError(f"step {len(records)} of {declared} is empty")
             break  # A crash can leave zeros where the last steps should have been.
         records.append(record)
-    if not records:
-        raise DecodeError("it holds no steps")
     return records
 
 

@@ -32,6 +32,17 @@ def listening_addresses(host: str | None) -> list[str]:
     return [host]
 
 
+def localhost_problem() -> str | None:
+    """Why a player that dials `localhost` would miss loopback. Completes "localhost ..."."""
+    try:
+        found = {str(info[4][0]) for info in socket.getaddrinfo("localhost", None)}
+    except OSError:
+        return "does not resolve on this machine"
+    if found.isdisjoint(listening_addresses(None)):
+        return f"resolves to {', '.join(sorted(found))} on this machine, not to 127.0.0.1"
+    return None
+
+
 def is_free(addresses: Sequence[str], port: int) -> bool:
     # Outside Linux, binding one address succeeds even while another server holds them all.
     everywhere = [] if sys.platform == "linux" else ["0.0.0.0", "::"]

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import platform
 import shlex
 import stat
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from simherd.diagnosis.evidence import Finding
+from simherd.unity import build_files
 from simherd.unity.players import find_player
+from simherd.unity.wrapper_scripts import check_script
 
 _STUB_PREFIX = "stub:"
 _SYSTEMS = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}
@@ -18,22 +22,32 @@ _MACH_O_MAGICS = (b"\xcf\xfa\xed\xfe", b"\xce\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
 _ELF_MACHINES = {0x03: "x86", 0x28: "arm", 0x3E: "x86_64", 0xB7: "aarch64", 0xF3: "riscv64"}
 _ELF_MACHINE_OFFSET = 18
 _BINFMT = Path("/proc/sys/fs/binfmt_misc")
+_NO_PROGRAM = (errno.ENOEXEC, getattr(errno, "EBADMACHO", errno.ENOEXEC))
+_WINDOWS_OTHER_CPU = 216  # ERROR_EXE_MACHINE_TYPE_MISMATCH
+_LFS_FIX = "Install Git LFS, and run `git lfs pull` in the repository that holds the build."
 
 
-def resolve_command(path: str | os.PathLike[str]) -> tuple[str, ...]:
+class CheckedPlayer(NamedTuple):
+    """The command that starts a player, and what is amiss with it that need not stop it."""
+
+    command: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+
+
+def resolve_command(path: str | os.PathLike[str]) -> CheckedPlayer:
     """What to run for a build path. Raises a `Finding` if this machine cannot start it."""
     given = os.fspath(path)
     if given.startswith(_STUB_PREFIX) and not os.path.exists(given):
-        return sys.executable, "-P", "-m", "unity_stub", "--scene", given.removeprefix(_STUB_PREFIX)
+        scene = given.removeprefix(_STUB_PREFIX)
+        return CheckedPlayer((sys.executable, "-P", "-m", "unity_stub", "--scene", scene))
     executable = find_player(given)
+    warnings = _check_lfs_pointers(executable.resolve())
     _check_target(executable)
+    _check_whole(executable.resolve())
     _check_permission(executable)
+    check_script(executable)
     _check_data_folder(executable)
-    return (str(executable),)
-
-
-def data_folder(executable: Path) -> Path:
-    return executable.with_name(f"{executable.stem}_Data")
+    return CheckedPlayer((str(executable),), warnings)
 
 
 def launch_failure(executable: Path, error: OSError) -> Finding:
@@ -44,21 +58,62 @@ def launch_failure(executable: Path, error: OSError) -> Finding:
     if isinstance(error, FileNotFoundError) and executable.exists():
         return Finding(
             "missing-lib",
-            f"{executable} exists, but the loader or interpreter that it names does not.",
-            "For a script, check its #! line, and that its line endings are LF. For a build, "
-            "use a system with glibc (not Alpine).",
+            f"{executable} exists, but the loader that it names does not.",
+            "Use a system with glibc (not Alpine). A 32-bit build needs the 32-bit libraries.",
         )
     if isinstance(error, FileNotFoundError):
         return Finding("exe-not-found", f"{executable} is gone.")
-    return Finding("wrong-arch", f"This system cannot run {executable}: {reason}.")
+    cannot_run = f"This system cannot run {executable}: {reason}."
+    if sys.platform == "darwin" and error.errno == errno.EBADARCH:
+        fix = "On Apple silicon, an Intel build needs Rosetta: softwareupdate --install-rosetta"
+        return Finding("wrong-arch", cannot_run, fix)
+    if getattr(error, "winerror", None) == _WINDOWS_OTHER_CPU:
+        return Finding("wrong-arch", cannot_run)
+    if error.errno not in _NO_PROGRAM:
+        return Finding("sim-exit", cannot_run, "Start it by hand, to see what the system says.")
+    system, _ = _target(_head(executable))
+    if system == "Linux":  # Its header is whole, yet names a CPU that is unknown here.
+        return Finding("wrong-arch", cannot_run)
+    return Finding(
+        "build-damaged",
+        f"{executable} is no program that this system can run: {reason}.",
+        "Copy or download the whole build again, and unpack it. A script must begin with #!.",
+    )
+
+
+def _check_lfs_pointers(executable: Path) -> tuple[str, ...]:
+    pointers = build_files.lfs_pointers(executable)
+    if not pointers:
+        return ()
+    needed = [file for file in pointers if file == executable or build_files.is_essential(file)]
+    summary = f"{(needed or pointers)[0]} is only a Git LFS pointer, not the file itself."
+    if len(pointers) > 1:
+        summary += f" The build has {len(pointers)} such files."
+    if needed:
+        raise Finding("build-damaged", summary, _LFS_FIX)
+    return (f"{summary} {_LFS_FIX}",)
+
+
+def _check_whole(executable: Path) -> None:
+    fix = "Copy or download the whole build again, and check that the disk is not full."
+    if executable.stat().st_size == 0:
+        raise Finding("build-damaged", f"{executable} is an empty file.", fix)
+    for program in (executable, *map(executable.with_name, build_files.ENGINE_LIBRARIES)):
+        if build_files.is_cut_short(program):
+            size = program.stat().st_size
+            raise Finding("build-damaged", f"{program} is cut short, at {size:,} bytes.", fix)
+
+
+def _head(executable: Path) -> bytes:
+    try:
+        with executable.open("rb") as file:
+            return file.read(_ELF_MACHINE_OFFSET + 2)
+    except OSError:
+        return b""  # A program may be executable without being readable.
 
 
 def _check_target(executable: Path) -> None:
-    try:
-        with executable.open("rb") as file:
-            head = file.read(_ELF_MACHINE_OFFSET + 2)
-    except OSError:
-        return  # A program may be executable without being readable.
+    head = _head(executable)
     system, cpu = _target(head)
     host_system, host_cpu = _SYSTEMS.get(sys.platform), platform.machine()
     if system is None or host_system is None:
@@ -123,9 +178,9 @@ def _is_mounted_noexec(path: Path) -> bool:
 def _check_data_folder(executable: Path) -> None:
     """Only a native program beside Unity's engine needs one; a wrapper script does not."""
     folder = executable.resolve().parent
-    if not any((folder / engine).exists() for engine in ("UnityPlayer.so", "UnityPlayer.dll")):
+    if not any((folder / engine).exists() for engine in build_files.ENGINE_LIBRARIES):
         return
-    expected = data_folder(executable.resolve())
+    expected = build_files.data_folder(executable.resolve())
     if executable.suffix not in (".x86_64", ".x86", ".exe"):
         return
     if expected.is_dir() or (folder / "Data").is_dir():
