@@ -1,5 +1,6 @@
 """Evidence in, Cause out."""
 
+import re
 import string
 import sys
 
@@ -73,6 +74,12 @@ class TestRealLogs:
         assert "listens on port 6001" in cause.summary
         assert cause.log_tail.startswith("Couldn't connect to trainer")
 
+    def test_no_line_of_any_log_explains_what_happens_after_it(self, corpus):
+        for path in (corpus / "player-logs").glob("*.log"):
+            for (phase, symptom, returncode), code in codes_for_all_endings("").items():
+                old = {"logs": [path], "log_offsets": [path.stat().st_size], "facts": GRAPHICS}
+                assert explain("", returncode, symptom, phase=phase, **old).code == code
+
     def test_exception_while_loading_warns_but_explains_no_exit(self, real):
         log = real("windows-null-reference")
         assert live(log, "launch") == live(log, "step") == [("csharp-exception", False)]
@@ -121,7 +128,7 @@ def test_exception_from_before_the_last_step_does_not_explain_a_stall(tmp_path):
     log = tmp_path / "Player.log"
     size = log.write_bytes(b"NullReferenceException: long ago\n")
     assert explain(symptom="silence", logs=[log]).code == "csharp-exception"
-    assert explain(symptom="silence", logs=[log], log_offset=size).code == "step-hang"
+    assert explain(symptom="silence", logs=[log], log_offsets=[size]).code == "step-hang"
 
 
 def test_some_causes_are_restartable_only_after_a_good_start():
@@ -143,9 +150,11 @@ def test_any_evidence_has_a_cause(process, symptom):
 
 def test_table_has_unique_codes_and_well_formed_texts():
     assert len(BY_CODE) == len(CATALOGUE)
-    facts = {"activity", "data_folder", "error", "memory", "port", "shm_full", "waited"}
+    facts = {"activity", "data_folder", "error", "memory", "port", "waited", "wrapper"}
+    facts |= {"file_size", "task_limit"}
     for sign in (sign for known in CATALOGUE for sign in known.signs):
-        quoted = {name for _, name, _, _ in string.Formatter().parse(sign.says) if name}
+        texts = string.Formatter().parse(sign.says + (sign.fix or ""))
+        quoted = {name for _, name, _, _ in texts if name}
         grouped = {name for name in quoted if f"(?P<{name}>" in (sign.marker or "")}
         assert quoted - grouped <= facts | {"process", "ended", "glibc", "doing", sign.fact}, sign
         assert sign.marker or not sign.live, sign
@@ -166,3 +175,141 @@ def test_a_trainer_that_ray_turns_away_is_told_from_one_that_just_exits():
     trainer = {"process": "trainer", "phase": "launch"}
     assert "no node of the cluster" in explain(said, 1, facts={"on_ray": ""}, **trainer).summary
     assert explain(said, 1, **trainer).code == "trainer-died"
+
+
+FATAL_LINES = [
+    "OMP: Error #15: Initializing libiomp5.so, but found libomp.so already initialized.",
+    "Could not allocate memory: System out of memory!",
+    "MemoryError",
+    "OSError: [Errno 24] Too many open files",
+    "OSError: [Errno 28] No space left on device",
+    "OSError: [Errno 122] Disk quota exceeded",
+    "IOException: Disk full. Path /game/timers.json",
+    "libgomp: Thread creation failed: Resource temporarily unavailable",
+    "GRPC Exception: Received message larger than max (5000000 vs. 4194304).",
+    "TypeError: Descriptors cannot be created directly.",
+    "Caught fatal signal - signo:11 code:1 errno:0 addr:0x13",
+]
+
+
+@pytest.mark.parametrize("line", FATAL_LINES)
+def test_a_line_explains_only_an_end_that_it_directly_precedes(tmp_path, line):
+    logs = [tmp_path / "Player.log", tmp_path / "output.log"]
+    sizes = [log.write_text(f"{line}\n") and log.stat().st_size for log in logs]
+    for offsets in ([0, sizes[1]], [sizes[0], 0]):
+        cause = explain(returncode=1, logs=logs, log_offsets=offsets, ran_before=True, steps=300)
+        assert (cause.code != "sim-exit", cause.restartable) == (True, True)
+    for (phase, symptom, returncode), code in codes_for_all_endings("").items():
+        cause = explain("", returncode, symptom, phase=phase, logs=logs, log_offsets=sizes)
+        assert cause.code == code
+
+
+@pytest.mark.parametrize("line", FATAL_LINES)
+def test_a_workers_old_output_explains_neither_its_exit_nor_its_exception(line):
+    assert explain(f"{line}\n" + "fine\n" * 20, 1, process="worker").code == "worker-died"
+    cause = explain(line, None, "exception", process="worker", traceback="KeyError: 'x'")
+    assert cause.code == "worker-error"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+@pytest.mark.parametrize("returncode", [-9, -11])
+def test_a_python_error_that_was_printed_explains_no_signal(returncode):
+    said = "OSError: [Errno 28] No space left on device\n"
+    assert explain(said, returncode, process="worker").code == "worker-died"
+
+
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        ("Desktop is 0 x 0 @ 0 Hz", "no-display"),
+        ("Unable to find a supported OpenGL core profile", "no-renderer"),
+        ("libsteam.so: version `GLIBC_2.38' not found", "glibc-old"),
+        ("xrandr: error while loading shared libraries: libX11.so.6: cannot open", "missing-lib"),
+    ],
+)
+def test_trouble_that_the_engine_got_past_explains_no_exit(line, code):
+    launch = {"phase": "launch", "facts": GRAPHICS}
+    assert explain(f"{line}\n", 1, **launch).code == code
+    assert explain(f"{line}\nUnloadTime: 1.6 ms\n", 1, **launch).code == "sim-exit"
+
+
+def test_a_games_own_messages_end_no_launch_and_make_no_crash():
+    said = "Data folder not found, creating it\nError loading native library libfmod\nCrash!!!\n"
+    assert live(said, "launch") == []
+    assert explain(said, 0).code == "sim-quit"
+    assert explain(said, symptom="silence").code == "step-hang"
+
+
+def test_an_exception_that_the_player_has_stepped_through_explains_no_stall(tmp_path):
+    log = tmp_path / "Player.log"
+    harmless = b"NullReferenceException: not set\n  at Hud.Update ()\n\n"
+    stall = {"symptom": "silence", "logs": [log], "log_offsets": [len(harmless)]}
+    log.write_bytes(harmless * 3)
+    assert explain(**stall).code == "step-hang"
+    log.write_bytes(harmless * 3 + b"NullReferenceException: not set\n  at Walker.Step ()\n")
+    assert explain(**stall).log_tail.endswith("at Walker.Step ()")
+
+
+def test_an_exception_before_the_first_step_does_not_hide_the_behavior_type():
+    cause = explain("IOException: no save file\n", symptom="silence", phase="reset")
+    assert "IOException" in cause.summary
+    assert "Behavior Type" in cause.fix
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_a_stopped_player_is_blamed_for_nothing_else(phase):
+    facts = {"activity": "stopped (by SIGSTOP or a debugger)", "il2cpp": "yes"}
+    cause = explain("IOException: x\n", symptom="silence", phase=phase, facts=facts)
+    assert (cause.code, "stopped" in cause.fix) == ("step-hang", True)
+
+
+def test_advice_fits_the_launch():
+    launch = {"symptom": "marker", "phase": "launch"}
+    cause = explain("No supported renderers found", facts={"no_graphics": "yes"}, **launch)
+    assert (cause.code, "--no-graphics" in cause.fix) == ("no-renderer", False)
+
+    gave_up = "Couldn't connect to trainer on port 5005 using API version 1.5.0."
+    assert "right port" in explain(gave_up, facts={"port": "5005"}, **launch).summary
+    assert "listens on port 5006" in explain(gave_up, facts={"port": "5006"}, **launch).summary
+
+    cause = explain(symptom="silence", phase="launch", facts={"mono": "yes"})
+    assert not re.search("Mono|wrapper", cause.fix)
+
+
+@pytest.mark.parametrize(
+    ("exception", "code", "advice"),
+    [
+        ("NotSupportedException: add an attribute 'MonoPInvokeCallback'", "il2cpp-build", "Mono"),
+        (f"Exception: x\n  at Grpc.A () [0x00000] in <{'0' * 32}>:0", "il2cpp-build", "Mono"),
+        ("DllNotFoundException: libdl.so", "grpc-plugin", "libdl.so.2"),
+        (
+            "Not found in any of the possible locations: /b/libgrpc_csharp_ext.x64.so",
+            "grpc-plugin",
+            "Copy that library",
+        ),
+        ('Error loading native library "C:\\Ян\\grpc_csharp_ext.x64.dll"', "grpc-plugin", "ASCII"),
+        ('Error loading native library "/b/libgrpc_csharp_ext.x64.bundle"', "grpc-plugin", "Intel"),
+        ("ExecutionEngineException: Couldn't create thread. Error 0x0", "process-limit", "ulimit"),
+    ],
+)
+def test_a_communicator_that_does_not_start_is_explained_by_its_exception(exception, code, advice):
+    log = f"Unexpected exception when trying to initialize communication: {exception}\n"
+    assert ("grpc-plugin", True) in live(log, "launch")
+    cause = explain(log, symptom="marker", phase="launch")
+    assert (cause.code, advice in cause.fix) == (code, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="has Linux's signal numbers")
+@pytest.mark.parametrize(
+    ("process", "returncode", "facts", "code"),
+    [
+        ("simulator", -4, {}, "sim-crash"),
+        ("worker", -4, {}, "worker-died"),
+        ("simulator", -7, {"shm_full": "64 MiB"}, "shm-small"),
+        ("simulator", -25, {}, "file-size-limit"),
+        ("simulator", 0xC0000135, {}, "missing-lib"),
+    ],
+)
+def test_a_worker_that_has_run_is_restarted(process, returncode, facts, code):
+    cause = explain("", returncode, process=process, facts=facts, ran_before=True)
+    assert (cause.code, cause.restartable) == (code, True)

@@ -47,3 +47,10 @@ def test_follower_gives_each_whole_line_once(tmp_path):
 
     log.write_bytes(b"anew\n")
     assert follower.read_new() == "anew\n"
+
+
+def test_the_commonest_line_is_a_message_and_not_its_frames():
+    entry = "Hit wall {}\nUnityEngine.Debug:Log (object)\nWalker:OnHit ()\nWalker:OnHit ()\n\n"
+    assert logs.commonest_line("".join(map(entry.format, range(50)))) == "Hit wall N"
+    assert logs.commonest_line(entry.format(7) * 50) == "Hit wall 7"
+    assert logs.commonest_line("rare\n" * 2 + "ALSA lib underrun\n" * 500) == "ALSA lib underrun"

@@ -149,6 +149,12 @@ class TestEndings:
         assert cause.code in ("sim-killed", "worker-died")
         assert cause.signal == "SIGKILL"
 
+    def test_illegal_instruction_in_a_worker_is_a_crash_like_any_other(self, arena):
+        arena.hold_in("step")
+        os.kill(arena.victim.pid, signal.SIGILL)
+        cause = arena.cause()
+        assert (cause.code, cause.signal) == ("worker-died", "SIGILL")
+
     def test_worker_crash_has_its_python_stack(self, arena):
         arena.hold_in("launch")
         os.kill(arena.victim.pid, signal.SIGSEGV)
@@ -197,6 +203,11 @@ class TestEndings:
                 "out-of-memory",
                 ["last used", "limit"],
             ),
+            (["signal:SIGILL@2"], "sim-crash", ["SIGILL"]),
+            (["obs-size@150"], "obs-size", ["3DBall"]),
+            (["log:Received message larger than max@2", "exit:0@2"], "grpc-4mb", ["larger"]),
+            (["log:System out of memory!@2", "signal:SIGSEGV@3"], "sim-crash", ["SIGSEGV"]),
+            (["log-flood:20000000@2", "signal:SIGSEGV@3"], "sim-crash", ["native code"]),
         ],
     )
     def test_other_restartable_causes(self, arena, fault_names, code, words):
@@ -223,6 +234,10 @@ class TestMissedDeadlines:
         impatient.run.herd.reset(VICTIM)
         cause = impatient.cause()
         assert (cause.code, cause.phase) == ("step-hang", "reset")
+
+    def test_exception_one_step_before_a_stall_does_not_explain_it(self, impatient):
+        impatient.launch("log:IOException: no save file@2", "hang@3")
+        assert impatient.cause().code == "step-hang"
 
     def test_stall_after_a_script_exception_quotes_it(self, impatient):
         thrown = "NullReferenceException: Object reference not set\n  at Walker.Step ()"

@@ -1,10 +1,8 @@
 """Causes that a restart cannot cure, and failures of the first launch, end the herd at once."""
 
-import os
 import platform
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -81,7 +79,40 @@ class TestBrokenBuilds:
     def test_file_that_is_no_program(self, tmp_path):
         game = shell_script(tmp_path / "Game", "")
         game.write_text("half a download")
-        assert refusal(player(game), tmp_path).code == "wrong-arch"
+        assert refusal(player(game), tmp_path).code == "build-damaged"
+
+    @pytest.mark.parametrize(
+        ("body", "code", "words"),
+        [
+            ('./Game.x86_64 "$@"', "exe-not-found", "cannot find ./Game.x86_64"),
+            ('"$0.data" "$@"', "no-exec-bit", "run.sh.data"),
+            ('sleep 600 "$@" 2> /dev/null &', "sim-quit", "start the player with `exec`"),
+            ("sleep 600", "never-connects", "does not pass its arguments on"),
+            ("ulimit -f 1; exec head -c 9999 /dev/zero > $0.data", "file-size-limit", "ulimit -f"),
+        ],
+    )
+    def test_wrapper_scripts(self, tmp_path, body, code, words):
+        (tmp_path / "run.sh.data").touch()
+        timeout = 0.5 if code == "never-connects" else None
+        cause = refusal(player(shell_script(tmp_path / "run.sh", body)), tmp_path, timeout=timeout)
+        assert (cause.code, words in str(cause)) == (code, True), cause
+
+    def test_il2cpp_build_that_gives_up(self, tmp_path):
+        (tmp_path / "Game_Data" / "il2cpp_data").mkdir(parents=True)
+        body = 'echo "Couldn\'t connect to trainer on port $4"; sleep 600'
+        cause = refusal(player(shell_script(tmp_path / "Game", body)), tmp_path, timeout=None)
+        assert (cause.code, cause.signal) == ("il2cpp-build", None)
+
+    def test_localhost_that_does_not_lead_to_loopback(self, tmp_path, monkeypatch):
+        (tmp_path / "sitecustomize.py").write_text(
+            "import socket\n"
+            "def unknown(*_): raise socket.gaierror(-2, 'Name or service not known')\n"
+            "socket.getaddrinfo = unknown"
+        )
+        monkeypatch.syspath_prepend(tmp_path)
+        body = 'echo "Couldn\'t connect to trainer on port $4"; sleep 600'
+        cause = refusal(player(shell_script(tmp_path / "Game", body)), tmp_path, timeout=None)
+        assert (cause.code, "127.0.0.1 localhost" in cause.fix) == ("localhost-unresolved", True)
 
     def test_library_left_behind(self, compile_c, tmp_path):
         engine = compile_c("UnityPlayer.so", "int play() { return 0; }", "-shared")
@@ -202,7 +233,8 @@ class TestSilentStarts:
         log = shlex.quote(str(tmp_path / "Player-0.log"))
         chatter = f"(while [ ! -e {log} ]; do echo loading; sleep 0.1; done) &"
         game = shell_script(tmp_path / "Game", f'{chatter}\nexec {shlex.join(STUB)} "$@"')
-        cause = refusal(player(game, *faults(f"hang@{phase}")), tmp_path, timeout=2)
+        harmless = "log:DllNotFoundException: libAppUINativePlugin.so@launch"
+        cause = refusal(player(game, *faults(harmless, f"hang@{phase}")), tmp_path, timeout=2)
         assert (cause.code, cause.phase) == (code, phase)
 
     def test_growing_log_extends_the_wait_up_to_a_cap(self, tmp_path):
@@ -257,14 +289,6 @@ class TestAfterConnecting:
         cause = refusal(stub(*faults(f"stderr:{OMP_15}@3", "signal:SIGABRT@3")), tmp_path)
         assert (cause.code, cause.process, cause.phase) == ("omp-15", "simulator", "step")
         assert OMP_15 in cause.log_tail
-
-    def test_illegal_instruction_in_a_worker(self, tmp_path):
-        with Driver([stub()], tmp_path) as run:
-            run.held_step()
-            os.kill(run.info().pid, signal.SIGILL)
-            event = run.next_exit()
-        assert (event.cause.code, event.cause.process) == ("sigill", "worker")
-        assert event.outcome is Outcome.FATAL
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from simherd.settings import BehaviorSettings
 from simherd.training.collector import Newcomer
 from simherd.training.demos import load_demos
 from simherd.unity.demo import read_demo
+from tests.unity import wire
 from unity_stub.record import record_demo
 from unity_stub.scenes import maze
 
@@ -26,6 +27,24 @@ def test_each_observation_is_paired_with_the_action_taken_there(tmp_path):
     reached = list(map(maze.walk, cells, steps.discrete[:, 0].tolist()))
     assert reached == [*cells[1:22], maze.GOAL] * 3
     assert steps.ended.nonzero().flatten().tolist() == [21, 43, 65]
+
+
+def test_empty_recordings_are_skipped_by_name_unless_there_is_no_other(tmp_path, caplog):
+    good = record_demo("maze", tmp_path / "Walk.demo", episodes=1)
+    spec = read_demo(good).spec
+    (tmp_path / "Walk_0.demo").write_bytes(wire.demo([]))
+    (tmp_path / "Walk_1.demo").touch()
+    (tmp_path / "._Walk.demo").write_bytes(b"\0\5\x16\7 Mac OS X")
+    assert load(tmp_path, spec).lengths.tolist() == [22]
+    first, second = caplog.messages
+    assert "Walk_0.demo is an empty recording" in first
+    assert "Walk_1.demo is an empty recording" in second
+
+    good.unlink()
+    with pytest.raises(SettingsError, match=r"all 2 recordings are empty .*Walk_1\.demo"):
+        load(tmp_path, spec)
+    with pytest.raises(SettingsError, match=r"Walk_0\.demo is an empty recording"):
+        load(tmp_path / "Walk_0.demo", spec)
 
 
 def test_real_recordings_load_with_frames_as_bytes(corpus):

@@ -4,11 +4,12 @@ import math
 import numpy as np
 import pytest
 
-from simherd.unity.demo import DemoError, read_demo
+from simherd.unity.demo import DemoError, EmptyDemoError, read_demo
 from tests.unity import wire
 from tests.unity.wire import action, agent, vector
 
 RECORDS = [(agent(0, vector(step), reward=step), action([step, -1])) for step in range(3)]
+EMPTY_HEADER = wire.integer(1, 1) + wire.blob(2, b"Expert") + wire.integer(3, 0)
 
 
 @pytest.fixture
@@ -100,9 +101,8 @@ def test_the_caller_says_how_float_images_are_ordered(read, chw, expected):
 
 
 BAD_FILES = {
-    "cut short": b"",
+    "cut short": wire.demo(RECORDS)[:36],
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64,
-    "holds no steps": bytes(4096),
     "step 3 of 5 is empty": wire.demo(RECORDS, declared=5)[:-12] + bytes(9),
     "ends after 3 of 9 steps": wire.demo(RECORDS, declared=9)[:-12],
     "format version is 2": wire.demo(RECORDS, version=2),
@@ -120,6 +120,16 @@ BAD_FILES = {
 def test_a_bad_file_is_named_with_the_reason(read, words):
     with pytest.raises(DemoError, match=f"Expert.demo is not a usable .*{words}"):
         read(BAD_FILES[words])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b"", bytes(4096), wire.demo([]), wire.demo([]) + EMPTY_HEADER],
+    ids=["no bytes", "zeros", "never closed", "closed"],
+)
+def test_an_empty_recording_is_not_called_damaged(read, data):
+    with pytest.raises(EmptyDemoError, match=r"Expert\.demo is an empty recording"):
+        read(data)
 
 
 def test_a_missing_file(tmp_path):

@@ -417,7 +417,6 @@ CATALOGUE: tuple[KnownCause, ...] = (
                 marker=_NO_THREAD,
                 # OpenBLAS ends its process with SIGINT, which is no kill from outside.
                 when=lambda seen: "killed" not in seen or "SIGINT" in seen["ended"],
-                first_time_only=True,
             ),
         ),
     ),
@@ -446,7 +445,6 @@ CATALOGUE: tuple[KnownCause, ...] = (
                 "Free some space on the disk that the error names. It need not be the one that "
                 "holds the results.",
                 marker=f"{_DISK_FULL}|IOException: Disk full",
-                first_time_only=True,
                 symptoms=_RAISED,
                 unless=_ABRUPT,
             ),
@@ -771,6 +769,7 @@ CATALOGUE: tuple[KnownCause, ...] = (
                 "it must set no proxy, and a container needs this machine's network "
                 "(--network host).",
                 marker=_GAVE_UP,
+                when=lambda seen: seen["tried"] == seen["port"],
                 phases=_UNCONNECTED,
                 live="fail",
             ),
