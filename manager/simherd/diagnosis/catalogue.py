@@ -43,7 +43,7 @@ _NO_THREAD = (
     r"|Could not create grpc\w* (worker-)?thread|OMP: Error #34|[Cc]annot fork|can't fork"
     r"|(fork|retry|what\(\)|system_error|RuntimeError): +Resource temporarily unavailable"
     # From a socket or a lock, EAGAIN only means "not now".
-    r"|(?:\A|(?:in _execute_child|fork\w*\(|posix_spawn).*\n(?:    .*\n)*)"
+    r"|(?:\A|(?:in _execute_child|fork(_exec)?\(|posix_spawn).{0,200}\n(?:    .{0,200}\n){0,20})"
     r"BlockingIOError: \[Errno (11|35)\]"
 )
 _NO_MEMORY = (
@@ -774,10 +774,10 @@ CATALOGUE: tuple[KnownCause, ...] = (
                 live="fail",
             ),
             Sign(
-                "The player never connected in {waited} s, likely because the script {wrapper} "
-                "does not pass its arguments on.",
+                "The player never connected to port {port} in {waited} s, likely because the "
+                "script {wrapper} does not pass its arguments on.",
                 'End the line that starts the player with "$@" (in a batch file, %*). The '
-                "arguments tell the player its port.",
+                "arguments tell the player its port. Its first scene also needs an active Agent.",
                 symptoms=("silence",),
                 phases=("launch",),
                 fact="drops_arguments",
