@@ -17,6 +17,7 @@ _SYSTEM_ERROR = re.compile(
 )
 # A callback that cannot be called as it was given fails in the frame that calls it.
 _CALLS_USERS_CODE = re.compile(r"\b(_?callback|on_(start|stats|event))\(")
+_IMPORTS = re.compile(r"\n +(?:from|import) (?!simherd\b)(?P<library>\w+)")
 _STACK_DUMP = re.compile(
     r"(?m)^(Fatal Python error|Windows fatal exception|(Current thread|Thread|Stack) .*first\)).*"
 )
@@ -36,6 +37,8 @@ def traceback_facts(traceback: str) -> dict[str, str]:
 
     files = [Path(frame["file"]) for frame in frames]
     ours = [index for index, file in enumerate(files) if file.is_relative_to(_PACKAGE)]
+    if ours and (imported := _IMPORTS.search(frames[ours[-1]][0])):
+        return {"library": imported["library"]}  # Wherever it is installed.
     # The frames above our first are only the script that called simherd.
     called = range(ours[0] if ours else 0, len(frames))
     if users := [frames[index] for index in called if _is_users(files[index])]:
