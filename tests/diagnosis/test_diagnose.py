@@ -213,9 +213,10 @@ def test_a_workers_old_output_explains_neither_its_exit_nor_its_exception(line):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 @pytest.mark.parametrize("returncode", [-9, -11])
-def test_a_python_error_that_was_printed_explains_no_signal(returncode):
-    said = "OSError: [Errno 28] No space left on device\n"
-    assert explain(said, returncode, process="worker").code == "worker-died"
+def test_a_workers_last_output_explains_no_kill_segfault_or_hang(returncode):
+    for line in FATAL_LINES:
+        assert explain(line, returncode, process="worker").code == "worker-died"
+        assert explain(line, None, "silence", process="worker").code == "step-hang"
 
 
 @pytest.mark.parametrize(

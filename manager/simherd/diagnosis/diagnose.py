@@ -21,6 +21,8 @@ from simherd.diagnosis.tracebacks import split_off_stack_dump, traceback_facts
 
 _LAST_WORDS = 12
 """Lines. A Python process that has been running is judged by no earlier output than this."""
+_ENDS_WITH_LAST_WORDS = (None, "SIGABRT", "STATUS_STACK_BUFFER_OVERRUN", "SIGINT")
+"""An exit code, an abort, or the signal that OpenBLAS raises. Nothing announces any other end."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ def _explain(
     evidence: Evidence, status: ExitStatus, texts: list[str]
 ) -> tuple[KnownCause, str, str, str]:
     """The row, the summary, the fix, and the lines of the log that show it."""
-    recent = _recent_texts(evidence, texts)
+    recent = _recent_texts(evidence, status, texts)
     facts = limit_facts() | evidence.facts
     if status.name in CRASHES:
         facts["crashed"] = "yes"
@@ -135,12 +137,14 @@ def _explain(
     return match.known, _filled(match.sign.says, match, case), fix, quote
 
 
-def _recent_texts(evidence: Evidence, texts: list[str]) -> list[str]:
+def _recent_texts(evidence: Evidence, status: ExitStatus, texts: list[str]) -> list[str]:
     """A process that went on working after a line was not ended by what that line says."""
     if evidence.symptom == "exception" and evidence.traceback:
         return [evidence.traceback]
     recent = [evidence.traceback or "", *texts]
     if evidence.process != "simulator" and evidence.phase == "step":
+        if evidence.symptom != "exit" or status.name not in _ENDS_WITH_LAST_WORDS:
+            return []
         return ["\n".join(text.splitlines()[-_LAST_WORDS:]) for text in recent]
     for index, (path, end) in enumerate(_healthy_parts(evidence), start=1):
         recent[index] = logs.read_log(path, end)
