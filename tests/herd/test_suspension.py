@@ -103,7 +103,7 @@ with EnvManager([player] * 2, log_dir=folder, timeout=1, start_timeout=60) as he
 
 @posix_only
 @pytest.mark.slow
-def test_a_job_whose_owner_wakes_long_before_its_workers(tmp_path):
+def test_a_job_whose_processes_wake_one_by_one(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with running(sys.executable, "-c", _JOB, tmp_path, free_ports(2), **pipes) as job:
         assert job.stdout.readline() == "stepping\n"
@@ -112,7 +112,7 @@ def test_a_job_whose_owner_wakes_long_before_its_workers(tmp_path):
         simulators = [child for worker in workers for child in worker.children()]
         for process in (owner, *workers, *simulators):
             suspend(process.pid)
-        for group in ([owner], [*simulators, *workers]):
+        for group in ([owner], workers, simulators):
             time.sleep(4)  # Longer than the 3 s that a silent worker is given.
             for process in group:
                 process.resume()

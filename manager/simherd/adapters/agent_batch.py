@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -15,6 +14,7 @@ from simherd.adapters.batch import Stepped
 from simherd.adapters.lane import USE_THE_MANAGER, Lane
 from simherd.adapters.supervision import CAUSE_KEY, Supervision
 from simherd.errors import UsageError
+from simherd.herd.deadline import Deadline
 from simherd.herd.events import Event, EventKind
 from simherd.hosts.python.requests import Description
 from simherd.specs import Array, split_behavior_key
@@ -31,7 +31,7 @@ class AgentBatch:
         self._is_chosen = behavior is not None
         self._behavior = behavior or _only_behavior(self._herd.specs)
         self._lanes: dict[int, Lane] = {}
-        self._waiting_since: dict[int, float] = {}
+        self._patience: dict[int, Deadline] = {}
         self._size = len(firsts)
         self._advance(firsts)
         lanes = [self._lanes[worker_id] for worker_id in range(self._size)]
@@ -123,14 +123,14 @@ class AgentBatch:
 
     def _advance(self, events: Iterable[Event] = ()) -> None:
         """Until every simulator waits for the behavior's actions."""
-        self._waiting_since.clear()
+        self._patience.clear()
         while True:
             for event in events:
                 if event.kind is EventKind.STEP:
                     self._on_step(event)
                 else:
                     cause = self._supervision.absorb_exit(event)
-                    self._waiting_since.pop(event.worker_id, None)
+                    self._patience.pop(event.worker_id, None)
                     if lane := self._lanes.get(event.worker_id):
                         lane.lose_simulator(cause)
             if sum(lane.turn is not None for lane in self._lanes.values()) == self._size:
@@ -150,8 +150,8 @@ class AgentBatch:
         if lane:
             lane.observe(event, keys)
         if not lane or not lane.turn:
-            now = time.monotonic()
-            if now - self._waiting_since.setdefault(event.worker_id, now) > self._herd.timeout:
+            patience = self._patience.setdefault(event.worker_id, Deadline(self._herd.timeout))
+            if not patience.next_wait():
                 raise UsageError(
                     f"No agent of behavior {self._behavior!r} has asked for a decision in "
                     f"{self._herd.timeout:g} s. The scene has {list(self._herd.specs)}."

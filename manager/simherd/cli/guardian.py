@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +21,7 @@ from simherd.diagnosis.evidence import Evidence
 from simherd.diagnosis.logs import read_log
 from simherd.files import CONFIGURATION_FILE, LOG_FOLDER, set_aside, write_atomically
 from simherd.herd import system
+from simherd.herd.system.process_limit import start_thread
 from simherd.herd.vitals import MemoryWatch
 from simherd.training import ending
 from simherd.training.status import TrainingStatus
@@ -140,8 +140,7 @@ class _StderrRelay:
 
     def __init__(self, pipe: IO[bytes]) -> None:
         self._tail = b""
-        self._thread = threading.Thread(target=self._relay, args=(pipe,), daemon=True)
-        self._thread.start()
+        self._thread = start_thread(lambda: self._relay(pipe))
 
     def ended(self, timeout: float) -> bool:
         self._thread.join(timeout)

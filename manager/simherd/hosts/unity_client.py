@@ -9,6 +9,7 @@ import time
 from simherd.cause import Phase
 from simherd.diagnosis.evidence import Symptom
 from simherd.herd.channel import Message
+from simherd.herd.deadline import LONGEST_COUNTED_GAP_S, WAKE_GRACE_S
 from simherd.herd.owner import Owner
 from simherd.herd.source import Launch
 from simherd.hosts.unity_player import Player
@@ -20,7 +21,6 @@ _LOOK_S = 0.25
 _LOG_SIZE_CHECK_S = 0.01
 """A script in an endless loop can log a hundred megabytes between two looks."""
 _EXIT_AFTER_DISCONNECT_S = 1.0
-_LONGEST_COUNTED_GAP_S = 1.0
 _MOST_WARNINGS = 20
 
 
@@ -46,6 +46,7 @@ class Client:
         self._connection: Connection | None = None
         self._closed_at: float | None = None
         self._next_look = 0.0
+        self._looked_at, self._woke_at = time.monotonic(), -math.inf
         self._next_size_check = 0.0
         self._warned: set[str] = set()
 
@@ -60,9 +61,11 @@ class Client:
             self._wait()
             now = time.monotonic()
             # A long gap means that this process was suspended too, as a scheduler does to a job.
-            waited, last = waited + min(now - last, _LONGEST_COUNTED_GAP_S), now
-            if waited >= timeout and not self._calls:
-                quiet_for = now - self._player.log_grew_at if self._player else math.inf
+            waited, last = waited + min(now - last, LONGEST_COUNTED_GAP_S), now
+            if waited >= timeout and not self._calls and now >= self._woken_at() + WAKE_GRACE_S:
+                quiet_for = math.inf
+                if self._player:
+                    quiet_for = now - max(self._player.log_grew_at, self._woke_at)
                 if not starting or quiet_for >= min(timeout, starting.timeout):
                     raise Ended("silence", waited=f"{waited:.0f}")
                 if waited >= starting.start_timeout:
@@ -136,9 +139,18 @@ class Client:
                 self._owner.notice(logging.WARNING, warning)
         if now >= self._next_look:
             self._next_look = now + _LOOK_S
+            self._woken_at()  # It must look often, to tell a suspension from a wait.
             self._look_at_log()
         if self._connection and self._connection.is_closed:
             self._judge_hang_up(now)
+
+    def _woken_at(self) -> float:
+        """When this process last woke from a suspension. Its simulator may wake later."""
+        now = time.monotonic()
+        if now - self._looked_at > LONGEST_COUNTED_GAP_S:
+            self._woke_at = now
+        self._looked_at = now
+        return self._woke_at
 
     def _raise_exit(self) -> None:
         if any(_is_goodbye(call) for call in self._calls):

@@ -11,6 +11,7 @@ from typing import NoReturn
 from simherd.cause import Phase
 from simherd.diagnosis.evidence import Evidence, Finding
 from simherd.herd.channel import Kind
+from simherd.herd.deadline import Deadline
 from simherd.herd.owner import Owner
 from simherd.herd.source import Failure, HostStatus, Launch
 from simherd.hosts import agent_codec
@@ -194,8 +195,8 @@ class UnityHost:
                 evidence.symptom = "exit"
         elif evidence.symptom == "quit" and self._client:
             self._client.answer(GOODBYE)
-            deadline = time.monotonic() + _QUIT_WAIT_S  # It may have files to write.
-            while not player.child.wait(0.25) and time.monotonic() < deadline:
+            deadline = Deadline(_QUIT_WAIT_S)  # It may have files to write.
+            while (seconds := deadline.next_wait()) and not player.child.wait(seconds):
                 self._owner.heartbeat()
         self._owner.waiter.forget(player.child.exited)
         player.end(evidence)

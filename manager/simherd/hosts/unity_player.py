@@ -11,8 +11,8 @@ from simherd.cause import Phase
 from simherd.diagnosis.diagnose import LiveMarker, live_markers
 from simherd.diagnosis.evidence import Evidence
 from simherd.diagnosis.logs import TAIL_BYTES, LogFollower
-from simherd.files import set_aside
 from simherd.herd.child import Child
+from simherd.herd.old_logs import archive_log
 from simherd.herd.source import Launch
 from simherd.herd.vitals import PROBE_S, ActivityProbe, MemoryWatch
 from simherd.hosts.player_log import PlayerLog
@@ -31,7 +31,7 @@ class Player:
         own_log = launch.log_dir / f"Player-{launch.worker_id}.log"
         output = launch.log_dir / f"Player-{launch.worker_id}-output.log"
         if own_log.exists():  # From before a resume. Unity would overwrite it.
-            set_aside(own_log)
+            archive_log(own_log)
         users_log = players.users_log_file(settings.arguments)
         self.own_logs = (own_log, output)
         self.log = PlayerLog(users_log or own_log, is_ours=users_log is None)

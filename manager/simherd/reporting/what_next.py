@@ -12,7 +12,8 @@ def what_next(event: Event, is_alone: bool) -> str:
     if event.outcome is Outcome.WAITING:
         return "Press Play to continue." if is_alone else "Start that player again."
     if event.outcome is Outcome.RETIRED and not event.cause.restartable:
-        return "The collector there is retired; the others go on."
+        which = "The collector there" if who == "collector" else "This worker"
+        return f"{which} is retired; the others go on."
     if event.outcome is Outcome.RETIRED:
         return f"This {who} is retired (see --max-lifetime-restarts); the others go on."
     if who == "collector":

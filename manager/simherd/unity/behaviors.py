@@ -57,6 +57,7 @@ class BehaviorReader:
         self._reward_label = f"the reward in behavior {name}"
         self._group_reward_label = f"the group reward in behavior {name}"
         self._mask_size = sum(actions.discrete_branches)
+        self.values_per_agent = self._mask_size + sum(sensor.values for sensor in self._sensors)
         self.spec = BehaviorSpec([sensor.spec for sensor in self._sensors], actions)
 
     def read_step(self, infos: Sequence[pb.AgentInfo]) -> Entries:

@@ -17,10 +17,12 @@ from simherd.unity.behaviors import BehaviorReader, read_action_spec
 from simherd.unity.blank_cameras import BlankCameraWatch
 from simherd.unity.images import FloatOrder, ImageLayout
 from simherd.unity.messages import communicator_pb2 as pb
+from simherd.unity.sensors import MOST_VALUES
 from simherd.unity.versions import COMMUNICATOR_VERSION, Versions
 from simherd.version import __version__
 
 _OK = 200
+_MOST_BEHAVIORS = 10_000
 GOODBYE = pb.UnityMessage(header=pb.Header(status=400)).SerializeToString()
 """Makes a player quit and the Editor leave Play mode; during the handshake, only declines."""
 
@@ -105,7 +107,7 @@ class Conversation:
             self._note_behaviors(message)
         output = message.unity_output.rl_output
         step = UnityStep({}, {}, side_frames.unpack(output.side_channel))
-        agent_infos = output.agent_infos
+        agent_infos, values = output.agent_infos, 0
         for name in sorted(agent_infos):  # Map order is not stable; a seed must repeat a run.
             infos = agent_infos[name].value
             if not infos:
@@ -114,6 +116,14 @@ class Conversation:
                 self._readers[name] = self._new_reader(name, infos[0])
                 spec = step.new_specs[name] = self._readers[name].spec
                 self._camera_watches[name] = BlankCameraWatch(name, spec, self._no_graphics)
+            values += len(infos) * self._readers[name].values_per_agent
+            if values > MOST_VALUES:
+                raise Finding(
+                    "bad-message",
+                    f"With {len(infos)} agents of behavior {name}, there are more than "
+                    f"{MOST_VALUES} observed values in one step.",
+                    "Use smaller images, or fewer agents in each player.",
+                )
             entries = step.entries[name] = self._readers[name].read_step(infos)
             if (watch := self._camera_watches[name]).flat_steps:
                 watch.look(entries.observations)
@@ -163,6 +173,10 @@ class Conversation:
     def _note_behaviors(self, message: pb.UnityMessage) -> None:
         for brain in _brains(message):
             self._action_specs.setdefault(brain.brain_name, read_action_spec(brain))
+            if len(self._action_specs) > _MOST_BEHAVIORS:
+                raise Finding(
+                    "bad-behavior", f"The simulator declares over {_MOST_BEHAVIORS} behaviors."
+                )
 
     def _new_reader(self, name: str, first: pb.AgentInfo) -> BehaviorReader:
         if name not in self._action_specs:
