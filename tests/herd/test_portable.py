@@ -50,7 +50,7 @@ def test_crash_is_named_restarted_and_its_log_kept(tmp_path):
 
 
 def test_illegal_instruction_is_refused(tmp_path):
-    assert refusal(stub(*faults("signal:SIGILL@2")), tmp_path).code == "sigill"
+    assert refusal(stub(*faults("signal:SIGILL@launch")), tmp_path).code == "sigill"
 
 
 def test_real_access_violation_has_its_status_and_output(tmp_path):

@@ -42,7 +42,7 @@ def test_a_refused_thread_leaves_no_child_or_descriptor(tmp_path, monkeypatch, a
 def test_a_containers_limit_is_refused_before_any_launch(tmp_path, monkeypatch):
     (tmp_path / "pids.max").write_text("20\n")
     (tmp_path / "pids.current").write_text("19\n")
-    monkeypatch.setattr(limits, "_cgroup_folders", lambda controller: [tmp_path])
+    monkeypatch.setattr(limits, "cgroup_folders", lambda controller: [tmp_path])
     with pytest.raises(EnvExitedError, match="pids limit is 20, and 19 are in use") as raised:
         EnvManager([stub()] * 2, log_dir=tmp_path / "logs")
     assert raised.value.cause.code == "process-limit"

@@ -155,3 +155,13 @@ def test_a_huge_stat_does_not_end_the_run(tmp_path):
     writer.write(Summary("Agent", 10, 1.0, True, book.take()))
     writer.close()
     assert EventAccumulator(str(tmp_path)).Reload().Tags()["histograms"] == ["Distance_hist"]
+
+
+def test_stats_under_ever_new_names_are_bounded_and_crowd_out_no_reward(said):
+    book = StatsBook()
+    for number in range(6000):
+        book.add(f"Enemy {number}", 1.0)
+    book.add("Environment/Cumulative Reward", 2.0)
+    stats = book.take()
+    assert (len(stats), stats["Environment/Cumulative Reward"].value) == (5001, 2)
+    assert said.text.count("such as 'Enemy 5000'") == 1

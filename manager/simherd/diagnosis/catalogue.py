@@ -614,7 +614,8 @@ CATALOGUE: tuple[KnownCause, ...] = (
     ),
     KnownCause(
         "obs-size",
-        "An observation's size differs between steps, agents or players.",
+        "An observation's size differs between steps, agents or players, or does not fit its "
+        "declared space.",
         "Give all agents of a behavior the same sensors, and keep Space Size equal to the number "
         "of values that CollectObservations adds.",
         Restart.AFTER_GOOD_STEPS,
@@ -646,7 +647,8 @@ CATALOGUE: tuple[KnownCause, ...] = (
     ),
     KnownCause(
         "bad-behavior",
-        "A behavior is not in the config, or its actions are unusable.",
+        "A behavior is not in the config, its actions are unusable, or a Python environment does "
+        "not keep to its API.",
         "Correct the agent's Behavior Parameters in Unity.",
         Restart.USELESS,
     ),
@@ -673,7 +675,7 @@ CATALOGUE: tuple[KnownCause, ...] = (
     # ---- Python environments ----
     KnownCause(
         "factory-not-callable",
-        "What was passed is not a function that builds an environment.",
+        "What was passed is not a function that builds a gymnasium.Env or a BaseEnv.",
         'Pass a function for each: [lambda: gymnasium.make("CartPole-v1")] * 4, not '
         '[gymnasium.make("CartPole-v1")] * 4. Each worker then builds its own.',
         Restart.USELESS,

@@ -13,6 +13,7 @@ from mlagents_envs.base_env import ActionTuple, BehaviorSpec, DecisionSteps, Ter
 from simherd.errors import EnvExitedError, SettingsError
 from simherd.evaluation.model import Model
 from simherd.evaluation.tally import Agent, Tally
+from simherd.herd.deadline import LOOK_S, Deadline
 from simherd.herd.events import Event, Outcome
 from simherd.herd.manager import EnvManager
 from simherd.reporting.failures import FailureReports
@@ -98,29 +99,30 @@ class Play:
 
     def run(self, herd: EnvManager, patience_s: float) -> dict[str, Tally]:
         """By behavior and team. One that has not appeared after `patience_s` is not waited for."""
-        deadline, news = None, time.monotonic() + _NEWS_EVERY_S
+        patience: Deadline | None = None
+        news = time.monotonic() + _NEWS_EVERY_S
         while True:
-            for event in herd.poll(1.0):
+            for event in herd.poll(LOOK_S):
                 if event.cause:
                     self._on_exit(event, is_alone=len(herd.workers) == 1)
                 else:
-                    deadline = deadline or time.monotonic() + patience_s
+                    patience = patience or Deadline(patience_s)
                     herd.act(event, self._answer(event, herd.versions.get("package")))
             self._failures.flush()
             now = time.monotonic()
-            if deadline and self._is_over(has_waited=now > deadline):
+            if patience and self._is_over(has_waited=not patience.next_wait()):
                 self._failures.flush(everything=True)
                 return {key: team.tally for key, team in sorted(self._teams.items())}
-            if deadline and now > news:
+            if patience and now > news:
                 news = now + _NEWS_EVERY_S
-                _log.info("%s", self._news(deadline - now))
+                _log.info("%s", self._news(patience_s))
 
-    def _news(self, patience_left_s: float) -> str:
+    def _news(self, patience_s: float) -> str:
         fewest = min((len(team.tally.finished) for team in self._teams.values()), default=None)
         if fewest is not None and fewest < self._episodes:
             return f"{fewest} of {self._episodes} episodes are finished."
         return (
-            f"Waiting {patience_left_s:.0f} s more for another behavior to appear (see "
+            f"Waiting up to {patience_s:.0f} s in all for another behavior to appear (see "
             "--timeout-wait)."
         )
 

@@ -91,6 +91,8 @@ class Slot:
         self._doing = ""
         self._reset_wanted = False
         self._has_stepped = False
+        self._steps = 0
+        """Of the present simulator."""
         self._failure: Failure | None = None
 
     @property
@@ -187,6 +189,7 @@ class Slot:
                 self._on_step(body[0], body[1], raw)
             elif kind == Kind.REPLY:
                 self._has_stepped, self.requested = True, None
+                self._steps += 1
                 self.unanswered = Event(EventKind.STEP, self.id, self._generation, {}, reply=raw)
                 self._herd.events.append(self.unanswered)
             elif kind == Kind.PART_FAILED:
@@ -231,6 +234,7 @@ class Slot:
         if codec.specs is not known_specs:
             self._herd.agreement.check_specs(codec.specs)
         self._has_stepped = True
+        self._steps += 1
         if self._reset_wanted:
             self._send_reset()
             return
@@ -246,8 +250,7 @@ class Slot:
         self._fail(Failure(evidence))
 
     def _on_part_failed(self, index: int, evidence: Evidence) -> None:
-        evidence.ran_before = self._has_stepped
-        cause = diagnose(evidence)
+        cause = self._diagnose(evidence)
         if cause.restartable and self._has_stepped and self._budget.claim_for_part(index):
             self._announce_exit(cause, Outcome.RESTARTING, env_index=index)
         else:
@@ -270,8 +273,7 @@ class Slot:
         stays = failure.next == "wait" and self.worker is not None and not self.worker.has_exited
         if not stays:
             self._dismiss_worker(failure.evidence)
-        failure.evidence.ran_before = self._has_stepped
-        cause = diagnose(failure.evidence)
+        cause = self._diagnose(failure.evidence)
         outcome, delay = self._decide(cause, failure, stays)
         self._announce_exit(cause, outcome, delay)
         self._begin_generation()
@@ -289,6 +291,10 @@ class Slot:
             self._herd.post.stop_serving(self.id)
             if outcome is Outcome.FATAL:
                 self._herd.fatal = self._herd.fatal or cause
+
+    def _diagnose(self, evidence: Evidence) -> Cause:
+        evidence.ran_before, evidence.steps = self._has_stepped, max(evidence.steps, self._steps)
+        return diagnose(evidence)
 
     def _announce_exit(
         self, cause: Cause, outcome: Outcome, delay: float = 0.0, env_index: int | None = None
@@ -308,6 +314,7 @@ class Slot:
 
     def _begin_generation(self) -> None:
         self._generation += 1
+        self._steps = 0
         self._codec = self._source._new_codec()
         self._phase, self._doing = "launch", ""
         self._reset_wanted = self.is_held = False

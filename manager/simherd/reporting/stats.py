@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -15,6 +16,10 @@ Aggregation = Literal["mean", "latest", "sum", "histogram"]
 REWARD = "Environment/Cumulative Reward"
 GROUP_REWARD = "Environment/Group Cumulative Reward"
 ELO = "Self-play/ELO"
+_TRAINERS_OWN = ("Environment/", "Policy/", "Losses/", "Self-play/")
+_MOST_TAGS = 5000
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -56,10 +61,11 @@ class StatsWriter(Protocol):
 class StatsBook:
     def __init__(self) -> None:
         self._stats: dict[str, Stat] = {}
+        self._has_warned = False
 
     def add(self, tag: str, values: ArrayLike, aggregation: Aggregation = "mean") -> None:
         array = np.atleast_1d(np.asarray(values, np.float64))
-        if array.size:
+        if array.size and (tag in self._stats or self._has_room_for(tag)):
             stat = self._stats.setdefault(tag, Stat(aggregation))
             stat.total += float(array.sum())
             stat.count += array.size
@@ -67,6 +73,19 @@ class StatsBook:
             if aggregation == "histogram":
                 stat.aggregation = aggregation
                 stat.kept.append(array)
+
+    def _has_room_for(self, tag: str) -> bool:
+        if len(self._stats) < _MOST_TAGS or tag.startswith(_TRAINERS_OWN):
+            return len(self._stats) < 2 * _MOST_TAGS
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "The game has sent stats under more than %d names since the last summary. Further "
+                "ones, such as %r, are dropped. Keep changing values out of the names.",
+                _MOST_TAGS,
+                tag[:80],
+            )
+        return False
 
     def take(self) -> dict[str, Stat]:
         stats, self._stats = self._stats, {}

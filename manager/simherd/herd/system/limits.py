@@ -11,7 +11,8 @@ from pathlib import Path
 
 import psutil
 
-_CGROUPS = Path("/sys/fs/cgroup")
+from simherd.diagnosis.limits import cgroup_folders, words_in
+
 _SHM_NEARLY_FULL = 1 << 20
 
 
@@ -23,10 +24,10 @@ def allowed_cores() -> list[int]:
 
 def usable_cpus() -> int:
     cpus = len(allowed_cores())
-    for folder in _cgroup_folders("cpu"):
-        quota = _words(folder / "cpu.max") or [
-            *_words(folder / "cpu.cfs_quota_us"),
-            *_words(folder / "cpu.cfs_period_us"),
+    for folder in cgroup_folders("cpu"):
+        quota = words_in(folder / "cpu.max") or [
+            *words_in(folder / "cpu.cfs_quota_us"),
+            *words_in(folder / "cpu.cfs_period_us"),
         ]
         if len(quota) == 2 and quota[0].isdecimal():
             cpus = min(cpus, math.ceil(int(quota[0]) / int(quota[1])))
@@ -36,18 +37,18 @@ def usable_cpus() -> int:
 def memory_limit() -> int:
     """In bytes."""
     limits = [int(psutil.virtual_memory().total)]
-    for folder in _cgroup_folders("memory"):
+    for folder in cgroup_folders("memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):
-            limits += [int(word) for word in _words(folder / name) if word.isdecimal()]
+            limits += [int(word) for word in words_in(folder / name) if word.isdecimal()]
     return min(limits)
 
 
 def oom_kills() -> int:
     """How many processes the kernel has killed for memory in our cgroup, or else anywhere."""
     names = ("memory.events", "memory.oom_control")
-    files = [folder / name for folder in _cgroup_folders("memory") for name in names]
+    files = [folder / name for folder in cgroup_folders("memory") for name in names]
     for file in [*files, Path("/proc/vmstat")]:
-        words = _words(file)
+        words = words_in(file)
         if "oom_kill" in words:
             return int(words[words.index("oom_kill") + 1])
     return 0
@@ -55,8 +56,8 @@ def oom_kills() -> int:
 
 def cgroup_pids() -> Iterator[tuple[int, int]]:
     """For each cgroup that limits our processes and threads: the limit, and how many there are."""
-    for folder in _cgroup_folders("pids"):
-        words = [*_words(folder / "pids.max"), *_words(folder / "pids.current")]
+    for folder in cgroup_folders("pids"):
+        words = [*words_in(folder / "pids.max"), *words_in(folder / "pids.current")]
         if len(words) == 2 and words[0].isdecimal():
             yield int(words[0]), int(words[1])
 
@@ -72,21 +73,3 @@ def full_shared_memory() -> str | None:
 
 def describe_bytes(size: float) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"
-
-
-def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """Our own cgroup and those above it, in either version of the hierarchy."""
-    for line in _words(Path("/proc/self/cgroup")):
-        if line.count(":") < 2:
-            continue
-        _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            relative = Path(path.lstrip("/"))
-            yield from (_CGROUPS / controllers / part for part in (relative, *relative.parents))
-
-
-def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except OSError:
-        return []
