@@ -136,7 +136,7 @@ class Actor(nn.Module):
     ) -> None:
         super().__init__()
         self.spec = spec
-        self.normalizer = Normalizer(spec.observation_specs, settings.normalize)
+        self.normalizer = Normalizer(spec.observation_specs, settings.normalize, is_exported=True)
         self.body = Body(spec, settings, generator)
         self.head = ActionHead(self.body.size, spec.action_spec, squashed, generator)
 

@@ -76,15 +76,16 @@ class Policy:
     def choose(
         self, observations: Sequence[Array], forbidden: Array, memory: Array | None = None
     ) -> Choices:
-        inputs = [
-            _clip((values - moments[0]) / moments[1], CLIP) if moments else values
-            for values, moments in zip(observations, self._moments, strict=True)
-        ]
-        after = None
-        if self._small and self._small.suits(len(forbidden)):
-            with np.errstate(all="ignore"):  # The check below says more.
+        after = outputs = None
+        # A sentinel may overflow on its way to the clip. Of all else, the check below says more.
+        with np.errstate(all="ignore"):
+            inputs = [
+                _clip((values - moments[0]) / moments[1], CLIP) if moments else values
+                for values, moments in zip(observations, self._moments, strict=True)
+            ]
+            if self._small and self._small.suits(len(forbidden)):
                 outputs = self._small(inputs[0] if len(inputs) == 1 else np.concatenate(inputs, 1))
-        else:
+        if outputs is None:
             before = None if memory is None else torch.from_numpy(memory).to(self._device)
             hidden, after = self._body.step(tensors(inputs, self._device), before)
             outputs = _numpy(functional.linear(hidden, self._head_weight, self._head_bias))
@@ -120,7 +121,7 @@ class Policy:
         actor, head = self._actor, self._actor.head
         self._body = actor.body
         self._moments = [
-            (_numpy(moments.mean), _numpy(moments.deviation))
+            (_numpy(moments.mean.float()), _numpy(moments.deviation))
             if isinstance(moments, RunningMoments)
             else None
             for moments in actor.normalizer.sensors
