@@ -1,8 +1,12 @@
+from dataclasses import replace
+
+import numpy as np
 import pytest
 
 from simherd.errors import SettingsError
 from simherd.settings import RunSettings
 from simherd.training.curriculum import Curriculum
+from tests.learning.builders import ACTIONS, Scene, new_learner, spec_of
 from tests.support import stub_reports
 from tests.training.runs import FOREVER
 
@@ -65,6 +69,42 @@ def test_a_team_suffix_is_ignored_and_an_absent_behavior_is_named_once(said):
     for _ in range(2):
         course.warn_of_absent(["3DBall"])
     assert said.text.count("waits for behavior '3dball', but so far there is only 3DBall") == 1
+
+
+@pytest.mark.parametrize("length", [0, 1, 20])
+def test_one_outlier_ends_no_lesson_but_high_rewards_do(length):
+    course = curriculum(a=lessons({"threshold": 3, "min_lesson_length": length}))
+    assert after(course, [2] * (length - 1) + [1e6]) == after(course, [2]) == [0]
+    assert after(course, [1e6] * 2) == [1]
+
+
+def finished(own, group, lesson):
+    rollout = Scene(new_learner(spec_of(ACTIONS["one branch"])), group=1).episodes(1, own)
+    paid = np.full(2, group)
+    episodes = replace(rollout.episodes, group_reward=paid, lesson=np.full(2, lesson))
+    return replace(rollout, group_reward=paid, episodes=episodes)
+
+
+def test_episodes_begun_under_one_lesson_do_not_end_the_next():
+    course = curriculum(a=lessons(*[{"threshold": 1}] * 2))
+    first = course.stamp
+    for _ in range(2):
+        course.note_rollout("3DBall", finished(2, 0, first))
+        assert after(course, []) == [1]
+    course.note_rollout("3DBall", finished(2, 0, course.stamp))
+    assert after(course, []) == [2]
+
+
+@pytest.mark.parametrize(
+    ("own", "lesson", "warning"),
+    [(0, 1, "only group rewards, so the lessons of wall"), (-0.1, 0, "leave out its group")],
+)
+def test_a_lesson_goes_by_group_rewards_if_there_are_no_others(own, lesson, warning, said):
+    course = curriculum(wall=lessons({"threshold": 1}))
+    for _ in range(2):
+        course.note_rollout("3DBall", finished(own, 2, course.stamp))
+    assert after(course, []) == [lesson]
+    assert said.text.count(warning) == 1
 
 
 def values_by_simulator(project):

@@ -11,14 +11,18 @@ from tests.learning.builders import ACTIONS, Scene, new_learner, spec_of
 from tests.training.test_curriculum import curriculum, lessons
 
 
-def played(scores, step, reward, episodes=100, rating=None):
-    rewards = np.full(episodes, reward / 2)
-    scores.note(SimpleNamespace(episodes=Episodes(*[rewards] * 4), mates=None))
-    blank = dict.fromkeys(
-        ("behavior", "updates", "spec", "trainer_type", "network_settings", "weights")
-    )
-    scores.judge(Checkpoint(step=step, **blank), rating)
+def played(scores, step, reward, episodes=100, rating=None, lesson=None, elo=None):
+    """`reward` is one for all episodes, or one for each."""
+    rewards = np.full(episodes, np.divide(reward, 2))
+    ended = Episodes(*[rewards] * 4, lesson=lesson and np.full(episodes, lesson))
+    scores.note(SimpleNamespace(episodes=ended, stayed_to_the_end=np.ones(episodes, bool)))
+    scores.judge(checkpoint(step=step, self_play={"elo": elo} if elo else {}), rating)
     return scores.best and scores.best.step
+
+
+def checkpoint(**given):
+    blank = ("behavior", "updates", "spec", "trainer_type", "network_settings", "weights")
+    return Checkpoint(**dict.fromkeys(blank), **given)
 
 
 def test_a_full_window_and_then_a_later_lesson_beat_any_reward():
@@ -57,6 +61,50 @@ def test_a_member_that_left_its_group_early_does_not_count():
 def test_in_self_play_the_rating_counts():
     scores = Scores(SimherdSettings(), curriculum())
     assert [played(scores, n, -n, rating=elo) for n, elo in enumerate([10, 30, 20])] == [0, 1, 1]
+
+
+@pytest.mark.parametrize("outliers", [[300], [1e12], [1e25] * 4])
+def test_an_outlier_is_no_best_and_reaches_no_target(outliers):
+    scores = Scores(SimherdSettings(stop_at_reward=3), curriculum())
+    played(scores, 1, [*outliers, *[2] * (100 - len(outliers))])
+    assert (scores.best.score, scores.reason_to_stop(1)) == (2, None)
+    assert played(scores, 2, 2.5) == 2
+
+
+def test_rare_successes_count_in_full():
+    scores = Scores(SimherdSettings(stop_at_reward=2e4), curriculum())
+    played(scores, 1, [1e6] * 2 + [0] * 98)
+    assert (scores.best.score, scores.reason_to_stop(1)) == (2e4, "target_reward")
+
+
+@pytest.mark.parametrize(("stored", "best_step"), [(1e23, 5000), (1e4, 5000), (100, 1)])
+def test_a_stored_best_yields_only_if_an_outlier_made_its_score(stored, best_step, said):
+    scores = Scores(SimherdSettings(stop_on_plateau=1000), curriculum())
+    scores.best = checkpoint(step=1, score=stored, scored_episodes=100)
+    assert played(scores, 4000, 2, episodes=99) == 1
+    assert played(scores, 5000, 2) == best_step
+    assert ("must come from an outlier" in said.text) == (best_step != 1)
+    assert (scores.reason_to_stop(5000) == "plateau") == (best_step == 1)
+
+
+def test_episodes_begun_under_the_last_lesson_make_no_best_of_this_one():
+    course = curriculum(wall=lessons({"threshold": 1}))
+    scores, easy = Scores(SimherdSettings(stop_at_reward=2), course), course.stamp
+    played(scores, 1, 9, lesson=easy)
+    course.numbers["wall"] = 1
+    assert (played(scores, 2, 9, lesson=easy), scores.reason_to_stop(2)) == (1, None)
+    assert played(scores, 3, 1, lesson=course.stamp) == 3
+
+
+def test_a_rating_and_a_reward_are_never_compared():
+    scores = Scores(SimherdSettings(), curriculum())
+    played(scores, 1, -1, rating=1190, elo=1190)
+    assert [played(scores, n, reward, elo=1100) for n, reward in ((2, -1), (3, -0.1), (4, -1))] == [
+        2,
+        3,
+        3,
+    ]
+    assert played(scores, 5, -1, rating=-50, elo=-50) == 5
 
 
 @pytest.mark.slow

@@ -2,12 +2,14 @@ import itertools
 
 import pytest
 
+from simherd.learning.policy import Policy
 from simherd.settings.behavior import SelfPlaySettings
 from simherd.training.collector import Seat
 from simherd.training.self_play import League, SelfPlay, scores
 from tests.learning.builders import ACTIONS, Scene, new_learner, spec_of
 from tests.support import stub_reports
 from tests.training.runs import same_weights
+from tests.training.scripted import Step, train
 
 LEARNER = new_learner(spec_of(ACTIONS["one branch"]))
 
@@ -77,6 +79,74 @@ def test_a_team_that_has_finished_hands_over_for_good():
     play.change_team(1)
     play.note_learner(Seat("B", 1), games(0, steps=5))
     assert play.next_team(["B"]) is None
+
+
+def play_rounds(play, own_reward, other_reward, rounds=100):
+    own, other = games(own_reward), games(other_reward)
+    for _ in range(rounds):
+        play.note_learner(Seat("A", 0), own)
+        play.note_opponent(Seat("A", 1), other)
+    play.next_team(["A"])
+
+
+@pytest.mark.parametrize(
+    ("own_reward", "other_reward", "warning"),
+    [(1, -1, None), (-1, -1, "ELO falls"), (1, 0, "ELO rises"), (0, 0, "no win or loss")],
+)
+def test_a_rating_shows_skill_only_if_one_teams_win_is_the_others_loss(
+    own_reward, other_reward, warning, said
+):
+    own = league(play_against_latest_model_ratio=0, save_steps=10**6, team_change=10**6)
+    play_rounds(self_play(("A", own, 0), ("A", own, 1)), own_reward, other_reward, rounds=500)
+    warnings = [record.getMessage() for record in said.records if record.levelname == "WARNING"]
+    assert [warning in text for text in warnings] == [True] * bool(warning)
+    (resumed := league()).load_state(own.state())
+    assert own.skill == resumed.skill == (None if warning else own.latest.rating)
+
+
+def test_the_rating_counts_again_once_games_have_winners():
+    own = league(play_against_latest_model_ratio=0, save_steps=10**6, team_change=10**6)
+    play = self_play(("A", own, 0), ("A", own, 1))
+    play_rounds(play, -1, -1)
+    assert own.skill is None
+    play_rounds(play, 1, -1)
+    assert own.skill == own.latest.rating
+
+
+def test_opponents_act_with_one_snapshot_after_another(project, monkeypatch):
+    def duel(t, _):
+        return [
+            Step(agent, [team, t % 3], 1 - 2 * team, done, team=team)
+            for team in (0, 1)
+            for agent in range(4 * team, 4 * team + 4)
+            for done in (True, False)
+        ]
+
+    def bias(weights):
+        return tuple(
+            next(each for key, each in weights.items() if "head.continuous.mean.b" in key).tolist()
+        )
+
+    acted, choose = {0: [], 1: []}, Policy.choose
+
+    def spy(policy, observations, *rest):
+        acted[int(observations[0][0, 0])].append(tuple(policy._head_bias.tolist()))
+        return choose(policy, observations, *rest)
+
+    monkeypatch.setattr(Policy, "choose", spy)
+    league = {"save_steps": 100, "swap_steps": 30, "team_change": 10**6, "window": 50}
+    league["play_against_latest_model_ratio"] = 0
+    hyper = {"buffer_size": 32, "batch_size": 32}
+    train(project, duel, max_steps=800, self_play=league, hyperparameters=hyper)
+    snapshots = [
+        bias(each["weights"]) for each in project.checkpoint("A")["self_play"]["snapshots"]
+    ]
+    assert len(set(snapshots)) == len(snapshots) > 5
+    assert set(acted[1]) <= set(snapshots) <= set(acted[0]) | {snapshots[-1]}
+    fielded = [snapshots.index(each) for each in acted[1]]
+    assert len(set(fielded)) > 3
+    assert fielded != sorted(fielded), "older ones get their turns too"
+    assert not set(acted[0]) <= set(snapshots), "the learning team acts with its latest weights"
 
 
 SETTINGS = {"save_steps": 700, "swap_steps": 600, "team_change": 1500, "window": 3}

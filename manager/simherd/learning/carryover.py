@@ -16,6 +16,8 @@ _T = TypeVar("_T")
 
 
 class Carryover(Generic[_T]):
+    """One value for each agent whose trajectory is to be continued."""
+
     def __init__(self) -> None:
         self._kept: dict[int, _T] = {}
 
@@ -26,6 +28,11 @@ class Carryover(Generic[_T]):
 
     def keep(self, agent: int, value: _T) -> None:
         self._kept[agent] = value
+
+    def drop_abandoned(self, rollout: Rollout) -> None:
+        """Call after the rollout's trajectories."""
+        for agent in rollout.abandoned:
+            self._kept.pop(agent, None)
 
 
 def links(rollout: Rollout) -> list[tuple[int, bool, bool]]:
@@ -45,6 +52,7 @@ class EpisodeSums:
             sums[index] += self._so_far.take(agent, begins) or 0.0
             if continues:
                 self._so_far.keep(agent, sums[index])
+        self._so_far.drop_abandoned(rollout)
         result: Array = np.array(sums)[rollout.last_trajectories]
         return result
 
@@ -83,4 +91,5 @@ class CriticMemory:
         final = after[torch.from_numpy(ends - 1)]
         for agent, index in unfinished.items():
             self._kept.keep(agent, final[index].clone())
+        self._kept.drop_abandoned(rollout)
         return before, final

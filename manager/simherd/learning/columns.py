@@ -35,6 +35,10 @@ class RowPool:
     def add_column(self, name: str, sample: Array) -> None:
         self.columns[name] = np.zeros((self.capacity, *sample.shape[1:]), sample.dtype)
 
+    @property
+    def row_bytes(self) -> int:
+        return sum(column[NO_ROW].nbytes for column in self.columns.values())
+
     def claim(self, count: int) -> Array:
         if count > len(self._free):
             self._grow(self.capacity + max(self.capacity // 8, count, _LEAST_GROWTH))

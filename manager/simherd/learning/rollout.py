@@ -11,6 +11,8 @@ import numpy as np
 
 from simherd.specs import Array
 
+PARTIAL = -1
+"""In place of a lesson, for what is left of an episode whose agent had been given up."""
 _Columns = TypeVar("_Columns", "Rollout", "Episodes", "Groupmates")
 
 
@@ -24,6 +26,15 @@ class Episodes:
     group_reward: Array
     length: Array
     """In transitions."""
+    lesson: Array | None = None
+    """The stamp of the environment parameters under which each began, or `PARTIAL`."""
+
+    def began_under(self, stamp: int) -> Array:
+        return np.ones(len(self.reward), np.bool_) if self.lesson is None else self.lesson == stamp
+
+    @property
+    def is_whole(self) -> Array:
+        return np.ones(len(self.reward), np.bool_) if self.lesson is None else self.lesson >= 0
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,8 @@ class Groupmates:
 class Rollout:
     """Trajectories laid end to end, one row for each transition of one agent.
 
-    A trajectory ends with its episode, at `time_horizon`, or where its simulator failed.
+    A trajectory ends with its episode, at `time_horizon`, or where its simulator failed or its
+    agent vanished.
     """
 
     observations: list[Array]
@@ -85,9 +97,18 @@ class Rollout:
     """After each trajectory."""
     mates: Groupmates | None = None
     """Only where groups are tracked: for POCA and self-play."""
+    abandoned: tuple[int, ...] = ()
+    """Agents whose latest trajectory, here or earlier, `continues`, but was cut off after all."""
 
     def __len__(self) -> int:
         return len(self.reward)
+
+    @property
+    def stayed_to_the_end(self) -> Array:
+        """For each episode, whether its group ended with it. Who left early missed the outcome."""
+        if not self.mates:
+            return np.ones(len(self.episodes.reward), np.bool_)
+        return ~self.mates.go_on[self.last_trajectories]
 
     @property
     def last_trajectories(self) -> Array:
@@ -103,8 +124,16 @@ def join(rollouts: Sequence[Rollout]) -> Rollout:
         for each, start in zip(rollouts, rows, strict=True)
     ]
     mates = [each.mates for each in rollouts if each.mates]
+    abandoned: set[int] = set()
+    for each in rollouts:
+        if abandoned:  # A simulator's successor reuses its agents' ids.
+            abandoned.difference_update(each.agent[each.continues].tolist())
+        abandoned.update(each.abandoned)
     return _joined(
-        rollouts, episodes=_joined(episodes), mates=_joined_mates(mates) if mates else None
+        rollouts,
+        episodes=_joined(episodes),
+        mates=_joined_mates(mates) if mates else None,
+        abandoned=tuple(sorted(abandoned)),
     )
 
 

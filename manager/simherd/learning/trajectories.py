@@ -8,6 +8,7 @@ works on whole arrays.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,12 +16,14 @@ import numpy as np
 from simherd.learning.columns import NO_ROW, RowPool
 from simherd.learning.groups import GroupBook, group_keys
 from simherd.learning.policy import Choices
-from simherd.learning.rollout import Episodes, Rollout
+from simherd.learning.rollout import PARTIAL, Episodes, Rollout
+from simherd.learning.silent_agents import SilentAgents, drop_oldest
 from simherd.specs import Array
 
 _WORKER_SHIFT = 32
 # What a row carries from its agent's previous row, and the reward that completes it.
-_OWN, _GROUP, _STEPS = range(3)
+_OWN, _GROUP, _STEPS, _LESSON = range(4)
+_ONE_STEP = np.array([[0, 0, 1, 0]], np.float32)
 
 
 def agent_keys(worker_id: int, agent_ids: Array) -> Array:
@@ -49,15 +52,24 @@ class _Closed:
     terminated: Array
     final_observations: list[Array]
     episode_totals: Array | None
-    """[trajectories, 3] if they end their episodes."""
+    """[trajectories, 4] if they end their episodes."""
     continues: bool
     final_memory: Array | None
 
 
 class TrajectoryAssembler:
-    """For each step: `end_episodes`, `recall` if there is memory, `record`, `end_step`."""
+    """Keeps the open trajectories of the agents that act with one policy.
 
-    def __init__(self, time_horizon: int, tracks_groups: bool = False) -> None:
+    For each step, call `end_episodes`, `recall` if there is memory, `record` and `end_step`.
+    """
+
+    def __init__(
+        self,
+        time_horizon: int,
+        tracks_groups: bool = False,
+        lessons: Mapping[int, int] | None = None,
+    ) -> None:
+        """The caller keeps in `lessons` the stamp of the parameters that each worker has."""
         self.ready_steps = 0
         """In trajectories that `take` would hand over."""
         self._time_horizon = time_horizon
@@ -67,11 +79,20 @@ class TrajectoryAssembler:
         self._sensors: list[str] = []
         self._last_row: dict[int, int] = {}
         self._closed: list[_Closed] = []
+        self._lessons = {} if lessons is None else lessons
+        self._next_lesson: dict[int, int] = {}
+        """Unity begins an episode when the last one ends, which may be long before it decides."""
+        self._silent = SilentAgents()
+        self._abandoned: set[int] = set()
 
     def end_episodes(self, ended: Arrivals, interrupted: Array) -> None:
         """Terminal entries. Those of agents with no open decision are dropped."""
-        no_row = itertools.repeat(NO_ROW)
-        last = np.fromiter(map(self._last_row.pop, ended.keys.tolist(), no_row), np.intp)
+        keys = ended.keys.tolist()
+        for key in keys:
+            self._next_lesson[key] = self._lessons.get(key >> _WORKER_SHIFT, 0)
+            self._silent.note_return(key >> _WORKER_SHIFT, key)
+        drop_oldest(self._next_lesson)
+        last = np.fromiter(map(self._last_row.pop, keys, itertools.repeat(NO_ROW)), np.intp)
         known = last != NO_ROW
         if known.any():
             last, ended = last[known], ended.only(known)
@@ -120,11 +141,16 @@ class TrajectoryAssembler:
             if values.size:
                 columns[name][rows] = values
         columns["policy_version"][rows] = policy_version
+        columns["silent_sweeps"][rows] = 0
 
         last = np.fromiter(map(self._last_row.get, keys, itertools.repeat(NO_ROW)), np.intp)
         self._last_row.update(zip(keys, rows.tolist(), strict=True))
         totals = self._complete(last, deciding)
-        totals[last == NO_ROW] = 0  # A reward before an episode's first action belongs to none.
+        for new in (last == NO_ROW).nonzero()[0].tolist():
+            lesson = self._next_lesson.pop(keys[new], None)
+            if lesson is None:
+                lesson = self._lessons.get(keys[new] >> _WORKER_SHIFT, 0)
+            totals[new] = 0, 0, 0, lesson  # A reward before the first action belongs to no episode.
         columns["totals"][rows] = totals
 
         position = columns["position"][last] + 1
@@ -144,17 +170,42 @@ class TrajectoryAssembler:
 
     def cut_off(self, worker_id: int) -> None:
         """Keeps what a worker's open episodes have completed, as if a time limit had struck."""
-        keys = np.fromiter(self._last_row, np.int64)
-        keys = keys[keys >> _WORKER_SHIFT == worker_id]
-        if not self._pool or not len(keys):
-            return
+        self._cut_off(self._open_agents(worker_id)[0])
+        self._silent.forget(worker_id)
+        self._next_lesson = {
+            key: lesson
+            for key, lesson in self._next_lesson.items()
+            if key >> _WORKER_SHIFT != worker_id
+        }
+
+    def cut_off_vanished(self, worker_id: int) -> int:
+        """Call every `SWEEP_STEPS` steps of a worker. Returns how many agents it gave up on."""
+        if not self._pool:
+            return 0
         columns = self._pool.columns
-        unanswered = np.fromiter(map(self._last_row.pop, keys.tolist()), np.intp)
-        if (is_begun := columns["position"][unanswered] > 0).any():
-            ends = unanswered[is_begun]
-            final = [columns[sensor][ends] for sensor in self._sensors]
-            self._close(ends, keys[is_begun], final, includes_last=False)
-        self._release(unanswered)
+        keys, rows = self._open_agents(worker_id)
+        silence = columns["silent_sweeps"][rows]
+        columns["silent_sweeps"][rows] = silence + 1
+        size = (columns["position"][rows] + 1) * (self._pool.row_bytes if silence.any() else 0)
+        grouped = (columns["group"][rows] != 0) & self._tracks_groups
+        vanished = keys[self._silent.sweep(worker_id, keys, silence, size, grouped)]
+        self._cut_off(vanished)
+        self._next_lesson.update(dict.fromkeys(vanished.tolist(), PARTIAL))
+        drop_oldest(self._next_lesson)
+        return len(vanished)
+
+    def discard(self, key: int) -> None:
+        """Drops an agent's open trajectory."""
+        if self._pool and (last := self._last_row.pop(key, NO_ROW)) != NO_ROW:
+            first_rows = self._pool.columns["first_row"]
+            self._abandoned.add(key)
+            self._release(np.flatnonzero(first_rows == first_rows[last]))
+
+    def add_to_totals(self, keys: Array, rewards: Array) -> None:
+        """[agents, 2]: own and group rewards that count for their episodes but are not learned."""
+        for key, reward in zip(keys.tolist(), rewards, strict=True):
+            if self._pool and key in self._last_row:
+                self._pool.columns["totals"][self._last_row[key], :_STEPS] += reward
 
     def take(self) -> Rollout:
         """All closed trajectories. There must be some."""
@@ -190,18 +241,47 @@ class TrajectoryAssembler:
             memory=columns["memory"][rows] if after else None,
             final_memory=np.concatenate(after) if after else None,
             mates=self._groups.mates_of(rows, rows[ends - 1]) if self._groups else None,
+            abandoned=self._take_abandoned(),
             **{name: columns[name][rows] for name in plain},
         )
         self._release(rows)
         return rollout
 
+    def _open_agents(self, worker_id: int) -> tuple[Array, Array]:
+        """Their keys and their last rows."""
+        keys = np.fromiter(self._last_row, np.int64)
+        is_own = keys >> _WORKER_SHIFT == worker_id
+        return keys[is_own], np.fromiter(self._last_row.values(), np.intp)[is_own]
+
+    def _cut_off(self, keys: Array) -> None:
+        if not self._pool or not len(keys):
+            return
+        columns = self._pool.columns
+        unanswered = np.fromiter(map(self._last_row.pop, keys.tolist()), np.intp)
+        if (is_begun := columns["position"][unanswered] > 0).any():
+            ends = unanswered[is_begun]
+            final = [columns[sensor][ends] for sensor in self._sensors]
+            self._close(ends, keys[is_begun], final, includes_last=False)
+        is_at_horizon = ~is_begun & (columns["totals"][unanswered, _STEPS] > 0)
+        self._abandoned.update(keys[is_at_horizon].tolist())
+        self._release(unanswered)
+
+    def _take_abandoned(self) -> tuple[int, ...]:
+        """Less those whose id is in use again, in an episode that has reached a horizon."""
+        assert self._pool
+        steps = self._pool.columns["totals"][:, _STEPS]
+        keys, self._abandoned = sorted(self._abandoned), set()
+        rows = [self._last_row.get(key, NO_ROW) for key in keys]
+        return tuple(itertools.compress(keys, steps[rows] < self._time_horizon))
+
     def _create_pool(self, given: dict[str, Array], observations: list[Array]) -> RowPool:
         self._sensors = [f"sensor {index}" for index in range(len(observations))]
+        counters = ("position", "first_row", "policy_version", "silent_sweeps")
         self._pool = RowPool(
             given
             | dict(zip(self._sensors, observations, strict=True))
-            | dict.fromkeys(("position", "first_row", "policy_version"), np.zeros(1, np.intp))
-            | {"outcome": np.zeros((1, 3), np.float32), "totals": np.zeros((1, 3), np.float64)}
+            | dict.fromkeys(counters, np.zeros(1, np.intp))
+            | {"outcome": _ONE_STEP, "totals": np.zeros((1, 4), np.float64)}
         )
         self._pool.columns["position"][NO_ROW] = -1
         if self._tracks_groups:
@@ -211,7 +291,7 @@ class TrajectoryAssembler:
     def _complete(self, last: Array, arrivals: Arrivals) -> Array:
         """Gives the previous rows their rewards, and returns the episodes' totals so far."""
         assert self._pool
-        outcome = np.ones((len(last), 3), np.float32)
+        outcome = _ONE_STEP.repeat(len(last), 0)
         outcome[:, _OWN], outcome[:, _GROUP] = arrivals.reward, arrivals.group_reward
         self._pool.columns["outcome"][last] = outcome
         totals: Array = self._pool.columns["totals"][last] + outcome
@@ -255,8 +335,14 @@ class TrajectoryAssembler:
 
 def _episodes(closed: list[_Closed], ends: Array) -> Episodes:
     finished = [part.episode_totals for part in closed if part.episode_totals is not None]
-    totals = np.concatenate(finished) if finished else np.zeros((0, 3))
+    totals = np.concatenate(finished) if finished else np.zeros((0, 4))
     ends_episode = np.repeat(
         [part.episode_totals is not None for part in closed], [len(part.lengths) for part in closed]
     )
-    return Episodes(ends[ends_episode], totals[:, _OWN], totals[:, _GROUP], totals[:, _STEPS])
+    return Episodes(
+        ended_at=ends[ends_episode],
+        reward=totals[:, _OWN],
+        group_reward=totals[:, _GROUP],
+        length=totals[:, _STEPS],
+        lesson=totals[:, _LESSON].astype(np.int64),
+    )

@@ -15,6 +15,7 @@ from mlagents_envs.base_env import BehaviorSpec
 from simherd.diagnosis.evidence import Finding
 from simherd.learning.algorithms import LEARNERS
 from simherd.learning.batch import Demonstrations
+from simherd.learning.normalizer_repair import NormalizerRepair
 from simherd.learning.on_policy import OnPolicy
 from simherd.learning.rollout import Rollout
 from simherd.learning.stats import Stats
@@ -28,6 +29,7 @@ from simherd.training.context import RunContext
 from simherd.training.overlap import Overlap
 from simherd.training.saved_run import Saved
 from simherd.training.saver import Saver
+from simherd.training.scene_advice import SceneAdvice
 from simherd.training.scores import Scores
 from simherd.training.self_play import League
 from simherd.training.summaries import Summaries
@@ -72,6 +74,7 @@ class BehaviorTrainer:
         self._is_abandoned = False
         self.files = CheckpointFolder(run.folder.path, name)
         self.scores = Scores(run.settings.simherd, run.curriculum)
+        self._scene_advice = SceneAdvice(name, settings)
         self.stopped_by: str | None = None
         """What ended its training ahead of max_steps."""
         run_id = run.settings.checkpoint_settings.run_id
@@ -95,6 +98,8 @@ class BehaviorTrainer:
         if self.league and not self.league.snapshots:
             self.league.take_snapshot()
         self._last_sound = self._checkpoint()
+        sensors = self.learner.actor.spec.observation_specs
+        self._repair = NormalizerRepair(self.name, sensors, self.learner.networks)
 
         if self._saver:
             self._saver.start(self._last_sound, saved)
@@ -174,6 +179,8 @@ class BehaviorTrainer:
         if not self.is_training:
             self.summaries.add(rollout, None)
             return
+        self._scene_advice.note(rollout)
+        self._repair.observe(rollout.observations)
         work = self.learner.work_per_row * len(rollout) // _GRADIENT_STEP_TO_APPRAISAL
         with self._run.timers.timing("advantages"), self._run.threads.for_work(work):
             absorbed = self.learner.add(rollout)
@@ -186,7 +193,7 @@ class BehaviorTrainer:
             self.stopped_by = reason
             _log.info("%s stops at step %d: %s.", self.name, self.step, _STOPS[reason])
         if self.is_training and self.learner.steps_until_update <= 0:
-            self.scores.judge(self._last_sound, self.rating)
+            self.scores.judge(self._last_sound, self.league.skill if self.league else None)
             self._update()
         interval = self.settings.checkpoint_interval
         if not self.is_training:
@@ -205,7 +212,7 @@ class BehaviorTrainer:
         self._require_sound()
         rewards, self._last_sound = self._latest_rewards, self._checkpoint()
         if final and rewards:  # Else these weights have not played yet.
-            self.scores.judge(self._last_sound, self.rating)
+            self.scores.judge(self._last_sound, self.league.skill if self.league else None)
         with self._run.timers.timing("saving"):
             reward = float(np.mean(rewards)) if rewards else None
             self._saver.write_numbered(self._last_sound, reward, final)

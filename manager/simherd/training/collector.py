@@ -56,7 +56,7 @@ class Newcomer(NamedTuple):
 class Harvest:
     rollouts: dict[Seat, Rollout] = field(default_factory=dict)
     has_old_lesson: bool = False
-    """Whether some of the rollouts were made before the latest `set_parameters` arrived."""
+    """Whether some rollouts predate the latest `set_parameters`. `Episodes.lesson` is exact."""
     newcomers: list[Newcomer] = field(default_factory=list)
     """Each needs a seat before the next `collect`."""
     exits: list[Event] = field(default_factory=list)

@@ -5,17 +5,23 @@ from __future__ import annotations
 import logging
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
-from statistics import fmean
 
 from simherd.errors import SettingsError
+from simherd.learning.rollout import Rollout
 from simherd.settings import RunSettings
 from simherd.settings.parameters import CompletionCriteria, Lesson, Sampler
+from simherd.training.parameters import stamp_of
+from simherd.training.robust_mean import robust_mean
 
 _SMOOTHING = 0.25
+_EARLIER_EPISODES = 100
+"""Beyond `min_lesson_length`, to tell what is an outlier."""
 _log = logging.getLogger(__name__)
 
 
 class Curriculum:
+    """The lessons of all environment parameters, and the rewards that complete them."""
+
     def __init__(self, settings: RunSettings) -> None:
         parameters = settings.environment_parameters or {}
         self._lessons = {name: parameter.curriculum for name, parameter in parameters.items()}
@@ -25,13 +31,26 @@ class Curriculum:
         self.numbers = dict.fromkeys(self._lessons, 0) | self._chosen
         self._smoothed = dict.fromkeys(self._lessons, 0.0)
         self._warned_of: set[str] = set()
-        self._rewards: dict[str, deque[float]] = {}
+        self._stamps: dict[tuple[int, ...], int] = {}
+        self._with_own_rewards: set[str] = set()
+        self._measures_group: dict[str, bool] = {}
+        """For the behaviors that have had a group reward."""
+        self._lengths: dict[str, int] = {}
         for lessons in self._lessons.values():
             for criteria in filter(None, (lesson.completion_criteria for lesson in lessons[:-1])):
-                kept = self._rewards.get(criteria.behavior_name, deque(maxlen=1)).maxlen or 1
-                self._rewards[criteria.behavior_name] = deque(
-                    maxlen=max(kept, criteria.min_lesson_length)
-                )
+                kept = self._lengths.get(criteria.behavior_name, 1)
+                self._lengths[criteria.behavior_name] = max(kept, criteria.min_lesson_length)
+        self._rewards: dict[str, deque[float]] = {
+            name: deque(maxlen=length + _EARLIER_EPISODES) for name, length in self._lengths.items()
+        }
+
+    @property
+    def stamp(self) -> int:
+        """What `Episodes.lesson` is for an episode that begins under the present lessons."""
+        numbers = tuple(self.numbers.values())
+        if numbers not in self._stamps:
+            self._stamps[numbers] = stamp_of(self.samplers)
+        return self._stamps[numbers]
 
     @property
     def samplers(self) -> dict[str, Sampler]:
@@ -92,6 +111,17 @@ class Curriculum:
             if len(self._lessons[name]) > 1:
                 _announce(name, lesson)
 
+    def note_rollout(self, behavior: str, rollout: Rollout) -> None:
+        """Only episodes that began under the present lessons count."""
+        if behavior not in self._rewards:
+            return
+        episodes = rollout.episodes
+        rewards, counts = episodes.reward, episodes.began_under(self.stamp)
+        self._choose_measure(behavior, rollout)
+        if self._measures_group.get(behavior):
+            rewards, counts = episodes.group_reward, counts & rollout.stayed_to_the_end
+        self.note_episodes(behavior, rewards[counts].tolist())
+
     def note_episodes(self, behavior: str, rewards: Iterable[float]) -> None:
         if behavior in self._rewards:
             self._rewards[behavior].extend(rewards)
@@ -110,6 +140,37 @@ class Curriculum:
         """After any lesson has changed, as they were played under the old one."""
         for rewards in self._rewards.values():
             rewards.clear()
+
+    def _choose_measure(self, behavior: str, rollout: Rollout) -> None:
+        """As in ML-Agents, lessons go by agents' own rewards. But those may all be zero."""
+        if rollout.reward.any():
+            self._with_own_rewards.add(behavior)
+        if behavior not in self._measures_group and not rollout.group_reward.any():
+            return
+        measures_group = behavior not in self._with_own_rewards
+        if self._measures_group.get(behavior) is measures_group:
+            return
+        if self._measures_group.get(behavior):
+            self._rewards[behavior].clear()
+        self._measures_group[behavior] = measures_group
+        waiting = ", ".join(
+            name
+            for name, lessons in self._lessons.items()
+            if any(_needs_reward_of(behavior, lesson) for lesson in lessons[:-1])
+        )
+        if waiting and measures_group:
+            _log.warning(
+                "Behavior %s has had only group rewards, so the lessons of %s go by those.",
+                behavior,
+                waiting,
+            )
+        elif waiting:
+            _log.warning(
+                "The lessons of %s go by the own rewards of behavior %s, and leave out its group "
+                "rewards. Choose their thresholds for that, or use `measure: progress`.",
+                waiting,
+                behavior,
+            )
 
     def _current(self) -> dict[str, Lesson]:
         return {name: self._lessons[name][number] for name, number in self.numbers.items()}
@@ -131,7 +192,9 @@ class Curriculum:
             return progress[criteria.behavior_name] > criteria.threshold
         if not rewards:
             return False
-        measure = fmean(rewards)
+        kept, length = list(rewards), self._lengths[criteria.behavior_name]
+        # The threshold shows the scale, even for a lesson's first episode.
+        measure = robust_mean(kept[-length:], earlier=[*kept[:-length], criteria.threshold])
         if criteria.signal_smoothing:
             # ML-Agents smooths at every simulator step; this is all of those steps at once.
             measure += (self._smoothed[name] - measure) * _SMOOTHING**steps
@@ -149,6 +212,11 @@ def check_chosen_lessons(settings: RunSettings) -> None:
             )
         if number >= (count := len(parameters[name].curriculum)):
             raise SettingsError(f"--lesson {name}={number}: its lessons are 0 to {count - 1}.")
+
+
+def _needs_reward_of(behavior: str, lesson: Lesson) -> bool:
+    criteria = lesson.completion_criteria
+    return bool(criteria and criteria.measure == "reward" and criteria.behavior_name == behavior)
 
 
 def _announce(name: str, lesson: Lesson) -> None:

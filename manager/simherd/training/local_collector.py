@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from simherd.herd.events import Event, EventKind
 from simherd.herd.manager import EnvManager
 from simherd.learning.policy import Choices, Policy
 from simherd.learning.rollout import Rollout
+from simherd.learning.silent_agents import SWEEP_STEPS
 from simherd.learning.trajectories import Arrivals, TrajectoryAssembler, agent_keys
 from simherd.reporting.progress import WorkerProgress
 from simherd.reporting.stats import Aggregation
@@ -23,6 +25,7 @@ from simherd.settings.parameters import Sampler
 from simherd.side_channels import StatsAggregationMethod, StatsSideChannel
 from simherd.specs import Array, action_difference, observation_difference, split_behavior_key
 from simherd.training.collector import Harvest, Newcomer, Seat, SeatPlan
+from simherd.training.explosions import Explosion, ExplosionGuard
 from simherd.training.parameters import Parameters
 
 _STATES = {
@@ -39,6 +42,8 @@ _AGGREGATIONS: dict[StatsAggregationMethod, Aggregation] = {
     StatsAggregationMethod.SUM: "sum",
     StatsAggregationMethod.HISTOGRAM: "histogram",
 }
+_BEFORE_FIRST_RESET = (None, "launch", "handshake")
+_log = logging.getLogger(__name__)
 
 
 class _Part(NamedTuple):
@@ -51,7 +56,16 @@ class _Part(NamedTuple):
     terminals: TerminalSteps
 
 
+class _Half(NamedTuple):
+    """The decisions or the terminal steps of one seat, from any number of workers."""
+
+    parts: list[_Part]
+    arrivals: Arrivals
+
+
 class LocalCollector:
+    """Steps a herd with the acting policies, and assembles what it sends into rollouts."""
+
     def __init__(
         self,
         herd: EnvManager,
@@ -69,6 +83,11 @@ class LocalCollector:
         self._behavior_and_team: dict[str, tuple[str, int]] = {}
         self._held: list[Event] = []
         self._agent_steps: Counter[int] = Counter()
+        self._steps: Counter[int] = Counter()
+        self._lessons = {info.worker_id: parameters.stamp for info in herd.workers}
+        """For each worker, the parameters under which its next step will have been played."""
+        self._guards: dict[str, ExplosionGuard] = {}
+        self._warned_of_vanishing: set[str] = set()
         self._woken = False
 
     def hold(self, events: list[Event]) -> None:
@@ -78,7 +97,11 @@ class LocalCollector:
     def add_seat(self, seat: Seat, plan: SeatPlan) -> None:
         self._policies[seat] = Policy(seat.behavior, plan.actor, plan.seed, plan.deterministic)
         self._policies[seat].version = plan.version
-        self._assemblers[seat] = TrajectoryAssembler(plan.time_horizon, plan.tracks_groups)
+        self._assemblers[seat] = TrajectoryAssembler(
+            plan.time_horizon, plan.tracks_groups, self._lessons
+        )
+        if seat.behavior not in self._guards:
+            self._guards[seat.behavior] = ExplosionGuard(seat.behavior, plan.actor, self._steps)
 
     def has_seat(self, newcomer: Newcomer) -> bool:
         return any(Seat(newcomer.behavior, t) in self._policies for t in (None, newcomer.team))
@@ -88,11 +111,15 @@ class LocalCollector:
 
     def set_parameters(self, samplers: Mapping[str, Sampler]) -> None:
         self._parameters.send(samplers)
+        for info in self._herd.workers:  # The others get them with their next actions.
+            if info.phase in _BEFORE_FIRST_RESET:
+                self._lessons[info.worker_id] = self._parameters.stamp
 
     def restart_episodes(self) -> dict[Seat, Rollout]:
         self._herd.reset()
         for worker in self._herd.workers:
             self._cut_off(worker.worker_id)
+            self._lessons[worker.worker_id] = self._parameters.stamp
         return self.take_rollouts()
 
     def take_rollouts(self) -> dict[Seat, Rollout]:
@@ -160,79 +187,130 @@ class LocalCollector:
     def _serve(self, events: list[Event], harvest: Harvest) -> None:
         steps = [event for event in events if event.kind is EventKind.STEP]
         harvest.simulator_steps += len(steps)
-        parts: defaultdict[Seat, list[_Part]] = defaultdict(list)
         for event in steps:
             if event.first:
                 self._cut_off(event.worker_id)
-            for key, (decisions, terminals) in event.steps.items():
-                name, team = self._behavior_and_team[key]
+            self._steps[event.worker_id] += 1
+            for decisions, _ in event.steps.values():
                 harvest.decisions += len(decisions)
                 self._agent_steps[event.worker_id] += len(decisions)
-                seat = Seat(name) if (name, None) in self._policies else Seat(name, team)
-                parts[seat].append(_Part(event, key, team, decisions, terminals))
+        halves = self._by_seat(steps)
+        if not self._is_usual(halves):
+            steps = [event for event in steps if self._cap_or_reject(event)]
+            halves = self._by_seat(steps)
 
         # The simulators get their actions first, and step while the books are kept.
         answers: dict[Event, dict[str, ActionTuple]] = {event: {} for event in steps}
-        chosen = {seat: self._choose(seat, group, answers) for seat, group in parts.items()}
+        chosen = {}
+        for seat, (decided, ended) in halves.items():
+            if ended and self._policies[seat].memory_size:  # It must forget before it acts anew.
+                self._end_episodes(seat, ended)
+            if decided:
+                chosen[seat] = self._choose(seat, decided, answers)
         for event, actions in answers.items():
             self._herd.act(event, actions)
-        for seat, group in parts.items():
-            if not self._policies[seat].memory_size:
-                self._end_episodes(seat, group)
-            if decided := chosen[seat]:
-                self._record(seat, group, *decided)
+        for seat, (decided, ended) in halves.items():
+            if ended and not self._policies[seat].memory_size:
+                self._end_episodes(seat, ended)
+            if decided:
+                forbidden, choices = chosen[seat]
+                self._record(seat, decided, forbidden, choices)
             self._assemblers[seat].end_step()
 
         for event in events:
+            worker_id = event.worker_id
+            self._lessons[worker_id] = self._parameters.stamp
             if event.kind is EventKind.ENV_EXITED:
                 if event.env_index is None:  # Else its worker sends a terminal step.
-                    self._cut_off(event.worker_id)
+                    self._cut_off(worker_id)
+                for guard in self._guards.values():
+                    guard.forget(worker_id)
                 harvest.exits.append(event)
+            elif self._steps[worker_id] % SWEEP_STEPS == 0:
+                self._cut_off_vanished(worker_id)
+
+    def _parts_of(self, event: Event) -> Iterator[tuple[Seat, _Part]]:
+        for key, (decisions, terminals) in event.steps.items():
+            name, team = self._behavior_and_team[key]
+            seat = Seat(name) if (name, None) in self._policies else Seat(name, team)
+            yield seat, _Part(event, key, team, decisions, terminals)
+
+    def _by_seat(self, steps: list[Event]) -> dict[Seat, tuple[_Half | None, _Half | None]]:
+        """Each seat's decisions and terminal steps."""
+        parts: defaultdict[Seat, list[_Part]] = defaultdict(list)
+        for event in steps:
+            for seat, part in self._parts_of(event):
+                parts[seat].append(part)
+        halves = {}
+        for seat, group in parts.items():
+            decided = [part for part in group if len(part.decisions.agent_id)]
+            ended = [part for part in group if len(part.terminals.agent_id)]
+            halves[seat] = (
+                _half(decided, [part.decisions for part in decided]) if decided else None,
+                _half(ended, [part.terminals for part in ended]) if ended else None,
+            )
+        return halves
+
+    def _is_usual(self, halves: Mapping[Seat, tuple[_Half | None, _Half | None]]) -> bool:
+        for seat, both in halves.items():
+            guard = self._guards[seat.behavior]
+            for _, sent in filter(None, both):
+                if not guard.is_usual(sent.observations, sent.reward, sent.group_reward):
+                    return False
+        return True
+
+    def _cap_or_reject(self, event: Event) -> bool:
+        """Caps the outliers in a step. Returns False if it has ended the simulator instead."""
+        worker_id, withheld = event.worker_id, []
+        for seat, part in self._parts_of(event):
+            guard, assembler = self._guards[seat.behavior], self._assemblers[seat]
+            for steps in (part.terminals, part.decisions):
+                if not len(steps) or guard.is_usual(steps.obs, steps.reward, steps.group_reward):
+                    continue
+                keys = agent_keys(worker_id, steps.agent_id)
+                try:
+                    rewards = guard.cap(worker_id, steps)
+                except Explosion as explosion:
+                    assembler.discard(int(keys[explosion.row]))  # It holds the way up.
+                    self._herd._reject(event, Finding("nan-data", explosion.summary))
+                    return False
+                counts = rewards.any(1)
+                if steps is part.decisions:  # One that begins an episode has earned nothing yet.
+                    counts &= ~np.isin(steps.agent_id, part.terminals.agent_id)
+                withheld.append((assembler, keys[counts], rewards[counts]))
+        for assembler, keys, rewards in withheld:  # Statistics show what was really paid.
+            assembler.add_to_totals(keys, rewards)
+        return True
 
     def _choose(
-        self, seat: Seat, parts: list[_Part], answers: dict[Event, dict[str, ActionTuple]]
-    ) -> tuple[list[Array], Array, Choices] | None:
+        self, seat: Seat, decided: _Half, answers: dict[Event, dict[str, ActionTuple]]
+    ) -> tuple[Array, Choices]:
         policy, memory = self._policies[seat], None
-        if policy.memory_size:  # It must forget an episode before it acts in the next.
-            self._end_episodes(seat, parts)
-        parts = [part for part in parts if len(part.decisions)]
-        if not parts:
-            return None
-        observations = _joined_sensors([part.decisions.obs for part in parts])
-        forbidden = np.zeros((len(observations[0]), 0), np.bool_)
+        parts, arrivals = decided
+        forbidden = np.zeros((len(arrivals.keys), 0), np.bool_)
         if masks := [part.decisions.action_mask for part in parts if part.decisions.action_mask]:
             forbidden = np.concatenate(_joined_sensors(masks), axis=1)
         if policy.memory_size:
-            keys = [agent_keys(part.event.worker_id, part.decisions.agent_id) for part in parts]
-            memory = self._assemblers[seat].recall(_joined(keys), policy.memory_size)
-        choices = policy.choose(observations, forbidden, memory)
+            memory = self._assemblers[seat].recall(arrivals.keys, policy.memory_size)
+        choices = policy.choose(arrivals.observations, forbidden, memory)
         continuous, discrete = choices.scaled, choices.discrete.astype(np.int32)
         start = 0
         for part in parts:
             rows = slice(start, start := start + len(part.decisions))
             answers[part.event][part.key] = ActionTuple(continuous[rows], discrete[rows])
-        return observations, forbidden, choices
+        return forbidden, choices
 
-    def _end_episodes(self, seat: Seat, parts: list[_Part]) -> None:
-        if ended := [part for part in parts if len(part.terminals)]:
-            for part in ended:
+    def _end_episodes(self, seat: Seat, ended: _Half) -> None:
+        parts, arrivals = ended
+        if any(part.event.superseded for part in parts):
+            for part in parts:
                 _pass_on_superseded_rewards(part)
-            halves = [part.terminals for part in ended]
-            self._assemblers[seat].end_episodes(
-                _arrivals(ended, halves, _joined_sensors([half.obs for half in halves])),
-                _joined([half.interrupted for half in halves]),
-            )
+            arrivals = _half(parts, [part.terminals for part in parts]).arrivals
+        interrupted = _joined([part.terminals.interrupted for part in parts])
+        self._assemblers[seat].end_episodes(arrivals, interrupted)
 
-    def _record(
-        self,
-        seat: Seat,
-        parts: list[_Part],
-        observations: list[Array],
-        forbidden: Array,
-        choices: Choices,
-    ) -> None:
-        parts = [part for part in parts if len(part.decisions)]
-        arrivals = _arrivals(parts, [part.decisions for part in parts], observations)
+    def _record(self, seat: Seat, decided: _Half, forbidden: Array, choices: Choices) -> None:
+        parts, arrivals = decided
         team = np.repeat([part.team for part in parts], [len(part.decisions) for part in parts])
         group = _joined([part.decisions.group_id for part in parts])
         if any(part.event.superseded for part in parts):
@@ -241,6 +319,20 @@ class LocalCollector:
             forbidden, team, group = forbidden[live], team[live], group[live]
         version = self._policies[seat].version
         self._assemblers[seat].record(arrivals, forbidden, choices, team, group, version)
+
+    def _cut_off_vanished(self, worker_id: int) -> None:
+        for seat, assembler in self._assemblers.items():
+            count = assembler.cut_off_vanished(worker_id)
+            if count and seat.behavior not in self._warned_of_vanishing:
+                self._warned_of_vanishing.add(seat.behavior)
+                _log.warning(
+                    "%d agents of behavior %s have stopped deciding without ending their episodes. "
+                    "Their steps are kept as if a time limit had struck, but rewards since their "
+                    "last decisions are lost. Call EndEpisode on an agent that is done, or disable "
+                    "it. If they decide again, such agents are waited for longer.",
+                    count,
+                    seat.behavior,
+                )
 
     def _cut_off(self, worker_id: int) -> None:
         for assembler in self._assemblers.values():
@@ -264,16 +356,15 @@ def _check_other_team(key: str, name: str, known: BehaviorSpec, spec: BehaviorSp
         )
 
 
-def _arrivals(
-    parts: list[_Part], halves: Sequence[DecisionSteps | TerminalSteps], observations: list[Array]
-) -> Arrivals:
+def _half(parts: list[_Part], halves: Sequence[DecisionSteps | TerminalSteps]) -> _Half:
     keys = [agent_keys(p.event.worker_id, h.agent_id) for p, h in zip(parts, halves, strict=True)]
-    return Arrivals(
+    arrivals = Arrivals(
         _joined(keys),
-        observations,
+        _joined_sensors([half.obs for half in halves]),
         _joined([half.reward for half in halves]),
         _joined([half.group_reward for half in halves]),
     )
+    return _Half(parts, arrivals)
 
 
 def _pass_on_superseded_rewards(part: _Part) -> None:

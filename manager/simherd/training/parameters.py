@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping
 
 from simherd.settings import RunSettings
@@ -14,8 +15,14 @@ from simherd.settings.parameters import (
 from simherd.side_channels import EnvironmentParametersChannel
 
 
+def stamp_of(samplers: Mapping[str, Sampler]) -> int:
+    """A number for these parameters, on which the trainer and all collectors agree."""
+    described = sorted(f"{name!r}{each.model_dump_json()}" for name, each in samplers.items())
+    return zlib.crc32("".join(described).encode())
+
+
 class Parameters:
-    """Starts with the first lesson of each."""
+    """Sends the environment parameters to the simulators, starting with each one's first lesson."""
 
     def __init__(self, settings: RunSettings, run_seed: int) -> None:
         self.channel = EnvironmentParametersChannel()
@@ -30,6 +37,7 @@ class Parameters:
             if self._sent.get(name) != sampler:
                 self._sent[name] = sampler
                 self._send(name, sampler)
+        self.stamp = stamp_of(self._sent)
 
     def _send(self, name: str, sampler: Sampler) -> None:
         given, channel = sampler.sampler_parameters, self.channel

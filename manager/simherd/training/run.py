@@ -97,7 +97,7 @@ class Run:
             for tag, values, aggregation in harvest.simulator_stats:
                 trainer.summaries.book.add(tag, values, aggregation)
         self._unjudged_steps += harvest.simulator_steps / self._settings.env_settings.num_envs
-        self._absorb(harvest.rollouts, harvest.has_old_lesson)
+        self._absorb(harvest.rollouts)
         if not self._context.folder.read_only:
             if harvest.rollouts:  # Not by the clock: a seed repeats a run.
                 self._advance_lessons()
@@ -149,7 +149,7 @@ class Run:
                 trainer.save_by_the_clock()
             self._clock_save = time.monotonic()
 
-    def _absorb(self, rollouts: Mapping[Seat, Rollout], has_old_lesson: bool = False) -> None:
+    def _absorb(self, rollouts: Mapping[Seat, Rollout]) -> None:
         self_play = self._context.self_play
         for seat, rollout in rollouts.items():
             self.has_collected = True
@@ -158,10 +158,7 @@ class Run:
                 continue
             if seat.team is not None:
                 self_play.note_learner(seat, rollout)
-            if not has_old_lesson:
-                self._context.curriculum.note_episodes(
-                    seat.behavior, rollout.episodes.reward.tolist()
-                )
+            self._context.curriculum.note_rollout(seat.behavior, rollout)
             self.trainers[seat.behavior].absorb(rollout)
         for name, trainer in self.trainers.items():
             if trainer.catch_up() or trainer.updates != self._versions_sent.get(name):

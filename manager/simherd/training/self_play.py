@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import random
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -17,6 +18,7 @@ from simherd.learning.rollout import Rollout
 from simherd.settings.behavior import SelfPlaySettings
 from simherd.specs import Array
 from simherd.training.collector import Seat
+from simherd.training.zero_sum import ZeroSumCheck
 
 Weights = Mapping[str, Tensor]
 
@@ -42,12 +44,20 @@ class League:
         self.teams: list[int] = []
         self.fielded: dict[int, Player] = {}
         self.steps_since = {"save": 0, "swap": 0, "change": 0}
+        self.imbalance = 0.0
+        """Wins less losses per game, over all teams, if the games have proved not zero-sum."""
         self._copy_weights = copy_weights
         self._random = random.Random(seed)
 
     @property
     def players(self) -> list[Player]:
         return [self.latest, *self.snapshots]
+
+    @property
+    def skill(self) -> float | None:
+        """The latest weights' rating, unless that says nothing of their skill."""
+        has_moved = not math.isclose(self.latest.rating, self.settings.initial_elo, abs_tol=1e-6)
+        return self.latest.rating if has_moved and not self.imbalance else None
 
     def take_snapshot(self) -> None:
         self.snapshots.append(Player(self._copy_weights(), self.latest.rating))
@@ -65,6 +75,7 @@ class League:
             "elo": self.latest.rating,
             "snapshots": [vars(snapshot).copy() for snapshot in self.snapshots],
             "steps_since": dict(self.steps_since),
+            "imbalance": self.imbalance,
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
@@ -72,6 +83,7 @@ class League:
         self.latest.rating = state.get("elo", self.latest.rating)
         self.snapshots.extend(Player(**snapshot) for snapshot in state.get("snapshots", ()))
         self.steps_since |= state.get("steps_since", {})
+        self.imbalance = state.get("imbalance", 0.0)
 
 
 class SelfPlay:
@@ -83,6 +95,7 @@ class SelfPlay:
         self._teams: list[int] = []
         self._leagues: dict[str, League] = {}
         self._has_warned = False
+        self._zero_sum = ZeroSumCheck()
 
     def join(self, behavior: str, league: League, team: int) -> None:
         self._leagues[behavior] = league
@@ -104,13 +117,15 @@ class SelfPlay:
 
     def note_opponent(self, seat: Seat, rollout: Rollout) -> None:
         self._leagues[seat.behavior].steps_since["swap"] += len(rollout)
+        self._note_results(seat, rollout)
 
     def note_learner(self, seat: Seat, rollout: Rollout) -> None:
         league = self._leagues[seat.behavior]
         league.steps_since["save"] += len(rollout)
         league.steps_since["change"] += len(rollout)
         opponents = {player for each in self._leagues.values() for player in each.fielded.values()}
-        for score in scores(rollout).tolist() if opponents else ():
+        results = self._note_results(seat, rollout)
+        for score in results.tolist() if opponents else ():
             gap = fmean(player.rating for player in opponents) - league.latest.rating
             change = score - 1 / (1 + 10 ** (gap / _ELO_SCALE))
             league.latest.rating += change
@@ -119,6 +134,7 @@ class SelfPlay:
 
     def next_team(self, training: Collection[str]) -> int | None:
         """The team whose turn it now is, if that is another. `training` are behaviors."""
+        self._check_zero_sum()
         for league in self._leagues.values():
             if league.steps_since["save"] > league.settings.save_steps:
                 league.take_snapshot()
@@ -151,6 +167,19 @@ class SelfPlay:
             for team in league.teams:
                 if team != self.learning_team and team not in league.fielded:
                     yield Seat(behavior, team), league.field(team)
+
+    def _note_results(self, seat: Seat, rollout: Rollout) -> Array:
+        assert seat.team is not None
+        results = scores(rollout)
+        self._zero_sum.note(seat.team, results, len(rollout.episodes.reward))
+        return results
+
+    def _check_zero_sum(self) -> None:
+        """Between harvests, when all teams have reported the same games."""
+        known = max((each.imbalance for each in self._leagues.values()), key=abs, default=0.0)
+        imbalance = self._zero_sum.judge(known)
+        for league in self._leagues.values():
+            league.imbalance = imbalance
 
     def _leagues_of(self, team: int, behaviors: Collection[str]) -> list[League]:
         pairs = self._leagues.items()

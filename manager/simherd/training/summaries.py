@@ -13,7 +13,6 @@ from simherd.learning.rollout import Rollout
 from simherd.reporting.stats import GROUP_REWARD, REWARD, StatsBook, StatsWriter, Summary
 from simherd.reporting.timers import Timers
 from simherd.settings import BehaviorSettings
-from simherd.training.scores import stayed_to_the_end
 
 
 class Summaries:
@@ -48,13 +47,15 @@ class Summaries:
         per_episode = {"Environment/Episode Length": episodes.length - 1}
         for tag, rewards in absorbed.rewards.items() if absorbed else ():
             per_episode[tag] = self._sums[tag].add(rollout, rewards)
-        ends_group = stayed_to_the_end(rollout) & self._reports_groups
+        ends_group = rollout.stayed_to_the_end & self._reports_groups
+        whole = np.flatnonzero(episodes.is_whole)
         start = 0
         while start < len(rollout):
             end = min(len(rollout), start + self.steps_until_next)
             for tag, values in per_row.items():
                 book.add(tag, values[start:end])
-            ended = slice(*np.searchsorted(episodes.ended_at, [start, end], side="right"))
+            first, last = np.searchsorted(episodes.ended_at[whole], [start, end], side="right")
+            ended = whole[first:last]
             for tag, values in per_episode.items():
                 book.add(tag, values[ended])
             book.add(REWARD, episodes.reward[ended], "histogram")

@@ -1,0 +1,291 @@
+"""Keeps huge finite values from the networks, and tells exploding physics from a large scene.
+
+Each input has an accepted magnitude. A value far beyond that is capped, which leaves time to see
+what it is. If it keeps growing, the physics has exploded, and the simulator is at fault. If it
+stays or comes back, it belongs to the scene, and is accepted.
+
+This is the trainer's business and not the herd's: a finite value harms only what learns from it,
+and what is usual in a scene must outlast the restart of a simulator.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from mlagents_envs.base_env import DecisionSteps, TerminalSteps
+
+from simherd.learning.networks import Actor
+from simherd.learning.normalizer import RunningMoments
+from simherd.specs import Array, describe_sensor
+
+_RECORD = 2.0
+"""A value is followed from this multiple of the accepted magnitude, and of its last record."""
+_CAP, _CAP_IF_EXPONENTIAL = 100.0, 16.0
+"""As multiples of the accepted magnitude, which is at least 1."""
+_SETTLING_STEPS = 32
+"""Of its simulator. A value that sets no record for so long has stopped growing."""
+_EXPLODED, _MOST_FOR_ONE_JUMP = 9.0, 3.0
+"""In powers of ten. One jump, as to a sentinel, is no explosion, however far it goes."""
+_SIGHTINGS_OF_AN_OBSERVATION, _SIGHTINGS_OF_A_REWARD = 16, 2
+_WORTH_A_WARNING = 1e6
+_LARGEST_UNSCALED = 4e9
+"""For an input that is not normalized. Beyond it, the square of a gradient overflows."""
+_ORDINARY_REWARD, _ABSURD_REWARD, _UNLEARNABLE_REWARD = 1e9, 1e15, 1e21
+_FEWEST_AGENTS_TO_AGREE = 3
+_log = logging.getLogger(__name__)
+
+
+class Explosion(Exception):
+    """The value in one `row` of a simulator's step has exploded."""
+
+    def __init__(self, row: int, summary: str) -> None:
+        super().__init__(summary)
+        self.row = row
+        self.summary = summary
+
+
+@dataclass
+class _Rise:
+    """One input of one simulator, since it left its accepted magnitude."""
+
+    start: float
+    record: float
+    record_step: int
+    follows_first_step: bool
+    """Then the magnitude that was accepted may have been part of it."""
+    growth: float = 0.0
+    records: int = 0
+    steps_to_double: int = 0
+    is_exponential: bool = False
+    sightings: int = 0
+    """Steps with a value near the record."""
+    last_step: int = -1
+
+    @property
+    def has_climbed(self) -> bool:
+        """Whether it has grown a hundredfold, and not in a jump or two."""
+        return self.records > 2 and self.growth > 2
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether it climbed and then was gone, as an explosion that its episode's end stops."""
+        return self.has_climbed and self.sightings < _SETTLING_STEPS // 4
+
+    def note(self, size: float, step: int) -> None:
+        if size > _RECORD * self.record:
+            self.growth += min(math.log10(size / self.record), _MOST_FOR_ONE_JUMP)
+            self.records += 1
+            before, self.steps_to_double = self.steps_to_double, step - self.record_step
+            self.is_exponential = self.records > 2 and self.steps_to_double <= 1.5 * before
+            self.record, self.record_step, self.sightings = size, step, 0
+        if size > self.record / _CAP and (step != self.last_step or not self.sightings):
+            self.sightings, self.last_step = self.sightings + 1, step
+
+
+class _Magnitudes:
+    """Follows a reward, each index of a vector, each feature of entities, or a whole image."""
+
+    def __init__(self, label: str, steps: Counter[int], is_reward: bool, is_scaled: bool) -> None:
+        self.label = label
+        self.accepted = np.zeros(0)
+        self._steps = steps
+        self._is_reward = is_reward
+        self._largest = math.inf if is_scaled or is_reward else _LARGEST_UNSCALED
+        self._watch_above = np.zeros(1, np.float32)
+        self._watch_first_above = 0.0
+        self._rises: dict[int, dict[int, _Rise]] = {}
+        """By input and worker."""
+        self._sightings: dict[int, tuple[int, float]] = {}
+        """By input: how often it has been over its cap, and the smallest record of those times."""
+        self._first_step = (-1, 0)
+        """A worker and its step."""
+        self._warned: set[str] = set()
+
+    def is_usual(self, values: Array) -> bool:
+        if self._is_reward:  # On so few values, Python is quicker than NumPy.
+            rewards, limit = values.tolist(), self._watch_first_above
+            return math.hypot(*rewards) <= limit or bool(max(map(abs, rewards)) <= limit)
+        if not self.accepted.size:
+            return not values.size
+        if values.ndim == 4:  # Without a copy of the images.
+            return bool(max(values.max(), -values.min()) <= self._watch_first_above)
+        return not np.count_nonzero(np.abs(values) > self._watch_above)
+
+    def cap(self, values: Array, worker: int, agents: Array) -> None:
+        """Changes `values`, which have a row for each of `agents`, or raises an `Explosion`."""
+        by_input = values[..., None] if values.ndim in (1, 4) else values
+        sizes = np.abs(by_input).reshape(len(values), -1, by_input.shape[-1]).max(1)
+        step = self._steps[worker]
+        if not self.accepted.size:
+            self._first_step = worker, step
+            self._start_from(sizes)
+        largest = sizes.max(0)
+        for index in np.flatnonzero(largest > self._watch_above).tolist():
+            size = float(largest[index])
+            self._settle(index)
+            if size <= _RECORD * (accepted := float(self.accepted[index])):
+                continue
+            rises = self._rises.setdefault(index, {})
+            if not (rise := rises.get(worker)):
+                first_worker, first_step = self._first_step
+                is_early = worker == first_worker and step - first_step <= _SETTLING_STEPS
+                rise = rises[worker] = _Rise(size, accepted, step, is_early)
+            rise.note(size, step)
+            if rise.growth >= _EXPLODED:
+                if rise.follows_first_step:
+                    self._accept(index, 1.0)
+                row, sent = self.describe(values, agents, index)
+                raise Explosion(row, f"{sent}, which had kept growing from {rise.start:.3g}.")
+            cap = accepted * (_CAP_IF_EXPONENTIAL if rise.is_exponential else _CAP)
+            if size > cap:
+                if size > _WORTH_A_WARNING * accepted:
+                    self._warn_of_cap(self.describe(values, agents, index)[1], size)
+                # What grows and grows is likely worthless, and what is rare may be what matters.
+                limit = accepted if rise.has_climbed else cap
+                column = by_input[..., index]
+                is_over = np.abs(column) > cap
+                column[is_over] = np.copysign(limit, column[is_over])
+
+    def forget(self, worker: int) -> None:
+        for rises in self._rises.values():
+            rises.pop(worker, None)
+
+    def describe(self, values: Array, agents: Array, index: int) -> tuple[int, str]:
+        """The row with the largest value of this input, and who sent what there."""
+        has_inputs = values.ndim in (2, 3)
+        column = values[..., index] if has_inputs else values
+        row, *place = np.unravel_index(np.abs(column).argmax(), column.shape)
+        value = column[(row, *place)]
+        indices = ", ".join(map(str, [*place, index] if has_inputs else place))
+        where = f"at index {indices} of" if indices else "as"
+        return int(row), f"Agent {agents[row]} sent {value:.3g} {where} {self.label}"
+
+    def _start_from(self, sizes: Array) -> None:
+        """What most agents send at first is accepted."""
+        self.accepted = np.ones(sizes.shape[1])
+        self._watch_above = np.full(sizes.shape[1], _RECORD, np.float32)
+        self._watch_first_above = _RECORD
+        if len(sizes) >= _FEWEST_AGENTS_TO_AGREE or not self._is_reward:
+            typical = np.sort(sizes, 0)[(len(sizes) - 1) // 2]
+            for index in np.flatnonzero(typical > 1).tolist():
+                self._accept(index, float(typical[index]))
+
+    def _settle(self, index: int) -> None:
+        """Judges the rises that have stopped."""
+        rises = self._rises.get(index, {})
+        needed = _SIGHTINGS_OF_A_REWARD if self._is_reward else _SIGHTINGS_OF_AN_OBSERVATION
+        for worker, rise in list(rises.items()):
+            if self._steps[worker] - rise.record_step <= _SETTLING_STEPS:
+                continue
+            del rises[worker]
+            level = rise.record
+            if level > _CAP * self.accepted[index]:
+                if rise.was_cut_short:
+                    continue
+                count, smallest = self._sightings.pop(index, (0, math.inf))
+                count, level = count + rise.sightings, min(smallest, level)
+                if count < needed:
+                    self._sightings[index] = count, level
+                    continue
+            if level > self.accepted[index]:
+                self._accept(index, level)
+
+    def _accept(self, index: int, level: float) -> None:
+        if level > self._largest:
+            return
+        self.accepted[index] = level
+        self._watch_above[index] = min(_RECORD * level, float(np.finfo(np.float32).max))
+        self._watch_first_above = float(self._watch_above[0])
+        if level > _WORTH_A_WARNING and self._largest < math.inf:
+            self._warn_once(
+                "unscaled",
+                f"In {self.label}, values reach {level:.3g} and are not normalized. A network "
+                "learns little from those. Scale them down in the scene, or for a vector set "
+                "`normalize: true`.",
+            )
+
+    def _warn_of_cap(self, sent: str, size: float) -> None:
+        if size > self._largest:
+            self._warn_once(
+                "too large",
+                f"{sent}. No network can take that unless it is normalized, so training caps such "
+                "values. The exported model does not: limit them in the scene, or for a vector "
+                "set `normalize: true`.",
+            )
+        else:
+            self._warn_once(
+                "outlier",
+                f"{sent}, far beyond its usual values. Training caps such values unless they "
+                "keep coming.",
+            )
+
+    def _warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            _log.warning("%s", text)
+
+
+class ExplosionGuard:
+    """Checks what one behavior's agents send, over all simulators and their replacements."""
+
+    def __init__(self, behavior: str, actor: Actor, steps: Counter[int]) -> None:
+        """The caller counts each worker's `steps`."""
+        self._sensors = [
+            _Magnitudes(
+                f"behavior {behavior}, {describe_sensor(index, sensor.name)}",
+                steps,
+                is_reward=False,
+                is_scaled=isinstance(actor.normalizer.sensors[index], RunningMoments),
+            )
+            for index, sensor in enumerate(actor.spec.observation_specs)
+        ]
+        self._rewards = [
+            _Magnitudes(f"the {kind} in behavior {behavior}", steps, is_reward=True, is_scaled=True)
+            for kind in ("reward", "group reward")
+        ]
+        self._has_ordinary_rewards = False
+
+    def is_usual(self, observations: Sequence[Array], reward: Array, group_reward: Array) -> bool:
+        """The quick check, on any number of workers' rows. If it fails, `cap` each worker's."""
+        for magnitudes, values in zip(self._sensors, observations, strict=True):
+            if values.itemsize > 1 and not magnitudes.is_usual(values):  # Not bytes of a PNG.
+                return False
+        own, group = self._rewards
+        return own.is_usual(reward) and group.is_usual(group_reward)
+
+    def cap(self, worker: int, steps: DecisionSteps | TerminalSteps) -> Array:
+        """Changes `steps`, or raises an `Explosion`.
+
+        Returns [rows, 2]: what it took off the own and the group rewards.
+        """
+        for magnitudes, values in zip(self._sensors, steps.obs, strict=True):
+            if values.itemsize > 1 and not magnitudes.is_usual(values):
+                magnitudes.cap(values, worker, steps.agent_id)
+        rewards = (steps.reward, steps.group_reward)
+        sent = np.stack(rewards, 1, dtype=np.float64)
+        self._has_ordinary_rewards |= bool(((sent != 0) & (np.abs(sent) < _ORDINARY_REWARD)).any())
+        for magnitudes, values in zip(self._rewards, rewards, strict=True):
+            if not magnitudes.is_usual(values):
+                if self._has_ordinary_rewards or magnitudes.accepted.size:
+                    self._refuse_absurd(magnitudes, values, steps.agent_id)
+                magnitudes.cap(values, worker, steps.agent_id)
+        withheld: Array = sent - np.stack(rewards, 1)
+        return withheld
+
+    def forget(self, worker: int) -> None:
+        """Its simulator has exited. What that was sending at the end proves nothing."""
+        for magnitudes in (*self._sensors, *self._rewards):
+            magnitudes.forget(worker)
+
+    def _refuse_absurd(self, magnitudes: _Magnitudes, rewards: Array, agents: Array) -> None:
+        """No scene pays so much on purpose, so this needs no growth."""
+        usual = max(each.accepted.max(initial=1) for each in self._rewards)
+        limit = _ABSURD_REWARD if self._has_ordinary_rewards else _UNLEARNABLE_REWARD
+        if float(np.abs(rewards).max()) > max(limit, _WORTH_A_WARNING * usual):
+            row, sent = magnitudes.describe(rewards, agents, 0)
+            raise Explosion(row, f"{sent}, where rewards have been at most about {usual:.3g}.")

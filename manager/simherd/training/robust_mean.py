@@ -1,0 +1,26 @@
+"""A mean of episodes' rewards that one glitch cannot raise."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+_LONE_GAP, _SHARED_GAP = 10.0, 1e8
+"""As multiples of the size of all lower rewards. A few alike may well be rare successes."""
+_MOST_SHARING = 0.1
+"""Of the episodes, as when one glitch reaches all members of a group."""
+
+
+def robust_mean(rewards: Sequence[float], earlier: Iterable[float] = ()) -> float:
+    """The mean of `rewards`, in which a high outlier counts as the next lower reward.
+
+    `earlier` rewards only help to tell what is an outlier. Without one, this is the plain mean.
+    """
+    ordered = sorted([*rewards, *earlier])
+    ceiling = ordered[-1]
+    for above in range(1, min(max(1, int(_MOST_SHARING * len(ordered))), len(ordered) - 1) + 1):
+        below = ordered[-above - 1]
+        gap = _LONE_GAP if above == 1 else _SHARED_GAP
+        if ordered[-above] - below > gap * max(1.0, abs(below), abs(ordered[0])):
+            ceiling = below
+    return fmean(min(reward, ceiling) for reward in rewards)
