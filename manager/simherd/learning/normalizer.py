@@ -57,7 +57,7 @@ class RunningMoments(nn.Module):
             return
         seen, added = int(self.count), len(rows)
         mean, squares = self.mean.cpu().numpy(), self.squared_deviations.cpu().numpy()
-        center, reach = bulk_of(rows) if seen == 1 else (mean, reach_of(squares))
+        center, reach = bulk_of(rows) if seen == 1 else (mean, reach_of(squares, seen))
         offsets = rows - center
         shift = offsets.sum(0) / added
         offsets -= shift

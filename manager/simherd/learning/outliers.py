@@ -18,6 +18,8 @@ SENTINEL = 1e33
 """From here up, a value means "none", as float.MaxValue does, and never counts."""
 _ORDINARY = 10.0
 """So near to the mean, nothing is an outlier, unless the input is known to be much finer."""
+_HEAVY_TAIL = 50
+"""In deviations. Nothing nearer is an outlier either, however few values there have been."""
 _BULK_DEVIATIONS = 100
 _RECURRING = 32
 """Outliers that, if they vary and yet are of one order of magnitude, show a wider scale."""
@@ -25,10 +27,11 @@ _LASTING = 512
 """Outliers in a row that show that the input has moved."""
 
 
-def reach_of(squared_deviations: Array) -> Array:
+def reach_of(squared_deviations: Array, count: int) -> Array:
     """How far from the mean a value may lie."""
     least = _ORDINARY**2 * np.minimum(squared_deviations, 1)
-    reach: Array = np.sqrt(np.maximum(4 * squared_deviations, least))
+    share = max(4, _HEAVY_TAIL**2 / count)
+    reach: Array = np.sqrt(np.maximum(share * squared_deviations, least))
     return reach
 
 
