@@ -12,7 +12,7 @@ import numpy as np
 from simherd.specs import Array
 
 PARTIAL = -1
-"""In place of a lesson, for what is left of an episode whose agent had been given up."""
+"""In place of a lesson, for what is left of an episode whose beginning was cut off or dropped."""
 _Columns = TypeVar("_Columns", "Rollout", "Episodes", "Groupmates")
 
 

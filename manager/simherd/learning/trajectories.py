@@ -195,10 +195,11 @@ class TrajectoryAssembler:
         return len(vanished)
 
     def discard(self, key: int) -> None:
-        """Drops an agent's open trajectory."""
+        """Drops an agent's open trajectory. What is left of its episode is `PARTIAL`."""
         if self._pool and (last := self._last_row.pop(key, NO_ROW)) != NO_ROW:
             first_rows = self._pool.columns["first_row"]
             self._abandoned.add(key)
+            self._next_lesson[key] = PARTIAL
             self._release(np.flatnonzero(first_rows == first_rows[last]))
 
     def add_to_totals(self, keys: Array, rewards: Array) -> None:

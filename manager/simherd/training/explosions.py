@@ -49,6 +49,16 @@ class Explosion(Exception):
         self.summary = summary
 
 
+@dataclass(frozen=True)
+class Capped:
+    """What capping has found in each row of a step."""
+
+    withheld: Array
+    """[rows, 2]: what was taken off the own and the group reward."""
+    is_exploding: Array
+    """Whether the steps that led here should not be learned from."""
+
+
 @dataclass
 class _Rise:
     """One input of one simulator, since it left its accepted magnitude."""
@@ -116,8 +126,12 @@ class _Magnitudes:
             return bool(max(values.max(), -values.min()) <= self._watch_first_above)
         return not np.count_nonzero(np.abs(values) > self._watch_above)
 
-    def cap(self, values: Array, worker: int, agents: Array) -> None:
-        """Changes `values`, which have a row for each of `agents`, or raises an `Explosion`."""
+    def cap(self, values: Array, worker: int, agents: Array) -> Array:
+        """Changes `values`, which have a row for each of `agents`, or raises an `Explosion`.
+
+        Returns which rows are all but sure to be exploding.
+        """
+        is_exploding = np.zeros(len(values), np.bool_)
         by_input = values[..., None] if values.ndim in (1, 4) else values
         sizes = np.abs(by_input).reshape(len(values), -1, by_input.shape[-1]).max(1)
         step = self._steps[worker]
@@ -145,11 +159,15 @@ class _Magnitudes:
             if size > cap:
                 if size > _WORTH_A_WARNING * accepted:
                     self._warn_of_cap(self.describe(values, agents, index)[1], size)
-                # What grows and grows is likely worthless, and what is rare may be what matters.
-                limit = accepted if rise.has_climbed else cap
+                # Even at the cap, a wild value does harm. But a rare reward may be what matters.
+                is_wild = rise.has_climbed or (size > _CAP * cap and not self._is_reward)
+                limit = accepted if is_wild else cap
                 column = by_input[..., index]
                 is_over = np.abs(column) > cap
                 column[is_over] = np.copysign(limit, column[is_over])
+                if rise.is_exponential:
+                    is_exploding |= sizes[:, index] > cap
+        return is_exploding
 
     def forget(self, worker: int) -> None:
         for rises in self._rises.values():
@@ -258,14 +276,12 @@ class ExplosionGuard:
         own, group = self._rewards
         return own.is_usual(reward) and group.is_usual(group_reward)
 
-    def cap(self, worker: int, steps: DecisionSteps | TerminalSteps) -> Array:
-        """Changes `steps`, or raises an `Explosion`.
-
-        Returns [rows, 2]: what it took off the own and the group rewards.
-        """
+    def cap(self, worker: int, steps: DecisionSteps | TerminalSteps) -> Capped:
+        """Changes `steps`, or raises an `Explosion`."""
+        is_exploding = np.zeros(len(steps), np.bool_)
         for magnitudes, values in zip(self._sensors, steps.obs, strict=True):
             if values.itemsize > 1 and not magnitudes.is_usual(values):
-                magnitudes.cap(values, worker, steps.agent_id)
+                is_exploding |= magnitudes.cap(values, worker, steps.agent_id)
         rewards = (steps.reward, steps.group_reward)
         sent = np.stack(rewards, 1, dtype=np.float64)
         self._has_ordinary_rewards |= bool(((sent != 0) & (np.abs(sent) < _ORDINARY_REWARD)).any())
@@ -273,9 +289,8 @@ class ExplosionGuard:
             if not magnitudes.is_usual(values):
                 if self._has_ordinary_rewards or magnitudes.accepted.size:
                     self._refuse_absurd(magnitudes, values, steps.agent_id)
-                magnitudes.cap(values, worker, steps.agent_id)
-        withheld: Array = sent - np.stack(rewards, 1)
-        return withheld
+                is_exploding |= magnitudes.cap(values, worker, steps.agent_id)
+        return Capped(sent - np.stack(rewards, 1), is_exploding)
 
     def forget(self, worker: int) -> None:
         """Its simulator has exited. What that was sending at the end proves nothing."""

@@ -269,15 +269,17 @@ class LocalCollector:
                     continue
                 keys = agent_keys(worker_id, steps.agent_id)
                 try:
-                    rewards = guard.cap(worker_id, steps)
+                    capped = guard.cap(worker_id, steps)
                 except Explosion as explosion:
-                    assembler.discard(int(keys[explosion.row]))  # It holds the way up.
+                    assembler.discard(int(keys[explosion.row]))
                     self._herd._reject(event, Finding("nan-data", explosion.summary))
                     return False
-                counts = rewards.any(1)
+                for key in keys[capped.is_exploding].tolist():
+                    assembler.discard(key)
+                counts = capped.withheld.any(1)
                 if steps is part.decisions:  # One that begins an episode has earned nothing yet.
                     counts &= ~np.isin(steps.agent_id, part.terminals.agent_id)
-                withheld.append((assembler, keys[counts], rewards[counts]))
+                withheld.append((assembler, keys[counts], capped.withheld[counts]))
         for assembler, keys, rewards in withheld:  # Statistics show what was really paid.
             assembler.add_to_totals(keys, rewards)
         return True
