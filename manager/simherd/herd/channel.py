@@ -29,6 +29,8 @@ class Kind(IntEnum):
     RESET = 3
     """Mail. Also the answer to READY."""
     CLOSE = 4
+    REJECT = 14
+    """`Finding`, in answer to a step: the host fails as if it had found that itself."""
     # Worker to owner.
     STATUS = 5
     """`HostStatus`."""

@@ -233,6 +233,10 @@ class EnvManager:
     ) -> None:
         self.close()
 
+    def _reject(self, event: Event, finding: Finding) -> None:
+        """In place of `act`: ends this simulator for what it sent. Its exit event follows."""
+        self._slots[event.worker_id - self._first_id].reject(event, finding)
+
     def _require_open(self) -> None:
         if not self._shut_down.alive:
             raise UsageError("This EnvManager is closed.")

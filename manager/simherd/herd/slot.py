@@ -143,6 +143,12 @@ class Slot:
             self.unanswered, self._answered = None, event
             self.worker.send(Kind.ACT, (header, self._herd.post.outgoing(self.id)), raw)
 
+    def reject(self, event: Event, finding: Finding) -> None:
+        if event is self.unanswered:
+            assert self.worker
+            self.unanswered, self._answered = None, event
+            self.worker.send(Kind.REJECT, finding)
+
     def request(self, event: Event, data: bytes, phase: Phase, doing: str) -> None:
         if event is self.unanswered:
             assert self.worker

@@ -99,6 +99,8 @@ class UnityHost:
         timeout = math.inf if settings.is_editor else launch.timeout  # It may be paused.
         while True:
             kind, body, raw = client.next_order()
+            if kind == Kind.REJECT:
+                raise body
             if kind == Kind.RESET:
                 self._enter(client, "reset")
                 client.answer(talk.reset(body))

@@ -122,6 +122,7 @@ class ReplayBuffer:
                 orphans.append(awaited)
             if continues:
                 self._awaited[agent] = int(finals[index])
+        orphans += [self._awaited.pop(key) for key in rollout.abandoned if key in self._awaited]
         is_new = now == NO_ROW
         now[is_new] = pool.claim(int(is_new.sum()))
         for name, values, final in zip(

@@ -89,6 +89,8 @@ class PythonHost:
         try:
             if kind == Kind.START:
                 self._start(body)
+            elif kind == Kind.REJECT:
+                raise body
             elif self._server:
                 reply = (
                     self._server.serve(bytes(raw))
