@@ -9,6 +9,7 @@ import sys
 
 import onnx
 import pytest
+import torch
 
 import simherd
 from simherd.errors import RunError
@@ -88,6 +89,16 @@ def test_the_step_of_the_best_resumes_the_best(trained, said):
     trained.train("--resume-step", best["step"])
     assert same_weights(trained.checkpoint()["weights"], best["weights"])
     assert int(labels(trained.run / "3DBall-best.onnx")["step"]) == best_step(trained)
+
+
+def test_a_best_whose_score_is_taken_for_an_outlier_is_kept(trained):
+    best = trained.run / "3DBall" / "best.pt"
+    torch.save(trained.checkpoint(file="best.pt") | {"score": 1e20, "scored_episodes": 100}, best)
+    before = best.read_bytes()
+    trained.configure(max_steps=4000)
+    trained.train("--resume")
+    assert trained.checkpoint(file="best.pt")["score"] < 100
+    assert (best.parent / "abandoned-1" / "best.pt").read_bytes() == before
 
 
 def test_a_checkpoint_damaged_during_a_run_does_not_replace_the_one_before(project):

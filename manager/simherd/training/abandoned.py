@@ -44,7 +44,15 @@ def move_aside_all_but_ancestors(
         others.append(files.replay_buffer)
 
     if others := [path for path in others if os.path.lexists(path)]:
-        _move_aside(files, others, first)
+        listed = ", ".join(sorted(path.name for path in others)[:8]) + ", ..." * (len(others) > 8)
+        _log.log(
+            logging.INFO if saved else logging.WARNING,
+            "%s trains on from step %d. What it does not continue from is kept in %s: %s.",
+            first.behavior,
+            first.step,
+            move_aside(files, others),
+            listed,
+        )
     return best
 
 
@@ -60,18 +68,11 @@ def _ancestor(files: CheckpointFolder, path: Path, reached: int) -> Checkpoint |
     return checkpoint if checkpoint.step <= reached else None
 
 
-def _move_aside(files: CheckpointFolder, paths: list[Path], first: Checkpoint) -> None:
+def move_aside(files: CheckpointFolder, paths: list[Path]) -> Path:
+    """Returns the new folder that has those of the files which exist."""
     names = (files.path / f"abandoned-{number}" for number in itertools.count(1))
     aside = next(name for name in names if not os.path.lexists(name))
     aside.mkdir(parents=True)
-    for path in paths:
+    for path in filter(os.path.lexists, paths):
         path.rename(aside / path.name)
-    listed = ", ".join(sorted(path.name for path in paths)[:8]) + ", ..." * (len(paths) > 8)
-    _log.log(
-        logging.INFO if first.step else logging.WARNING,
-        "%s trains on from step %d. What it does not continue from is kept in %s: %s.",
-        first.behavior,
-        first.step,
-        aside,
-        listed,
-    )
+    return aside

@@ -9,13 +9,13 @@ from simherd.files import remove_partial_files, write_atomically
 from simherd.learning.learner import Learner
 from simherd.learning.sac import SAC
 from simherd.settings import BehaviorSettings, SACHyperparameters
-from simherd.training.abandoned import move_aside_all_but_ancestors
+from simherd.training.abandoned import move_aside, move_aside_all_but_ancestors
 from simherd.training.checkpoint_format import Checkpoint
 from simherd.training.checkpoints import CheckpointFolder, CheckpointWriter, Saved
 from simherd.training.model_file import model_of
 from simherd.training.replay_file import load_replay, save_replay
 from simherd.training.results import RunFolder
-from simherd.training.scores import Scores
+from simherd.training.scores import Scores, is_rated
 from simherd.training.status import TrainingStatus
 
 _log = logging.getLogger(__name__)
@@ -46,6 +46,7 @@ class Saver:
         saves_buffer = isinstance(hyper, SACHyperparameters) and hyper.save_replay_buffer
         self._sac = learner if saves_buffer and isinstance(learner, SAC) else None
         self._best_on_disk: Checkpoint | None = None
+        self._inherited_best: Checkpoint | None = None
 
     def for_folder(self, run: RunFolder, name: str, status: TrainingStatus) -> Saver:
         """A saver of the same behavior, for an empty run folder."""
@@ -55,7 +56,7 @@ class Saver:
         model_of(first, self._run_id)  # Better to fail now than after hours.
         remove_partial_files(self._files.path)
         best = move_aside_all_but_ancestors(self._files, saved, first)
-        self._scores.best = self._best_on_disk = best
+        self._scores.best = self._best_on_disk = self._inherited_best = best
         section = self._status.section(first.behavior)
         if not best:
             section.pop("best_checkpoint", None)
@@ -84,7 +85,7 @@ class Saver:
             _log.info(
                 "The best was at step %d, with %s of %.3f: %s",
                 best.step,
-                "an ELO" if "elo" in best.self_play else "a mean reward",
+                "an ELO" if is_rated(best) else "a mean reward",
                 best.score,
                 self._files.best_model,
             )
@@ -97,6 +98,10 @@ class Saver:
         is_current = best is self._best_on_disk and files.best.exists()
         if not best or (is_current and files.best_model.exists()):
             return
+        inherited = self._inherited_best
+        if inherited and inherited is self._best_on_disk and not _is_as_good(best, inherited):
+            aside = move_aside(files, [files.best, files.best_model])
+            _log.info("The earlier best, of step %d, is kept in %s.", inherited.step, aside)
         for_this_build = dataclasses.replace(best, package=package)
         write_atomically(files.best, for_this_build.to_bytes())
         write_atomically(files.best_model, model_of(for_this_build, self._run_id))
@@ -104,3 +109,10 @@ class Saver:
         record = {"steps": best.step, "score": best.score, "file_path": str(files.best_model)}
         self._status.section(best.behavior)["best_checkpoint"] = record
         self._status.write()
+
+
+def _is_as_good(new: Checkpoint, old: Checkpoint) -> bool:
+    """It need not be if the old score was taken for an outlier, or was another kind of score."""
+    is_same_measure = is_rated(new) == is_rated(old)
+    is_surer = new.lessons != old.lessons or new.scored_episodes > old.scored_episodes
+    return is_same_measure and (is_surer or (new.score or 0.0) >= (old.score or 0.0))
