@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import takewhile
 
 import numpy as np
 
@@ -97,7 +98,7 @@ def _image(sensor: Image, release: Release, trainer: pb.Capabilities, log: Playe
         @lru_cache(_CACHED_PICTURES)
         def encode_pixels(pixels: bytes) -> bytes:
             planes = np.frombuffer(pixels, np.uint8).reshape(-1, sensor.height, sensor.width)
-            return field(b"\x6a", head + field(b"\x1a", _pngs(sensor, planes)) + tail)
+            return field(b"\x6a", head + field(b"\x1a", _pngs(sensor, release, planes)) + tail)
 
         return lambda reading: encode_pixels(reading.tobytes())
 
@@ -115,11 +116,16 @@ def _image(sensor: Image, release: Release, trainer: pb.Capabilities, log: Playe
     return encode
 
 
-def _pngs(sensor: Image, reading: Reading) -> bytes:
+def _pngs(sensor: Image, release: Release, reading: Reading) -> bytes:
     """Whole files back to back, three planes each; every stacked frame starts a new file."""
+    frames = np.split(reading, sensor.stack)
+    if not release.fills_empty_stacked_frames:
+        # The frames that a stack has not seen yet are the black ones before all others.
+        unseen = len(list(takewhile(lambda frame: not frame.any(), frames[:-1])))
+        frames[:unseen] = [frame[:3] for frame in frames[:unseen]]
     return b"".join(
         encode_png(frame[plane : plane + 3])
-        for frame in np.split(reading, sensor.stack)
+        for frame in frames
         for plane in range(0, len(frame), 3)
     )
 

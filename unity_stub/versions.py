@@ -62,3 +62,8 @@ class Release:
     def floats_are_channels_first(self) -> bool:
         """From 3.0 to 4.0.0 the floats of an image contradict its shape."""
         return self.package_number >= (4, 0, 1)
+
+    @property
+    def fills_empty_stacked_frames(self) -> bool:
+        """Before 4.1.0, a stacked frame not yet seen is one black PNG, whatever its channels."""
+        return self.package_number >= (4, 1, 0)

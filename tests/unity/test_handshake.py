@@ -53,7 +53,7 @@ def test_messages_are_told_apart(data, hello, goodbye):
     assert (conversation.is_hello(message), conversation.is_goodbye(message)) == (hello, goodbye)
 
 
-@pytest.mark.parametrize("package", ["2.0.1", "2.3.0-exp.3", "3.0.0-exp.1", "4.0.0", "4.0.3"])
+@pytest.mark.parametrize("package", ["2.0.1", "2.3.0-exp.3", "3.0.0-exp.1", "4.0.3", "4.1.0"])
 def test_known_packages_pass_in_silence(package):
     assert Session(package).talk.versions.check() == []
 
@@ -71,13 +71,13 @@ def test_both_sides_are_described():
 def test_a_refusal_names_both_sides_and_what_to_install(communicator, package):
     with finding("api-version", communicator, package, "communicator 1.5.0") as caught:
         Versions(communicator, package).check()
-    assert "com.unity.ml-agents 2.0 to 4.0" in cause_of(caught.value, "simulator", "handshake").fix
+    assert "com.unity.ml-agents 2.0 to 4." in cause_of(caught.value, "simulator", "handshake").fix
 
 
 @pytest.mark.parametrize(
     ("communicator", "package", "words"),
     [
-        ("1.5.0", "4.1.0", "'4.1.0' is not a release that simherd knows"),
+        ("1.5.0", "4.2.0", "'4.2.0' is not a release that simherd knows (1.0 to 4.1.0)"),
         ("1.5.0", "2.9.0", "is not a release"),
         ("1.5.0", "custom", "is not a release"),
         ("1.6.0", "4.0.0", "communicator 1.6.0 is newer"),

@@ -12,12 +12,13 @@ COMMUNICATOR_VERSION = "1.5.0"
 
 Release = tuple[int, int, int]
 _OUR_COMMUNICATOR: Release = (1, 5, 0)
-_NEWEST_KNOWN_PACKAGE: Release = (4, 0, 3)
+_NEWEST_KNOWN_PACKAGE: Release = (4, 1, 0)
 _KNOWN_PACKAGE_SERIES = {
     *((1, minor) for minor in range(10)),
     *((2, minor) for minor in range(4)),
     (3, 0),
     (4, 0),
+    (4, 1),
 }
 
 
@@ -54,7 +55,7 @@ class Versions:
             fix = None
             if communicator and communicator[0] > 1:
                 fix = (
-                    "Upgrade simherd, or install com.unity.ml-agents 2.0 to 4.0 in Unity's "
+                    "Upgrade simherd, or install com.unity.ml-agents 2.0 to 4.1 in Unity's "
                     "Package Manager and build again."
                 )
             raise Finding("api-version", f"The versions are incompatible: {self.describe()}.", fix)
