@@ -20,6 +20,8 @@ from simherd.diagnosis.catalogue import BY_CODE
 from simherd.diagnosis.diagnose import diagnose
 from simherd.diagnosis.evidence import Evidence
 from simherd.doctor.check import Check
+from simherd.errors import SettingsError
+from simherd.training.torch_version import unsafe_torch_reason
 from simherd.version import __version__
 
 _PROBE_TIMEOUT_S = 180
@@ -38,6 +40,8 @@ def check_versions() -> Check:
                 unfit.append(f'"{requirement}"')
     detail = ", ".join(f"{name} {version}" for name, version in versions.items())
     if unfit:
+        if danger := unsafe_torch_reason(versions.get("torch", "missing")):
+            detail += f"\n{danger}"
         return Check("versions", "problem", detail, f"pip install {' '.join(unfit)}", versions)
     return Check("versions", "ok", detail, data=versions)
 
@@ -103,6 +107,20 @@ def check_computation() -> Iterator[Check]:
         gpus = ", ".join(facts["gpus"]) or "none"
         detail = f"a test computation works; {facts['threads']} threads; CUDA devices: {gpus}"
         yield Check("torch", "ok", detail, data=facts)
+
+
+def check_device(name: str | None) -> Check:
+    """The choice that a run would make. Call it only once torch is known to load."""
+    from simherd.training.devices import examine_device
+
+    try:
+        choice = examine_device(name)
+    except SettingsError as error:
+        return Check("device", "problem", str(error))
+    data = {"device": str(choice.device)}
+    if choice.warning:
+        return Check("device", "warning", choice.warning, choice.fix, data)
+    return Check("device", "ok", str(choice.device), data=data)
 
 
 def _judge_openmp(runtimes: list[str]) -> Check:

@@ -5,6 +5,7 @@ Prints one JSON line after loading and one after computing.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import faulthandler
 import importlib
@@ -34,7 +35,9 @@ def main() -> None:
     product = weights @ weights
     torch.nn.functional.silu(product).sum().backward()
     agrees = np.allclose(product.detach().numpy(), values @ values, atol=1e-2)
-    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    gpus = []
+    with contextlib.suppress(Exception):  # The check of the device says what is wrong with CUDA.
+        gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     _say(openmp=_openmp_runtimes(), agrees=bool(agrees), threads=torch.get_num_threads(), gpus=gpus)
 
 

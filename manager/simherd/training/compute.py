@@ -3,34 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Iterator
 
 import psutil
 import torch
 
-from simherd.errors import SettingsError
 from simherd.herd.system.limits import allowed_cores, usable_cpus
 from simherd.learning.pair import Pair
+from simherd.training.devices import examine_device
 
 _SHORTEST_SAMPLE_S = 0.1
 _WORK_PER_THREAD = 8_000_000
 """Multiplications in a minibatch. With less, threads cost more to coordinate than they save."""
+_log = logging.getLogger(__name__)
 
 
 def choose_device(name: str | None) -> torch.device:
-    if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        device = torch.device(name)
-        torch.zeros(1, device=device).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).strip().partition("\n")[0][:200]
-        raise SettingsError(
-            f"--torch-device {name} cannot be used with torch {torch.__version__}: {reason}. "
-            "Use cpu, or install a build of torch for that device."
-        ) from error
-    return device
+    """The device that the run trains on. Warns if CUDA is there but does not work."""
+    choice = examine_device(name)
+    if choice.warning:
+        _log.warning("%s %s", choice.warning, choice.fix)
+    return choice.device
 
 
 class Threads:
