@@ -24,7 +24,7 @@ from benchmarks.solving import solved_rewards
 from benchmarks.steps_to_solve import MOST_STEPS_RATIO, measure, median_steps
 from benchmarks.throughput import WORKLOADS, Workload, config_of, stepping_rate
 from benchmarks.trainers import CONFIGS, SIMHERD, Run, read_config, training
-from tests.cluster.network import RAY_ADDRESS, Machine, two_machines, why_no_namespaces
+from tests.cluster.network import RAY_ADDRESS, Machine, share_token, two_machines, why_no_namespaces
 
 LEAST_SHARE = 0.8
 _PARTS = ("overhead", "solving", "costs")
@@ -143,6 +143,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if "solving" in options.parts:
             bars.append(_solving(head, options.repeats))
         if "costs" in options.parts:
+            share_token(head, second)
             head.start_ray(cpus=0)
             second.start_ray(cpus=2)
             figures["costs"] = {name: costs(head, _BY_NAME[name]) for name in _COSTED}

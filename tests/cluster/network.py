@@ -19,6 +19,7 @@ RAY_ADDRESS = f"{ADDRESSES['head']}:6379"
 _RAY = Path(sysconfig.get_path("scripts"), "ray")
 _NAMESPACES = ("--net", "--uts", "--mount")
 _WIRE = "wire"
+_USERS_RAY_VARIABLES = ("RAY_ADDRESS", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH")
 
 
 @functools.cache
@@ -37,6 +38,9 @@ class Machine:
     def __init__(self, name, folder):
         self.name, self.address = name, ADDRESSES[name]
         self.host = f"{name} ({self.address})"
+        self.home = folder / f"home-{name}"
+        """Its own, and empty at first."""
+        self.home.mkdir()
         self._folder = folder
         self._started = []
         holder = ["unshare", *_NAMESPACES, "sh", "-c", "echo; exec cat"]
@@ -47,7 +51,9 @@ class Machine:
         assert self._network not in (None, _network_of(os.getpid()))
         self.prefix = [
             *("nsenter", *_NAMESPACES, "--target", str(self.pid), "--wdns=/", "env"),
-            *(f"RAY_TMPDIR={folder}", "RAY_USAGE_STATS_ENABLED=0"),
+            *(f"--unset={name}" for name in _USERS_RAY_VARIABLES),
+            *(f"HOME={self.home}", f"RAY_TMPDIR={folder}", "RAY_USAGE_STATS_ENABLED=0"),
+            "RAY_worker_niceness=0",  # Else other tests would starve the collectors.
         ]
         """Put before a command, to run that here."""
         self.run("hostname", name)
@@ -55,13 +61,14 @@ class Machine:
         self.run("mount", "-t", "tmpfs", "none", folder / "ray")  # Not shared.
         self.run("ip", "link", "set", "lo", "up")
 
-    def prefix_in(self, folder):
-        return [*self.prefix, "env", f"--chdir={folder}"]
+    def prefix_in(self, folder, **variables):
+        assignments = (f"{name}={value}" for name, value in variables.items())
+        return [*self.prefix, "env", f"--chdir={folder}", *assignments]
 
-    def run(self, *words):
+    def run(self, *words, timeout=60):
         command = [*self.prefix, *map(str, words)]
         return subprocess.run(
-            command, check=True, stdout=subprocess.PIPE, text=True, timeout=60
+            command, check=True, stdout=subprocess.PIPE, text=True, timeout=timeout
         ).stdout
 
     def start_ray(self, cpus, environment=None):
@@ -78,11 +85,11 @@ class Machine:
             "--object-store-memory",
             str(1 << 30),
         ]
+        prefix = self.prefix_in("/", PYTHONUNBUFFERED=1, **environment or {})
         log = self._folder / f"{self.name}.log"
         with log.open("w") as output:
             process = subprocess.Popen(
-                [*self.prefix, _RAY, "start", "--block", "--disable-usage-stats", *role, *flags],
-                env=os.environ | {"PYTHONUNBUFFERED": "1"} | (environment or {}),
+                [*prefix, _RAY, "start", "--block", "--disable-usage-stats", *role, *flags],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -95,9 +102,9 @@ class Machine:
         assert process.poll() is None, log.read_text()
 
     @contextlib.contextmanager
-    def without(self, folder):
+    def without(self, folder, read_only=False):
         """What the other machines have there, this one has not."""
-        self.run("mount", "-t", "tmpfs", "none", folder)
+        self.run("mount", "-t", "tmpfs", "-o", "ro" if read_only else "rw", "none", folder)
         try:
             yield
         finally:
@@ -150,6 +157,14 @@ def _network_of(pid):
         return os.readlink(f"/proc/{pid}/ns/net")
     except OSError:
         return None
+
+
+def share_token(head, *others):
+    """The first step of docs/cluster.md. Returns the token."""
+    token = head.run("env", "RAY_AUTH_MODE=token", _RAY, "get-auth-token", "--generate")
+    for machine in others:
+        shutil.copytree(head.home / ".ray", machine.home / ".ray", dirs_exist_ok=True)
+    return token
 
 
 @contextlib.contextmanager

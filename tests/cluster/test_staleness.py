@@ -1,12 +1,14 @@
 """`RayCollector` with scripted collectors, whose answers come exactly when the test says."""
 
 import itertools
+import pickle
+import time
 from collections import deque
 from types import SimpleNamespace
 
 import pytest
 
-from simherd.training.collector import Harvest, Seat, SeatPlan
+from simherd.training.collector import Harvest, Newcomer, Seat, SeatPlan
 from tests.learning.builders import ACTIONS, Scene, new_learner, spec_of
 
 pytest.importorskip("ray")
@@ -84,6 +86,30 @@ def test_one_that_is_too_slow_is_passed_over_and_its_steps_are_dropped(monkeypat
     monkeypatch.setattr(ray_collector, "_PATIENCE_S", 0)
     assert max(lags(seated(ScriptedFleet(1, 11)), updates=30)) == 1
     assert len(warned) == 1
+
+
+def test_time_in_which_the_trainer_was_suspended_makes_no_collector_late(monkeypatch, warned):
+    fleet = ScriptedFleet(1, 7)
+    readings = itertools.count()
+
+    def clock():
+        """Jumps by a minute between two readings, now and then."""
+        return 60.0 * (next(readings) // 25)
+
+    monkeypatch.setattr(
+        ray_collector, "time", SimpleNamespace(perf_counter=clock, monotonic=time.monotonic)
+    )
+    assert max(lags(seated(fleet), updates=30)) == 1
+    assert not warned
+
+
+def test_a_new_behavior_comes_with_its_package_version():
+    fleet = ScriptedFleet(1)
+    newcomer = Newcomer("B", 0, spec_of(ACTIONS["one branch"]), [], package="2.0.1")
+    delivery = pickle.loads(pickle.dumps(Delivery(Harvest(newcomers=[newcomer]))))
+    fleet.receive = lambda links: [(link, link.calls.popleft(), delivery) for link in links]
+    harvest = ray_collector.RayCollector(fleet).collect({})
+    assert [each.package for each in harvest.newcomers] == ["2.0.1"]
 
 
 def test_an_off_policy_learner_waits_for_nobody():

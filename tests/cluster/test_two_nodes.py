@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from ruamel.yaml import YAML
 
-from tests.cluster.network import RAY_ADDRESS
+from tests.cluster.network import RAY_ADDRESS, share_token
 from tests.support import is_gone, read_jsonl, stub_reports, wait_until
 from tests.training.runs import FOREVER
 from tests.training.test_curriculum import lessons
@@ -28,6 +28,11 @@ IMPATIENT_WITH_THE_HEAD = {
     "RAY_grpc_client_keepalive_time_ms": "2000",
     "RAY_grpc_client_keepalive_timeout_ms": "5000",
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def token(machines):
+    return share_token(*machines)
 
 
 @pytest.fixture

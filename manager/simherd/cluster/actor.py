@@ -15,6 +15,7 @@ import ray
 import torch
 
 from simherd.cause import Cause, Phase
+from simherd.cluster.authentication import hide_token_from_children
 from simherd.cluster.messages import Assignment, Delivery, Greeting, News, Orders, Seating, Weights
 from simherd.diagnosis.logs import read_log
 from simherd.herd.events import Event, EventKind, Outcome
@@ -36,6 +37,7 @@ class Collector:
     def __init__(self) -> None:
         self._herd: _Herd | None = None
         self._said = _Said()
+        hide_token_from_children()
         torch.set_num_threads(1)
         logger = logging.getLogger("simherd")
         logger.handlers, logger.propagate = [self._said], False

@@ -28,6 +28,8 @@ _LONGEST_COLLECT_S = 1.0
 _PATIENCE_S = 3.0
 _WAKE_S = 0.05
 """Nothing interrupts a wait in Ray."""
+_LONGEST_COUNTED_WAIT_S = 0.5
+"""A longer wait means that the trainer was suspended, for which no collector is to blame."""
 _log = logging.getLogger(__name__)
 
 
@@ -122,7 +124,7 @@ class RayCollector:
 
     def _wait_for(self, calls: list[Call]) -> None:
         """One slow node must not stop the others for long."""
-        self._held_up_s += self._listen()
+        self._held_up_s += min(self._listen(), _LONGEST_COUNTED_WAIT_S)
         if self._held_up_s > _PATIENCE_S:
             for call in calls:
                 call.is_late = True

@@ -12,9 +12,11 @@ from pathlib import Path, PurePath
 import ray
 
 from simherd.cause import Cause
+from simherd.cluster.authentication import SET_UP_ADVICE
 from simherd.cluster.link import Call, Link
 from simherd.cluster.messages import Assignment, Delivery
 from simherd.cluster.nodes import NodeWatch
+from simherd.diagnosis.catalogue import BY_CODE
 from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import Finding
 from simherd.diagnosis.logs import read_log
@@ -130,7 +132,10 @@ class Fleet:
                 self._journal.notice(link.share.worker_ids[0], link.restarts, logging.WARNING, text)
         if alive and all(not each.process and each.idle_s > self._placement_s for each in alive):
             raise Finding(
-                "no-room", f"For {self._placement_s} s, Ray has not found {_room_for(alive[0])}."
+                "no-room",
+                f"For {self._placement_s} s, Ray has not found {_room_for(alive[0])}.",
+                f"{BY_CODE['no-room'].fix} A node is missing there if the head has refused its "
+                f"`ray start`. {SET_UP_ADVICE}",
             )
 
     def _note_placement(self, link: Link) -> None:

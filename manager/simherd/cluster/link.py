@@ -5,6 +5,7 @@ Ray restarts the actor. This only finds out what happened, and briefs the new pr
 
 from __future__ import annotations
 
+import contextlib
 import re
 import time
 from collections import deque
@@ -13,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import GetTimeoutError, RayError
 
 from simherd.cause import Cause
 from simherd.cluster.actor import Collector
@@ -26,7 +27,8 @@ from simherd.training.collector import Seat
 from simherd.version import __version__
 
 _SEED_STRIDE = 1_000_003
-_FETCH_S = 5.0
+_FETCH_TRIES = 5
+"""Of a second each. One long wait would run out while the trainer is suspended."""
 _SUCCESSOR_S = 3.0
 """After a failed call. A process that has only lost its connection answers by then."""
 _SHORTEST_SILENCE_S = 10.0
@@ -112,7 +114,7 @@ class Link:
             return None
         call = self.calls.popleft()
         try:
-            delivery = ray.get(call.answer, timeout=_FETCH_S)
+            delivery = _fetch(call.answer)
         except RayError as error:
             self._break_off(f"{type(error).__name__}: {error}")
             return None
@@ -211,3 +213,10 @@ class Link:
         else:
             evidence.traceback = error
         return replace(diagnose(evidence), host=host)
+
+
+def _fetch(answer: ray.ObjectRef[Delivery | None]) -> Delivery | None:
+    for _ in range(_FETCH_TRIES - 1):
+        with contextlib.suppress(GetTimeoutError):
+            return ray.get(answer, timeout=1.0)
+    return ray.get(answer, timeout=1.0)

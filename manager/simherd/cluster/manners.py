@@ -1,4 +1,4 @@
-"""Two habits of Ray that it has no setting for. If its private names change, they come back."""
+"""What Ray has no public setting or function for. Every use of its private names is here."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ import re
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
-from ray._private import ray_constants, worker
+from ray import _raylet
+from ray._private import ray_constants, services, worker
+from ray._private.authentication import authentication_utils
 
 _BETTER_TOLD_BY_US = re.compile(r"A worker died|Task Collector\.|has been marked dead")
 _ABSENT = object()
@@ -20,15 +22,30 @@ _log = logging.getLogger(__name__)
 def on_loopback() -> Iterator[None]:
     """Whoever reaches a Ray can run code on it. Only on macOS and Windows is this its default."""
     with (
-        _replaced(vars(ray_constants), "ENABLE_RAY_CLUSTER", False),
-        _replaced(os.environ, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0"),
+        replaced(vars(ray_constants), "ENABLE_RAY_CLUSTER", False),
+        replaced(os.environ, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0"),
     ):
         yield
 
 
 def notices_logged() -> contextlib.AbstractContextManager[None]:
     """Ray prints them past any logger, in colour and across the live view."""
-    return _replaced(vars(worker), "print_to_stdstream", _log_notice)
+    return replaced(vars(worker), "print_to_stdstream", _log_notice)
+
+
+def joined_address() -> str:
+    """The address that `auto` stands for. Raises `ConnectionError` if there is no cluster."""
+    return str(services.get_ray_address_from_environment("auto", None))
+
+
+def sends_token() -> bool:
+    """Whether this process uses token authentication, whose default depends on the release."""
+    return authentication_utils.is_token_auth_enabled()
+
+
+def forget_token() -> None:
+    """Ray keeps the first token that it finds for as long as the process lives."""
+    _raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
 
 
 def _log_notice(notice: dict[str, Any], *_: object, **__: object) -> None:
@@ -38,7 +55,8 @@ def _log_notice(notice: dict[str, Any], *_: object, **__: object) -> None:
 
 
 @contextlib.contextmanager
-def _replaced(names: MutableMapping[str, Any], name: str, value: object) -> Iterator[None]:
+def replaced(names: MutableMapping[str, Any], name: str, value: object) -> Iterator[None]:
+    """Gives `name` another value for the time being."""
     before, names[name] = names.get(name, _ABSENT), value
     try:
         yield

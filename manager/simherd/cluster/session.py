@@ -7,6 +7,7 @@ import contextlib
 import ipaddress
 import logging
 import os
+import re
 import signal
 import socket
 import threading
@@ -14,13 +15,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
+from ray.exceptions import AuthenticationError
 
-from simherd.cluster import manners
+from simherd.cluster import authentication, manners
 from simherd.diagnosis.evidence import Finding
 from simherd.settings.flags import LOCAL_RAY
 
 _DIAL_S = 10.0
 _LEAVE_S = 15.0
+_HOST_AND_PORT = re.compile(r"[^/]*:\d+")
 _log = logging.getLogger(__name__)
 
 
@@ -34,9 +37,9 @@ def joined_to_ray(address: str) -> Iterator[None]:
             )
         yield
         return
-    with manners.notices_logged():
+    with manners.notices_logged(), contextlib.ExitStack() as until_left:
         try:
-            _join(address)
+            _join(address, until_left)
             yield
         finally:
             if not bounded(ray.shutdown):
@@ -58,17 +61,40 @@ def bounded(leave: Callable[[], None]) -> bool:
     return not thread.is_alive()
 
 
-def _join(address: str) -> None:
-    if address not in (LOCAL_RAY, "auto"):
-        _dial(address)
+def _join(address: str, until_left: contextlib.ExitStack) -> None:
     try:
         if address == LOCAL_RAY:
+            until_left.enter_context(authentication.local_token())
             _start_locally()
         else:
-            _init(address)
+            _join_cluster(address)
+    except Finding:
+        raise
     except Exception as error:
         what = "start a local Ray" if address == LOCAL_RAY else f"join Ray at {address}"
-        raise Finding("ray-unreachable", f"Cannot {what}: {str(error).strip()}") from error
+        is_about_tokens = isinstance(error, AuthenticationError) or "RAY_AUTH" in str(error)
+        fix = authentication.SET_UP_ADVICE if is_about_tokens else None
+        raise Finding("ray-unreachable", f"Cannot {what}: {str(error).strip()}", fix) from error
+
+
+def _join_cluster(address: str) -> None:
+    head = _joined_address() if address == "auto" else address
+    if _HOST_AND_PORT.fullmatch(head):  # RAY_ADDRESS may hold other forms.
+        _dial(head)
+        authentication.check_head(head)
+    _init(address)
+    authentication.check_nodes()
+
+
+def _joined_address() -> str:
+    try:
+        return manners.joined_address()
+    except ConnectionError as error:
+        fix = "Run `ray start --head` here, or `ray start --address HOST:PORT` to join a head."
+        if manners.sends_token() and not (source := authentication.find_token()).token:
+            fix += f" Both fail without a token, and {source.place} {source.problem}."
+            fix += f" {authentication.SET_UP_ADVICE}"
+        raise Finding("ray-unreachable", "No Ray is running on this machine.", fix) from error
 
 
 def _start_locally() -> None:
