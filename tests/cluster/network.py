@@ -147,6 +147,11 @@ class Machine:
         while self._started:
             self._started.pop().wait()
 
+    def wipe(self):
+        """Makes it a fresh machine again, on which Ray has never run."""
+        self.power_off()
+        self.run("find", self.home, self._folder / "ray", "-mindepth", 1, "-delete")
+
     def close(self):
         self.power_off()
         self._holder.communicate()

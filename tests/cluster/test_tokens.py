@@ -36,8 +36,7 @@ except Finding as finding:
 def fresh(machines):
     yield machines
     for machine in machines:
-        machine.power_off()
-        machine.run("find", machine.home, "-mindepth", 1, "-delete")
+        machine.wipe()
 
 
 def refusal(machine, address=RAY_ADDRESS, **variables):
