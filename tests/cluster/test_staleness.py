@@ -118,13 +118,6 @@ def test_an_off_policy_learner_waits_for_nobody():
     assert next(fleet._waits) == 13
 
 
-def test_steps_under_way_at_a_change_of_lesson_are_marked():
-    collector = seated(ScriptedFleet(1))
-    assert not collect(collector).has_old_lesson
-    collector.set_parameters({})
-    assert [collect(collector).has_old_lesson for _ in range(3)] == [True, True, False]
-
-
 def test_what_comes_too_late_for_a_restart_of_episodes_is_not_used(monkeypatch):
     monkeypatch.setattr(ray_collector, "_PATIENCE_S", 0)
     collector = seated(fleet := ScriptedFleet(1, 1000))

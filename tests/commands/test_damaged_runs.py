@@ -268,3 +268,9 @@ def test_a_stored_program_is_shown_and_one_that_the_user_names_is_run(simherd, r
     )
     player.chmod(0o755)
     assert simherd("eval", received.run, "--env", player, *flags)[0] == 0
+
+
+def test_a_torch_whose_loader_is_unsafe_reads_no_checkpoint(simherd, troubled, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.9.1")
+    code, _, errors = simherd("export", troubled.run)
+    assert (code, "CVE-2026-24747" in errors) == (2, True)

@@ -37,6 +37,7 @@ def test_a_healthy_build_is_described_and_timed(tmp_path):
     assert data["build"]["agent_steps_per_s"] > 0
     assert [sensor["shape"] for sensor in data["Tug?team=0"]["sensors"]] == [[3], [4]]
     assert {"versions", "cpu", "openmp", "torch", "memory", "ports", "display"} <= data.keys()
+    assert data["device"]["device"] in ("cpu", "cuda")
     assert not project.results.exists()
 
 

@@ -45,7 +45,6 @@ class RayCollector:
         """The collectors' own."""
         self._held_up_s = 0.0
         self._dropped_steps = 0
-        self._has_old_lesson = False
         self._woken = False
 
     def add_seat(self, seat: Seat, plan: SeatPlan) -> None:
@@ -58,9 +57,6 @@ class RayCollector:
 
     def set_parameters(self, samplers: Mapping[str, Sampler]) -> None:
         self._briefing.set_parameters(samplers)
-        self._has_old_lesson = bool(self._rollouts)
-        for call in self._calls():
-            call.is_of_old_lesson = True
 
     def workers(self) -> list[WorkerProgress]:
         return list(self._fleet.workers())
@@ -85,7 +81,6 @@ class RayCollector:
                 break
             self._listen()
         if not behind:
-            harvest.has_old_lesson = self._has_old_lesson
             harvest.rollouts, self._held_up_s = self._take_rollouts(), 0.0
         harvest.exits, self._fleet.exits = self._fleet.exits, []
         if harvest.simulator_steps:
@@ -168,7 +163,6 @@ class RayCollector:
             if not (call.is_void or is_stale):
                 self._rollouts[seat].append(rollout)
                 self._steps[seat] += len(rollout)
-                self._has_old_lesson |= call.is_of_old_lesson
                 continue
             if not self._dropped_steps:
                 _log.warning(
@@ -195,7 +189,6 @@ class RayCollector:
             joined = {seat: join(parts) for seat, parts in self._rollouts.items()}
         self._rollouts.clear()
         self._steps.clear()
-        self._has_old_lesson = False
         return joined
 
     @contextlib.contextmanager

@@ -20,10 +20,10 @@ from simherd.diagnosis.catalogue import BY_CODE
 from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import Finding
 from simherd.diagnosis.logs import read_log
-from simherd.files import set_aside
 from simherd.herd.agreement import Agreement
 from simherd.herd.events import Event, EventKind, Outcome
 from simherd.herd.journal import Journal
+from simherd.herd.old_logs import archive_log
 from simherd.reporting.progress import WorkerProgress
 
 _LONGEST_TICK_S = 1.0
@@ -186,7 +186,7 @@ def _keep_log(assignment: Assignment, path: str | None, delivery: Delivery) -> s
     with contextlib.suppress(OSError):
         copy.parent.mkdir(exist_ok=True)
         if copy.exists():
-            set_aside(copy)
+            archive_log(copy)
         copy.write_text(delivery.logs[path], encoding="utf-8")
         return str(copy)
     return path

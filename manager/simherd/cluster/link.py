@@ -42,7 +42,6 @@ class Call:
     versions: Mapping[Seat, int]
     is_late: bool = False
     """Then nobody waits for it any more."""
-    is_of_old_lesson: bool = False
     is_void: bool = False
     """It was made before the episodes restarted, and came too late for that."""
 

@@ -293,7 +293,7 @@ CATALOGUE: tuple[KnownCause, ...] = (
     KnownCause(
         "api-version",
         "The Unity package speaks a protocol that simherd does not, or the players disagree.",
-        "Install com.unity.ml-agents 2.0 to 4.0 in Unity's Package Manager and build again.",
+        "Install com.unity.ml-agents 2.0 to 4.1 in Unity's Package Manager and build again.",
         Restart.USELESS,
     ),
     # ---- The machine ----

@@ -33,8 +33,8 @@ def examine(load: Callable[[], LoadedSettings], has_config: bool) -> Iterator[Ch
         yield from said.take("config")
         yield from check_machine(settings)
         works = computation[-1].status != "problem"
-        if works and settings.torch_settings.device:
-            yield _check_device(settings.torch_settings.device)
+        if works:
+            yield libraries.check_device(settings.torch_settings.device)
         if settings.env_settings.env_path is None:
             return
         if not works:
@@ -47,15 +47,6 @@ def examine(load: Callable[[], LoadedSettings], has_config: bool) -> Iterator[Ch
         yield from checks
     finally:
         logger.handlers = handlers
-
-
-def _check_device(name: str) -> Check:
-    from simherd.training.compute import choose_device
-
-    try:
-        return Check("device", "ok", str(choose_device(name)))
-    except SettingsError as error:
-        return Check("device", "problem", str(error))
 
 
 def _check_settings(

@@ -122,7 +122,7 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("--deterministic", DETERMINISTIC, bool,
              "every behavior takes its most likely action"),
         Flag("--torch-device", "torch_settings.device", str,
-             "such as cpu or cuda:0 (default: cuda if available, else cpu)", "DEVICE"),
+             "such as cpu or cuda:0 (default: cuda if it works, else cpu)", "DEVICE"),
         Flag("--debug", "debug", bool, "log in detail"),
         Flag("--load", "checkpoint_settings.load_model", bool, None),
         Flag("--train", "checkpoint_settings.train_model", bool, None),

@@ -65,6 +65,8 @@ class _Snapshot(_Strict):
 class _SelfPlay(_Strict):
     learning_team: int | None = None
     elo: FiniteFloat = 0.0
+    imbalance: FiniteFloat = 0.0
+    scored_by_reward: bool = False
     snapshots: list[_Snapshot] = Field(default_factory=list)
     steps_since: dict[str, _Count] = Field(default_factory=dict)
 

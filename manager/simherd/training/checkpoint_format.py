@@ -26,6 +26,7 @@ from simherd.learning.networks import Actor
 from simherd.settings import NetworkSettings
 from simherd.training import checkpoint_checks as checks
 from simherd.training import mlagents_checkpoint
+from simherd.training.torch_version import unsafe_torch_reason
 from simherd.version import __version__
 
 FORMAT_VERSION = 1
@@ -98,6 +99,8 @@ def detached(state: Any) -> Any:
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """Raises `UnreadableFile` unless it is whole, and all in it is of the right kind and size."""
+    if danger := unsafe_torch_reason(torch.__version__):
+        raise SettingsError(f"{path} is not read. {danger} Run: pip install --upgrade torch")
     with reading(path, memory_limit() // 2) as file:
         checks.check_index(checked_archive(file))
         file.seek(0)

@@ -55,8 +55,6 @@ class Newcomer(NamedTuple):
 @dataclass
 class Harvest:
     rollouts: dict[Seat, Rollout] = field(default_factory=dict)
-    has_old_lesson: bool = False
-    """Whether some rollouts predate the latest `set_parameters`. `Episodes.lesson` is exact."""
     newcomers: list[Newcomer] = field(default_factory=list)
     """Each needs a seat before the next `collect`."""
     exits: list[Event] = field(default_factory=list)
