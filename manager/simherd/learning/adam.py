@@ -14,18 +14,34 @@ import torch
 from torch import Tensor, nn
 
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
+_LARGEST_GUARDED_GRADIENT = 1e4
 
 
 class FlatAdam:
+    """Adam for all of a network's parameters in one call."""
+
     def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
-        """The parameters and their `.grad` become views of this optimizer's vectors."""
+        """The parameters and their `.grad` become views of this optimizer's vectors.
+
+        Only parameters that share a storage stay where they are, and are copied at each step.
+        Those are an LSTM's on CUDA: cuDNN needs them at the very start of a storage, in its own
+        layout, and else warns and packs them anew in every call.
+        """
         self._parameters = dict(parameters)
+        self.is_guarded = False
+        """Whether gradients are clipped, so that none can overflow or swamp the moments."""
         self.weights = torch.cat([tensor.detach().flatten() for tensor in parameters.values()])
         self.gradient = torch.zeros_like(self.weights)
         self._start_afresh()
+        self._left_in_place: dict[str, tuple[Tensor, Tensor]] = {}
+        """Each such parameter, and its copy in `weights`."""
         weights, gradients = self._by_name(self.weights), self._by_name(self.gradient)
         for name, parameter in parameters.items():
-            parameter.data, parameter.grad = weights[name], gradients[name]
+            if parameter.untyped_storage().nbytes() > parameter.nbytes:
+                self._left_in_place[name] = parameter.detach(), weights[name]
+            else:
+                parameter.data = weights[name]
+            parameter.grad = gradients[name]
 
     def another_for(self, prefix: str) -> FlatAdam:
         """An optimizer with its own moments, for the leading parameters with this prefix."""
@@ -34,6 +50,9 @@ class FlatAdam:
         assert list(other._parameters) == list(self._parameters)[: len(other._parameters)]
         size = sum(parameter.numel() for parameter in other._parameters.values())
         other.weights, other.gradient = self.weights[:size], self.gradient[:size]
+        other._left_in_place = {
+            n: p for n, p in self._left_in_place.items() if n.startswith(prefix)
+        }
         other._start_afresh()
         return other
 
@@ -42,12 +61,49 @@ class FlatAdam:
         self.gradient.zero_()
         loss.backward()
 
+    def set_unit(
+        self, parameter: Tensor, unit: float | Tensor, columns: slice = slice(None)
+    ) -> None:
+        """Those columns then learn as if they were `unit` times a parameter of ordinary size.
+
+        A parameter that is not this optimizer's is ignored.
+        """
+        for name in (name for name, own in self._parameters.items() if own is parameter):
+            if self._units is None:
+                self._units = torch.ones_like(self.weights)
+            self._by_name(self._units)[name][..., columns] = unit
+
     def step(self, learning_rate: float) -> None:
+        self._read_parameters()
+        if self._units is not None:
+            self.gradient *= self._units
+        if self.is_guarded:
+            limit = _LARGEST_GUARDED_GRADIENT
+            self.gradient.nan_to_num_(0.0).clamp_(-limit, limit)
+        if self._units is None:
+            self._move(self.weights, learning_rate)
+        else:
+            change = torch.zeros_like(self.weights)
+            self._move(change, learning_rate)
+            self.weights.addcmul_(change, self._units)
+        for parameter, own in self._left_in_place.values():
+            parameter.copy_(own)
+
+    def _read_parameters(self) -> None:
+        """Loading weights, or another optimizer, may have changed those that were left in place."""
+        for parameter, own in self._left_in_place.values():
+            own.copy_(parameter)
+
+    def _move(self, weights: Tensor, learning_rate: float) -> None:
         """With the kernel behind `torch.optim.Adam(fused=True)`."""
         self.steps += 1
         torch._fused_adam_(
-            *([self.weights], [self.gradient], [self._mean], [self._square]),
-            *([], [self._step_count.fill_(self.steps)]),
+            [weights],
+            [self.gradient],
+            [self._mean],
+            [self._square],
+            [],
+            [self._step_count.fill_(self.steps)],
             lr=learning_rate,
             beta1=_BETA1,
             beta2=_BETA2,
@@ -59,6 +115,7 @@ class FlatAdam:
 
     @property
     def vectors(self) -> tuple[Tensor, ...]:
+        self._read_parameters()
         return self.weights, self._mean, self._square
 
     def state(self) -> dict[str, Any]:
@@ -77,6 +134,7 @@ class FlatAdam:
     def _start_afresh(self) -> None:
         self._mean, self._square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         self._step_count = self.weights.new_zeros(())
+        self._units: Tensor | None = None
         self.steps = 0
 
     def _by_name(self, vector: Tensor) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,7 +12,9 @@ from torch.nn import functional
 
 from simherd.learning.adam import FlatAdam
 from simherd.learning.batch import Demonstrations, Transitions
+from simherd.learning.frames import FrameStore
 from simherd.learning.networks import Actor
+from simherd.learning.pieces import accumulate, rows_in_a_piece
 from simherd.learning.schedules import LEARNING_RATE_FLOOR, scheduled
 from simherd.learning.stats import Stats
 from simherd.settings import BehaviorSettings
@@ -21,6 +24,8 @@ _DEFAULT_EPOCHS = 3
 
 
 class Cloning:
+    """Trains the actor on the demonstrations after every update."""
+
     def __init__(
         self,
         actor: Actor,
@@ -36,7 +41,11 @@ class Cloning:
         self._generator = generator
         self._learning_rate = settings.hyperparameters.learning_rate * self._own.strength
         self._batch_size = self._own.batch_size or settings.hyperparameters.batch_size
-        self._demos = demos.transitions
+        self._piece_rows = rows_in_a_piece(actor.spec, optimizer.weights.device)
+        # Shuffled by number, and padded by number, so that no frame is copied before its turn.
+        self._frames = FrameStore()
+        numbered = self._frames.keep([each.numpy() for each in demos.transitions.observations])
+        self._demos = replace(demos.transitions, observations=list(map(torch.from_numpy, numbered)))
         if memory := settings.network_settings.memory:
             blank = torch.zeros(1, memory.memory_size).expand(len(self._demos), -1)
             self._demos = self._demos.in_sequences(demos.lengths, memory.sequence_length, blank)
@@ -58,12 +67,17 @@ class Cloning:
         for _ in range(own.num_epoch or _DEFAULT_EPOCHS):
             epoch = self._demos.shuffled_minibatches(self._batch_size, self._generator)
             for minibatch in itertools.islice(epoch, most):
-                loss = self.loss(minibatch.to(self._optimizer.weights.device))
-                self._optimizer.backward(loss)
+                gradient = self._optimizer.gradient
+                stats.add(accumulate(gradient, minibatch, self._piece_rows, self._gradients))
                 self._optimizer.step(rate)
-                stats.add({_LOSS: loss})
                 if should_stop():
                     return
+
+    def _gradients(self, piece: Transitions, _: float) -> dict[str, Tensor]:
+        piece = replace(piece, observations=self._frames.look_up(piece.observations))
+        loss = self.loss(piece.to(self._optimizer.weights.device))
+        self._optimizer.backward(loss)
+        return {_LOSS: loss}
 
     def loss(self, batch: Transitions) -> Tensor:
         """Masks play no part: a player at the keyboard is not bound by them."""

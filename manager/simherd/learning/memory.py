@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -26,6 +28,11 @@ class Memory(nn.Module):
                         nn.init.xavier_uniform_(part)
                     else:
                         part.fill_(gate == _FORGET_GATE)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A deep copy clones each weight apart, and cuDNN needs them back in one buffer."""
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.lstm.flatten_parameters()
 
     def forward(self, values: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """`values` are the rows of equally long sequences, and `state` has one row for each."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -22,10 +23,12 @@ from simherd.learning.on_policy import (
     Losses,
     OnPolicy,
 )
+from simherd.learning.pieces import rows_in_a_piece
 from simherd.learning.ppo_gradients import ActorGradients
-from simherd.learning.rollout import Rollout
+from simherd.learning.rollout import Groupmates, Rollout
 from simherd.learning.rows import Rows, in_parts, tensors
 from simherd.learning.stats import Stats
+from simherd.specs import Array
 
 _BASELINE_WEIGHT = 0.5
 
@@ -41,6 +44,10 @@ class _MateTable(Rows):
 
 
 class POCA(OnPolicy):
+    """POCA: an advantage is the return less a baseline that knows what the teammates did."""
+
+    sees_groups = True
+
     def _prepare(self) -> None:
         super()._prepare()
         layer = self.critic.body.memory
@@ -67,6 +74,8 @@ class POCA(OnPolicy):
         continuous, discrete, of_rows, of_finals, mates_reward = tensors(
             [mates.continuous, mates.discrete, mates.of_rows, mates.of_finals, mates.reward], device
         )
+        transitions.reward = transitions.reward + mates_reward
+        rewards = self._rewards(transitions, rollout)
         actions = flat_actions(continuous, discrete, self.actor.spec.action_spec.discrete_branches)
         table = _MateTable(tensors(mates.observations, device), actions)
         present, finally_present = of_rows >= 0, of_finals >= 0
@@ -87,29 +96,37 @@ class POCA(OnPolicy):
         values, baselines = (critic(hidden[half], present, before[half]) for half in (0, 1))
         final_values = critic(final_hidden, finally_present, after)
 
-        transitions.reward = transitions.reward + mates_reward
-        rewards = self.signals.rewards(transitions)
         # One who leaves early still has a stake in how the others fare.
         is_over = rollout.terminated & ~mates.go_on
         returns = self._returns(rewards, values, final_values, is_over, rollout.lengths)
         batch = self._batch(rollout, transitions, returns, baselines)
-        batch.mates = torch.where(present, of_rows + sum(map(len, self._tables)), -1)
+        batch.mates = torch.from_numpy(self._store_mates(mates, actions)).to(device)
         batch.baselines = baselines
-        self._tables.append(table)
         estimates = self._by_signal("Value Estimate", values)
         estimates |= self._by_signal("Baseline Estimate", baselines)
         return Appraisal(batch, memory, Absorbed(estimates, self._by_signal("Reward", rewards)))
+
+    def _store_mates(self, mates: Groupmates, actions: Tensor) -> Array:
+        """Keeps the decisions that rows refer to. Returns `of_rows` for the buffer's table."""
+        present = mates.of_rows >= 0
+        used = np.unique(mates.of_rows[present])
+        start = sum(map(len, self._tables))
+        observations = self._frames.share(mates.observations, rows=used)
+        self._tables.append(
+            _MateTable(tensors(observations, self._device), actions[torch.from_numpy(used)])
+        )
+        return np.where(present, start + np.searchsorted(used, mates.of_rows), -1)
 
     def losses(self, batch: Batch, epsilon: float, beta: float) -> Losses:
         memory = None if batch.memory is None else batch.memory.chunk(3, 1)[0]
         hidden = self.actor.body(batch.observations, memory)
         with_entropy, policy = self._policy_loss(hidden, batch, epsilon, beta)
         critic = self._critic_losses(batch, epsilon)
-        return Losses(with_entropy + critic.total, critic.parts | {POLICY_LOSS: policy.abs()})
+        return Losses(with_entropy + critic.total, critic.parts | {POLICY_LOSS: policy})
 
-    def compute_gradients(self, batch: Batch, epsilon: float, beta: float) -> dict[str, Tensor]:
+    def _gradients(self, batch: Batch, epsilon: float, beta: float) -> dict[str, Tensor]:
         if not self._dense_actor:
-            return super().compute_gradients(batch, epsilon, beta)
+            return super()._gradients(batch, epsilon, beta)
         critic = self._critic_losses(batch, epsilon)
         self.optimizer.backward(critic.total)
         return critic.parts | {POLICY_LOSS: self._dense_actor.compute(batch, epsilon, beta)}
@@ -119,12 +136,14 @@ class POCA(OnPolicy):
         assert batch.mates is not None
         assert batch.baselines is not None
         real, old, mates = batch.only_real, batch.baselines, self._table.look_up(batch.mates)
+        mates = mates._replace(observations=self._frames.look_up(mates.observations))
         memory = None if batch.memory is None else torch.cat(batch.memory.chunk(3, 1)[1:])
         both = self.critic.body(batch.observations, mates).flatten(0, 1)
         values, baselines = self.critic(both, mates.present.repeat(2, 1), memory).chunk(2)
-        value = functional.mse_loss(real(values), real(batch.returns))
+        value = self._value_error(real(values), real(batch.returns))
+        returns, baselines, old = map(self._large.in_reward_units, (batch.returns, baselines, old))
         clipped = baselines.clamp(old - epsilon, old + epsilon)
-        errors = torch.maximum((batch.returns - baselines) ** 2, (batch.returns - clipped) ** 2)
+        errors = torch.maximum((returns - baselines) ** 2, (returns - clipped) ** 2)
         baseline = real(errors).mean()
         total = VALUE_WEIGHT * value.add(baseline, alpha=_BASELINE_WEIGHT)
         return Losses(total, {VALUE_LOSS: value, "Losses/Baseline Loss": baseline})
@@ -140,6 +159,7 @@ class POCA(OnPolicy):
         for batch in self._buffer:
             assert batch.mates is not None
             batch.mates = functional.pad(batch.mates, (0, width - batch.mates.shape[1]), value=-1)
+        self._piece_rows = rows_in_a_piece(self.actor.spec, self._device, copies=1 + width)
         self._table, self._tables = _MateTable.join(self._tables), []
         self._table.observations = self.actor.normalizer(self._table.observations)
         return super()._take_buffer()

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from simherd.learning.batch import Batch, Transitions
 from simherd.learning.cameras import as_floats
@@ -29,6 +28,8 @@ from simherd.settings import PPOHyperparameters
 
 
 class PPO(OnPolicy):
+    """PPO: the advantage of an action is its return less the critic's value of the state."""
+
     def _prepare(self) -> None:
         super()._prepare()
         body = self.critic.body
@@ -52,6 +53,7 @@ class PPO(OnPolicy):
         return {"critic": self.critic}
 
     def _appraise(self, rollout: Rollout, transitions: Transitions) -> Appraisal:
+        rewards = self._rewards(transitions, rollout)
         rows, finals = transitions.observations, tensors(rollout.final_observations, self._device)
         before, after = self._replay_memory(self.critic, self._memory, rows, rollout)
         memory = None
@@ -62,7 +64,6 @@ class PPO(OnPolicy):
             memory = torch.cat([memory, before], 1)
         values = self._over_rows(self._values, rows, before)
         final_values = self._over_rows(self._values, finals, after)
-        rewards = self.signals.rewards(transitions)
         returns = self._returns(rewards, values, final_values, rollout.terminated, rollout.lengths)
         return Appraisal(
             self._batch(rollout, transitions, returns, baselines=values),
@@ -75,17 +76,20 @@ class PPO(OnPolicy):
         hidden = self.actor.body(inputs, actors)
         with_entropy, policy = self._policy_loss(hidden, batch, epsilon, beta)
         values = self.critic(inputs, critics) if self.critic.body else self.critic.estimate(hidden)
-        value = _value_loss(values, batch)
-        parts = {POLICY_LOSS: policy.abs(), VALUE_LOSS: value}
+        value = self._value_loss(values, batch)
+        parts = {POLICY_LOSS: policy, VALUE_LOSS: value}
         return Losses(with_entropy + VALUE_WEIGHT * value, parts)
 
-    def compute_gradients(self, batch: Batch, epsilon: float, beta: float) -> dict[str, Tensor]:
+    def _gradients(self, batch: Batch, epsilon: float, beta: float) -> dict[str, Tensor]:
         if self.pair:
             return self._gradients_side_by_side(self.pair, batch, epsilon, beta)
         if not self._dense:
-            return super().compute_gradients(batch, epsilon, beta)
+            return super()._gradients(batch, epsilon, beta)
         actor, critic = self._dense
-        return {POLICY_LOSS: actor.compute(batch, epsilon, beta), VALUE_LOSS: critic.compute(batch)}
+        return {
+            POLICY_LOSS: actor.compute(batch, epsilon, beta),
+            VALUE_LOSS: critic.compute(batch, self._large.reward_unit),
+        }
 
     def _gradients_side_by_side(
         self, pair: Pair, batch: Batch, epsilon: float, beta: float
@@ -96,15 +100,19 @@ class PPO(OnPolicy):
             hidden = self.actor.body(inputs, actors)
             with_entropy, policy = self._policy_loss(hidden, batch, epsilon, beta)
             with_entropy.backward()
-            return policy.abs()
+            return policy
 
         def of_critic() -> Tensor:
-            value = _value_loss(self.critic(inputs, critics), batch)
+            value = self._value_loss(self.critic(inputs, critics), batch)
             (VALUE_WEIGHT * value).backward()
             return value
 
         self.optimizer.gradient.zero_()
         return dict(zip((POLICY_LOSS, VALUE_LOSS), pair.run(of_actor, of_critic), strict=True))
+
+    def _value_loss(self, values: Tensor, batch: Batch) -> Tensor:
+        """Not clipped: ML-Agents has code for that, but it has no effect there."""
+        return self._value_error(batch.only_real(values), batch.only_real(batch.returns))
 
     def _values(self, inputs: Sequence[Tensor], memory: Tensor | None) -> Tensor:
         return self.critic.estimate((self.critic.body or self.actor.body).forward(inputs, memory))
@@ -114,8 +122,3 @@ def _inputs_and_memories(batch: Batch) -> tuple[list[Tensor], Tensor | None, Ten
     """Frames become floats once for both networks. The actor's memory comes first."""
     actors, critics = (None, None) if batch.memory is None else batch.memory.chunk(2, 1)
     return [as_floats(values) for values in batch.observations], actors, critics
-
-
-def _value_loss(values: Tensor, batch: Batch) -> Tensor:
-    """Not clipped: ML-Agents has code for that, but it has no effect there."""
-    return functional.mse_loss(batch.only_real(values), batch.only_real(batch.returns))

@@ -36,7 +36,7 @@ class ActorGradients:
 
     @_quietly
     def compute(self, batch: Batch, epsilon: float, beta: float) -> Tensor:
-        """Overwrites the actor's `.grad`, and returns the size of the policy loss."""
+        """Overwrites the actor's `.grad`, and returns the policy loss."""
         math, library = self._math, self._math.library
         hidden = self._body.forward(math.view(joined(batch.observations)))
         each = [part.log_probs(hidden, batch) for part in self._parts]
@@ -52,7 +52,7 @@ class ActorGradients:
         if len(each) > 1:
             to_hidden += self._parts[1].backward(slope[:, first:], beta)
         self._body.backward(to_hidden)
-        return math.tensor(abs(surrogate.sum()))
+        return math.tensor(-surrogate.sum())
 
 
 class CriticGradients:
@@ -63,13 +63,15 @@ class CriticGradients:
         self._heads = [_Layer(head, math) for head in critic.dense_heads]
 
     @_quietly
-    def compute(self, batch: Batch) -> Tensor:
-        """Overwrites the critic's `.grad`, and returns the value loss."""
+    def compute(self, batch: Batch, unit: float) -> Tensor:
+        """Overwrites the critic's `.grad`, and returns the value loss, with errors in `unit`s."""
         math, count = self._math, batch.returns.numel()
         hidden = self._body.forward(math.view(joined(batch.observations)))
         errors = math.joined([head.forward(hidden) for head in self._heads])
         errors -= math.view(batch.returns)
-        slope = errors * (2 * self._weight / count)
+        if unit != 1:
+            errors /= unit
+        slope = errors * (2 * self._weight / count / unit)
         first, *others = self._heads
         to_hidden = first.backward(slope[:, :1])
         for index, head in enumerate(others, 1):

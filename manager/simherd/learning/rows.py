@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -55,6 +56,18 @@ class Rows:
     def only_real(self, values: Tensor) -> Tensor:
         return values if self.real is None else values[self.real]
 
+    @property
+    def real_count(self) -> int:
+        """How many rows are no padding."""
+        return len(self) if self.real is None else int(self.real.sum())
+
+    def pieces(self, most_rows: int) -> Iterator[Self]:
+        """Views of nearly equal size, with sequences kept whole."""
+        sequences, columns = self._by_sequence()
+        count = math.ceil(sequences / max(1, most_rows // (len(self) // sequences)))
+        for piece in zip(*(column.tensor_split(count) for column in columns), strict=True):
+            yield self._like(column.flatten(0, 1) for column in piece)
+
     def without_sequences(self) -> Self:
         if self.real is None:
             return self
@@ -64,12 +77,11 @@ class Rows:
 
     def shuffled_minibatches(self, size: int, generator: torch.Generator) -> Iterator[Self]:
         """One epoch, with sequences kept whole. What does not fill a minibatch sits it out."""
-        sequences = len(self) if self.memory is None else len(self.memory)
+        sequences, columns = self._by_sequence()
         each = min(max(1, size // (len(self) // sequences)), sequences)
         count = sequences // each
         order = torch.randperm(sequences, generator=generator)[: count * each]
         order = order.to(self.observations[0].device)
-        columns = [c.unflatten(0, (sequences, len(c) // sequences)) for c in self._columns()]
         minibatch_bytes = each * sum(column[0].nbytes for column in columns)
         # One gather serves many small minibatches, each of which is then a view.
         for chosen in order.split(each * max(1, _BYTES_AT_ONCE // minibatch_bytes)):
@@ -79,6 +91,11 @@ class Rows:
             ]
             for minibatch in zip(*pieces, strict=True):
                 yield self._like(minibatch)
+
+    def _by_sequence(self) -> tuple[int, list[Tensor]]:
+        """How many sequences there are, and each column with one entry for each."""
+        count = len(self) if self.memory is None else len(self.memory)
+        return count, [each.unflatten(0, (count, len(each) // count)) for each in self._columns()]
 
     def _columns(self) -> Iterator[Tensor]:
         for value in vars(self).values():

@@ -15,6 +15,7 @@ from simherd.learning.actions import SquashedGaussian
 from simherd.learning.batch import Transitions
 from simherd.learning.cameras import as_floats
 from simherd.learning.carryover import CriticMemory
+from simherd.learning.large_values import LargeValues
 from simherd.learning.learner import Absorbed, Learner
 from simherd.learning.networks import Critic
 from simherd.learning.replay import ReplayBuffer
@@ -53,12 +54,15 @@ class EntropyWeights(nn.Module):
 
 
 class SAC(Learner):
+    """Learns from a replay buffer, one gradient step for every `steps_per_update` steps."""
+
     squashes_actions = True
 
     def _prepare(self) -> None:
         hyper, body = self._hyper, self.critic.body
         self.replay = ReplayBuffer(max(hyper.buffer_size, hyper.batch_size), self._sequence_length)
         self._memory = CriticMemory(body.memory) if body and body.memory else None
+        self._large = LargeValues(self.actor, self.networks, self.optimizers, self._settings)
         self._steps_seen = self._gradient_steps = self._signal_steps = 0
 
     def _build_critics(self) -> dict[str, nn.Module]:
@@ -94,14 +98,18 @@ class SAC(Learner):
         ):
             raise ValueError("it is for other sensors or actions")
         self.replay.load_state(state)
+        self._large.guard_if_large(state.values())
         self._steps_seen = min(len(self.replay), self._hyper.buffer_init_steps)
 
     @torch.no_grad()
     def add(self, rollout: Rollout) -> Absorbed:
+        self._large.note_observations(rollout)
         transitions = Transitions.of(rollout, self._device, self.signals.see_next)
         rows = transitions.observations
         self.actor.normalizer.update(rows)
         self.signals.observe(transitions)
+        rewards = self.signals.rewards(transitions)
+        self._large.note_rewards(rewards, rollout.lengths)
         critics, _ = self._replay_memory(self.critic, self._memory, rows, rollout)
         memory = None
         if critics is not None and rollout.memory is not None:
@@ -110,7 +118,7 @@ class SAC(Learner):
         self._steps_seen += len(rollout)
         return Absorbed(
             self._by_signal("Value", self._over_rows(self.critic, rows, critics)),
-            self._by_signal("Reward", self.signals.rewards(transitions)),
+            self._by_signal("Reward", rewards),
         )
 
     def update(self, step: int, should_stop: Callable[[], bool]) -> Stats:
@@ -181,15 +189,17 @@ class SAC(Learner):
             entropy = entropy + (weights.discrete * surplus).mean(1)
         expected_q1, expected_q2 = ((chances * q).sum(3) for q in (own_q1, own_q2))
         # With both kinds of action, ML-Agents counts the Q value once for each.
-        policy = policy - (bool(head.continuous) + bool(head.discrete)) * expected_q1.sum(2).mean(1)
+        kinds, unit = bool(head.continuous) + bool(head.discrete), self._large.reward_unit
+        policy = policy - kinds / unit * expected_q1.sum(2).mean(1)
 
         with torch.no_grad():
-            value_goal = torch.minimum(expected_q1.mean(2), expected_q2.mean(2)) - price[:, None]
+            lower_q = torch.minimum(expected_q1.mean(2), expected_q2.mean(2))
+            value_goal = lower_q.sub(price[:, None], alpha=unit)
             future = self.signals.future(batch.terminated) * self._next_values(batch, inputs)
-            q_goal = self.signals.rewards(batch) + self.signals.gammas * future
+            q_goal = self._large.bounded(self.signals.rewards(batch)) + self.signals.gammas * future
 
         def error(values: Tensor, goal: Tensor) -> Tensor:
-            return 0.5 * real(values - goal).square().mean()
+            return 0.5 * self._large.in_reward_units(real(values - goal)).square().mean()
 
         return Losses(
             real(policy).mean(),

@@ -46,5 +46,8 @@ class LearnedReward(nn.Module, ABC):
         """[rows], times `strength`."""
 
     @abstractmethod
-    def loss(self, batch: Transitions) -> tuple[Tensor, dict[str, Tensor]]:
-        """What one gradient step minimizes, and statistics by tag."""
+    def loss(self, batch: Transitions, share: float) -> tuple[Tensor, dict[str, Tensor]]:
+        """What one gradient step minimizes, and statistics by tag: all means over rows.
+
+        A large minibatch comes in pieces, and `share` is this one's part of it.
+        """

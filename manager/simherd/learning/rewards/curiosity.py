@@ -43,7 +43,7 @@ class Curiosity(LearnedReward):
         reward = self._strength * self._surprise(now, following, batch)
         return reward.clamp(max=1) * self.has_learned
 
-    def loss(self, batch: Transitions) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, batch: Transitions, share: float) -> tuple[Tensor, dict[str, Tensor]]:
         self.has_learned.fill_(1)
         now, following = self.encode(batch.observations), self.encode(batch.next_observations)
         forward = self._surprise(now, following, batch).mean()

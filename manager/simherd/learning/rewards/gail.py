@@ -29,13 +29,13 @@ class Bottleneck(nn.Module):
         self.std = nn.Parameter(torch.ones(_BOTTLENECK))
         self.register_buffer("beta", torch.zeros(()))
 
-    def loss(self, ours: Tensor, experts: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, ours: Tensor, experts: Tensor, share: float) -> tuple[Tensor, dict[str, Tensor]]:
         """From the means of both. Also moves the weight of this loss towards the target."""
         variance = self.std.square()
         terms = 0.5 * (ours.square() + experts.square()) + variance - variance.log() - 1
         divergence = terms.sum(1).mean()
         excess = divergence - _INFORMATION_TARGET
-        self.beta.add_(_BETA_STEP * excess.detach()).clamp_(min=0)
+        self.beta.add_(share * _BETA_STEP * excess.detach()).clamp_(min=0)
         stats = {"Policy/GAIL Beta": self.beta.clone(), "Losses/GAIL KL Loss": divergence}
         return self.beta * excess, stats
 
@@ -63,7 +63,7 @@ class GAIL(LearnedReward):
         chance = self.verdict.forward(self._features(self._inputs(batch)))[:, 0].sigmoid()
         return -self._strength * (1 - chance * (1 - _EPSILON)).log()
 
-    def loss(self, batch: Transitions) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, batch: Transitions, share: float) -> tuple[Tensor, dict[str, Tensor]]:
         expert = self._sample_demos(len(batch)).to(batch.reward.device)
         self.normalizer.update(expert.observations)
         inputs = self._inputs(batch), self._inputs(expert)
@@ -78,7 +78,7 @@ class GAIL(LearnedReward):
             "Policy/GAIL Grad Mag Loss": penalty,
         }
         if self.bottleneck:
-            information, more = self.bottleneck.loss(*features)
+            information, more = self.bottleneck.loss(features[0], features[1], share)
             return loss + penalty + information, stats | more
         return loss + penalty, stats
 

@@ -24,7 +24,7 @@ class RND(LearnedReward):
     def reward(self, batch: Transitions) -> Tensor:
         return self._strength * self._novelty(batch)
 
-    def loss(self, batch: Transitions) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, batch: Transitions, share: float) -> tuple[Tensor, dict[str, Tensor]]:
         loss = self._novelty(batch).mean()
         return loss, {"Losses/RND Loss": loss}
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from mlagents_envs.base_env import BehaviorSpec
@@ -10,6 +12,8 @@ from torch import Tensor, nn
 
 from simherd.learning.adam import FlatAdam
 from simherd.learning.batch import Demonstrations, Transitions
+from simherd.learning.frames import FrameStore
+from simherd.learning.pieces import accumulate, rows_in_a_piece
 from simherd.learning.rewards.base import LearnedReward
 from simherd.learning.rewards.curiosity import Curiosity
 from simherd.learning.rewards.gail import GAIL
@@ -26,6 +30,8 @@ from simherd.settings.behavior import (
 
 
 class RewardSignals:
+    """Works out every signal's rewards, and trains those signals that have a network."""
+
     def __init__(
         self,
         spec: BehaviorSpec,
@@ -36,6 +42,10 @@ class RewardSignals:
         device: torch.device,
     ) -> None:
         self._settings = settings
+        self.frames = FrameStore()
+        """Where the frames are, for transitions that give them by number."""
+        # Curiosity sees two observations a row, and GAIL three.
+        self._piece_rows = rows_in_a_piece(spec, device, copies=2)
         self.learned: dict[str, LearnedReward] = {}
         for name, own in settings.items():
             if isinstance(own, CuriositySettings):
@@ -63,7 +73,12 @@ class RewardSignals:
     def rewards(self, batch: Transitions) -> Tensor:
         """[rows, signals], times their strength."""
         columns = [
-            torch.cat([signal.reward(batch[rows]) for rows in in_parts(batch.observations)])
+            torch.cat(
+                [
+                    signal.reward(self._with_frames(batch[rows]))
+                    for rows in in_parts(batch.observations)
+                ]
+            )
             if (signal := self.learned.get(name))
             else batch.reward * own.strength
             for name, own in self._settings.items()
@@ -76,10 +91,21 @@ class RewardSignals:
 
     def learn(self, batch: Transitions, stats: Stats) -> None:
         """One gradient step for each learned signal."""
-        for name, signal in self.learned.items():
-            own, optimizer = self._settings[name], self.optimizers[name]
+        for name, optimizer in self.optimizers.items():
+            own = self._settings[name]
             assert isinstance(own, LearnedRewardSettings)
-            loss, parts = signal.loss(batch)
-            optimizer.backward(loss)
+            compute = functools.partial(self._gradients, name)
+            stats.add(accumulate(optimizer.gradient, batch, self._piece_rows, compute))
             optimizer.step(own.learning_rate)
-            stats.add(parts)
+
+    def _gradients(self, name: str, piece: Transitions, share: float) -> dict[str, Tensor]:
+        loss, parts = self.learned[name].loss(self._with_frames(piece), share)
+        self.optimizers[name].backward(loss)
+        return parts
+
+    def _with_frames(self, batch: Transitions) -> Transitions:
+        return replace(
+            batch,
+            observations=self.frames.look_up(batch.observations),
+            next_observations=self.frames.look_up(batch.next_observations),
+        )
