@@ -28,6 +28,7 @@ class FlatAdam:
         layout, and else warns and packs them anew in every call.
         """
         self._parameters = dict(parameters)
+        self._units: Tensor | None = None
         self.is_guarded = False
         """Whether gradients are clipped, so that none can overflow or swamp the moments."""
         self.weights = torch.cat([tensor.detach().flatten() for tensor in parameters.values()])
@@ -53,6 +54,7 @@ class FlatAdam:
         other._left_in_place = {
             n: p for n, p in self._left_in_place.items() if n.startswith(prefix)
         }
+        other._units = None
         other._start_afresh()
         return other
 
@@ -134,7 +136,6 @@ class FlatAdam:
     def _start_afresh(self) -> None:
         self._mean, self._square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         self._step_count = self.weights.new_zeros(())
-        self._units: Tensor | None = None
         self.steps = 0
 
     def _by_name(self, vector: Tensor) -> dict[str, Tensor]:

@@ -9,6 +9,8 @@ from torch.nn import functional
 from simherd.learning.layers import normal_dense, seeded
 
 SMALLEST_SIDE = {"simple": 20, "nature_cnn": 36, "match3": 5, "fully_connected": 1, "resnet": 15}
+FLOATS_PER_PIXEL = {"simple": 3, "nature_cnn": 8, "match3": 358, "fully_connected": 0, "resnet": 80}
+"""That an encoder keeps for its backward pass, roughly."""
 # Channels, kernel and stride.
 _CONVOLUTIONS = {
     "simple": ((16, 8, 4), (32, 4, 2)),

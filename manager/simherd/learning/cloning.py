@@ -41,7 +41,8 @@ class Cloning:
         self._generator = generator
         self._learning_rate = settings.hyperparameters.learning_rate * self._own.strength
         self._batch_size = self._own.batch_size or settings.hyperparameters.batch_size
-        self._piece_rows = rows_in_a_piece(actor.spec, optimizer.weights.device)
+        buffer_size = settings.hyperparameters.buffer_size
+        self._piece_rows = rows_in_a_piece(actor.spec, optimizer.weights.device, buffer_size)
         # Shuffled by number, and padded by number, so that no frame is copied before its turn.
         self._frames = FrameStore()
         numbered = self._frames.keep([each.numpy() for each in demos.transitions.observations])

@@ -76,8 +76,8 @@ class LargeValues:
         self._inputs.note(rollout, may_be_large=self.seen)
         if self.seen:
             # A policy that has been given huge inputs answers with huge actions.
-            for owner in filter(None, (rollout, rollout.mates)):
-                actions = owner.continuous
+            of_mates = [rollout.mates.continuous] if rollout.mates else []
+            for actions in (rollout.continuous, *of_mates):
                 actions.clip(-_LARGEST_RAW_ACTION, _LARGEST_RAW_ACTION, out=actions)
 
     @torch.no_grad()

@@ -59,7 +59,8 @@ class OnPolicy(Learner):
         self._frames = FrameStore(finds_duplicates=self.sees_groups or self.signals.see_next)
         self.signals.frames = self._frames
         self._large = LargeValues(self.actor, self.networks, self.optimizers, self._settings)
-        self._piece_rows = rows_in_a_piece(self.actor.spec, self._device)
+        self._piece_rows = self._rows_in_a_piece(copies=1)
+        self.signals.piece_rows = self._rows_in_a_piece(copies=2)  # The next, or an expert's.
         self._buffered = 0
         # An update needs *more* than `buffer_size` rows, padding included, and one minibatch.
         self._rows_for_update = max(self._hyper.buffer_size + 1, self._hyper.batch_size)
@@ -92,6 +93,9 @@ class OnPolicy(Learner):
         if self.signals.optimizers:
             self._for_signals.append(stored)
         return absorbed
+
+    def _rows_in_a_piece(self, copies: int) -> int | None:
+        return rows_in_a_piece(self.actor.spec, self._device, self._hyper.buffer_size, copies)
 
     def _store(self, rollout: Rollout) -> Transitions:
         """Its transitions, with the frames' numbers in place of the frames."""

@@ -17,14 +17,19 @@ from simherd.learning.frames import image_values
 from simherd.learning.rows import Rows
 
 _VALUES_IN_A_PIECE, _FEWEST_ROWS = 1 << 20, 16
+_PIECES_IN_A_BUFFER = 128
+"""Larger pieces are faster, and beside a larger buffer they count for as little."""
 _R = TypeVar("_R", bound=Rows)
 
 
-def rows_in_a_piece(spec: BehaviorSpec, device: torch.device, copies: int = 1) -> int | None:
+def rows_in_a_piece(
+    spec: BehaviorSpec, device: torch.device, buffer_size: int, copies: int = 1
+) -> int | None:
     """If each row brings `copies` observations. None is no limit: a GPU needs large batches."""
     if device.type != "cpu" or not (values := image_values(spec)):
         return None
-    return max(1, max(_FEWEST_ROWS, _VALUES_IN_A_PIECE // values) // copies)
+    rows = max(_FEWEST_ROWS, _VALUES_IN_A_PIECE // values, buffer_size // _PIECES_IN_A_BUFFER)
+    return max(1, rows // copies)
 
 
 def accumulate(

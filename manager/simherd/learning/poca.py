@@ -23,7 +23,6 @@ from simherd.learning.on_policy import (
     Losses,
     OnPolicy,
 )
-from simherd.learning.pieces import rows_in_a_piece
 from simherd.learning.ppo_gradients import ActorGradients
 from simherd.learning.rollout import Groupmates, Rollout
 from simherd.learning.rows import Rows, in_parts, tensors
@@ -159,7 +158,7 @@ class POCA(OnPolicy):
         for batch in self._buffer:
             assert batch.mates is not None
             batch.mates = functional.pad(batch.mates, (0, width - batch.mates.shape[1]), value=-1)
-        self._piece_rows = rows_in_a_piece(self.actor.spec, self._device, copies=1 + width)
+        self._piece_rows = self._rows_in_a_piece(copies=1 + width)
         self._table, self._tables = _MateTable.join(self._tables), []
         self._table.observations = self.actor.normalizer(self._table.observations)
         return super()._take_buffer()

@@ -9,17 +9,14 @@ from mlagents_envs.base_env import BehaviorSpec, DimensionProperty
 
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import SettingsError
-from simherd.herd.system.limits import describe_bytes, memory_limit
 from simherd.learning.attention import HEADS
 from simherd.learning.cameras import SMALLEST_SIDE
-from simherd.learning.replay import replay_bytes
 from simherd.settings import BehaviorSettings
 from simherd.specs import describe_sensor
 from simherd.training.collector import Newcomer
+from simherd.training.memory_budget import MemoryBudget
 from simherd.unity.images import ImageLayout
 
-_MOST_OF_MEMORY = 0.75
-"""A buffer grows in eighths, holds an extra observation an episode, and is not alone."""
 _log = logging.getLogger(__name__)
 
 
@@ -50,23 +47,10 @@ def check_behavior(name: str, spec: BehaviorSpec, settings: BehaviorSettings) ->
 
 
 def check_replay_fits(behavior: Newcomer, settings: BehaviorSettings, taken: int = 0) -> int:
-    """Returns the bytes that its replay buffer will need, beside those `taken` by others'."""
-    if settings.trainer_type != "sac":
-        return 0
-    steps, actions = settings.hyperparameters.buffer_size, behavior.spec.action_spec
-    needed = replay_bytes(steps, behavior.sample, actions)
-    if memory := settings.network_settings.memory:  # The actor's and the critic's, as floats.
-        needed += steps // memory.sequence_length * memory.memory_size * 8
-    if needed + taken > _MOST_OF_MEMORY * (limit := memory_limit()):
-        others = f", beside {describe_bytes(taken)} for other behaviors" if taken else ""
-        fitting = steps * (limit - taken) // needed // 2  # The other half is for all else.
-        raise SettingsError(
-            f"Behavior {behavior.behavior}: a replay buffer of {steps:,} steps needs "
-            f"{describe_bytes(needed)}{others}, which is over {_MOST_OF_MEMORY:.0%} of the "
-            f"{describe_bytes(limit)} of memory. Lower hyperparameters.buffer_size to "
-            f"{fitting:,} or less."
-        )
-    return needed
+    """Returns the bytes of main memory that its buffer needs, beside those `taken` by others'."""
+    budget = MemoryBudget(host_bytes=taken)
+    budget.reserve(behavior, settings)
+    return budget.host_bytes - taken
 
 
 def warn_of_scrambled_images(behavior: Newcomer) -> None:

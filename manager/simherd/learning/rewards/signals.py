@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from simherd.learning.adam import FlatAdam
 from simherd.learning.batch import Demonstrations, Transitions
 from simherd.learning.frames import FrameStore
-from simherd.learning.pieces import accumulate, rows_in_a_piece
+from simherd.learning.pieces import accumulate
 from simherd.learning.rewards.base import LearnedReward
 from simherd.learning.rewards.curiosity import Curiosity
 from simherd.learning.rewards.gail import GAIL
@@ -44,8 +44,8 @@ class RewardSignals:
         self._settings = settings
         self.frames = FrameStore()
         """Where the frames are, for transitions that give them by number."""
-        # Curiosity sees two observations a row, and GAIL three.
-        self._piece_rows = rows_in_a_piece(spec, device, copies=2)
+        self.piece_rows: int | None = None
+        """If set, a larger minibatch goes through a signal's network in pieces."""
         self.learned: dict[str, LearnedReward] = {}
         for name, own in settings.items():
             if isinstance(own, CuriositySettings):
@@ -95,7 +95,7 @@ class RewardSignals:
             own = self._settings[name]
             assert isinstance(own, LearnedRewardSettings)
             compute = functools.partial(self._gradients, name)
-            stats.add(accumulate(optimizer.gradient, batch, self._piece_rows, compute))
+            stats.add(accumulate(optimizer.gradient, batch, self.piece_rows, compute))
             optimizer.step(own.learning_rate)
 
     def _gradients(self, name: str, piece: Transitions, share: float) -> dict[str, Tensor]:

@@ -1,0 +1,119 @@
+"""PPO and POCA hold each frame once, and learn from it in pieces what they would at once."""
+
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from mlagents_envs.base_env import ActionSpec, BehaviorSpec, ObservationSpec, ObservationType
+from torch.overrides import TorchFunctionMode
+
+from simherd.learning import frames, pieces
+from simherd.learning.batch import Demonstrations, Transitions
+from tests.learning.builders import Scene, new_learner
+
+SIDE = 48
+FRAME_BYTES = 4 * 3 * SIDE * SIDE
+SPEC = BehaviorSpec(
+    [
+        ObservationSpec((3, SIDE, SIDE), (1, 2, 2), ObservationType.DEFAULT, "camera"),
+        ObservationSpec((2,), (1,), ObservationType.DEFAULT, "vector"),
+    ],
+    ActionSpec(1, (3,)),
+)
+NETWORK = {"hidden_units": 4, "num_layers": 1, "vis_encode_type": "fully_connected"}
+CASES = {
+    "ppo": {},
+    "curiosity": {"reward_signals": {"extrinsic": {}, "curiosity": {"network_settings": NETWORK}}},
+    "rnd": {"reward_signals": {"extrinsic": {}, "rnd": {"network_settings": NETWORK}}},
+    "cloning": {"behavioral_cloning": {"demo_path": "demo", "num_epoch": 1}},
+    "memory": {"network_settings": NETWORK | {"memory": {"sequence_length": 4, "memory_size": 4}}},
+    "poca": {"trainer_type": "poca"},
+}
+
+
+def learner_for(case, batch_size):
+    expert = Scene(new_learner(SPEC, network_settings=NETWORK), agents=4).episodes(6)
+    transitions = Transitions.of(expert, torch.device("cpu"), with_next=False)
+    transitions.discrete[:] = 1  # Only continuous actions are cloned with random draws.
+    settings = {"network_settings": NETWORK} | CASES[case]
+    hyper = {"batch_size": batch_size, "buffer_size": 256, "num_epoch": 1}
+    demos = {"demo": Demonstrations(transitions, expert.lengths)}
+    return new_learner(SPEC, demos=demos, hyperparameters=hyper, **settings)
+
+
+def fill(learner, scene, steps):
+    """Endings are staggered, so that teammates and next frames lie in other rollouts."""
+    rows = 0
+    for step in range(steps):
+        scene.step(reward=step % 3, ended=[step // 20 % 3] if step % 20 == 1 else [])
+        if scene.assembler.ready_steps:
+            rollout = scene.assembler.take()
+            rows += len(rollout)
+            learner.add(rollout)
+    return rows
+
+
+class LargestTensor(TorchFunctionMode):
+    """Notes the most bytes that any one of torch's results holds, which tracemalloc cannot see."""
+
+    bytes = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result._base is None:
+            self.bytes = max(self.bytes, result.nbytes)
+        return result
+
+
+@pytest.mark.parametrize("case", ["ppo", "curiosity", "memory", "poca"])
+def test_two_buffers_in_turn_peak_below_1_3_times_the_frames_of_one(case, monkeypatch):
+    monkeypatch.setattr(pieces, "_VALUES_IN_A_PIECE", 1)  # As with a large camera.
+    learner = learner_for(case, batch_size=100)
+    scene = Scene(learner, agents=3, time_horizon=5, group=1)
+    scene.step()  # The collector's own pool is allocated now, and is no part of the buffer.
+    largest = LargestTensor()
+    tracemalloc.start()
+    try:
+        fill(learner, scene, 20)
+        learner.update(0, lambda: False)
+        rows = fill(learner, scene, 100)
+        with largest:
+            learner.update(0, lambda: False)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert rows * FRAME_BYTES < peak
+    assert peak + largest.bytes < 1.3 * rows * FRAME_BYTES
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_numbered_frames_in_pieces_give_the_gradients_of_whole_ones(case, monkeypatch):
+    monkeypatch.setattr("simherd.learning.actions.noise_like", lambda values, _: 0 * values)
+
+    def updated():
+        learner = learner_for(case, batch_size=40)
+        fill(learner, Scene(learner, agents=3, time_horizon=5, group=1), 24)
+        stats = learner.update(0, lambda: False).means()
+        return stats, {name: each.state()["mean"] for name, each in learner.optimizers.items()}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(frames, "_SMALLEST_FRAME_BYTES", np.inf)
+        stats, moments = updated()
+    monkeypatch.setattr(pieces, "_VALUES_IN_A_PIECE", 1)
+    stats_in_pieces, moments_in_pieces = updated()
+    assert stats_in_pieces == pytest.approx(stats, rel=1e-3, abs=1e-6)
+    torch.testing.assert_close(moments_in_pieces, moments, rtol=1e-3, atol=1e-5)
+
+
+def test_a_row_without_teammates_has_no_frames_to_look_up():
+    poca = learner_for("poca", batch_size=4)
+    rollout = Scene(poca, agents=2).episodes(4)
+    poca.add(replace(rollout, reward=np.arange(8, dtype=np.float32)))
+    assert poca.update(0, lambda: False).means()["Losses/Baseline Loss"] > 0
+
+
+def test_a_rollout_of_frames_is_small_and_one_of_vectors_is_not_limited():
+    assert frames.largest_rollout(SPEC) * 3 * SIDE * SIDE == pytest.approx(2**22, rel=0.01)
+    assert frames.largest_rollout(SPEC._replace(observation_specs=SPEC.observation_specs[1:])) > 1e6
