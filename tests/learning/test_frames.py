@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from simherd.learning import frames, pieces
 from simherd.learning.batch import Demonstrations, Transitions
+from simherd.training.replay_file import load_replay, save_replay
 from tests.learning.builders import Scene, new_learner
 
 SIDE = 48
@@ -117,3 +118,19 @@ def test_a_row_without_teammates_has_no_frames_to_look_up():
 def test_a_rollout_of_frames_is_small_and_one_of_vectors_is_not_limited():
     assert frames.largest_rollout(SPEC) * 3 * SIDE * SIDE == pytest.approx(2**22, rel=0.01)
     assert frames.largest_rollout(SPEC._replace(observation_specs=SPEC.observation_specs[1:])) > 1e6
+
+
+def test_loading_a_replay_buffer_holds_its_frames_once(tmp_path):
+    saved, loaded = (
+        new_learner(SPEC, trainer_type="sac", network_settings=NETWORK) for _ in range(2)
+    )
+    saved.add(Scene(saved, agents=32).episodes(7))
+    save_replay(saved, tmp_path)
+    tracemalloc.start()
+    try:
+        load_replay(loaded, tmp_path)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert len(loaded.replay) == 32 * 7
+    assert peak < 1.3 * saved.replay.state()["sensor 0"].nbytes

@@ -86,7 +86,7 @@ class ReplayBuffer:
 
     def load_state(self, state: Mapping[str, Array]) -> None:
         """Into an empty buffer, of any size. Takes over the arrays."""
-        sensors = {name: state[name] for name in state if name.startswith("sensor ")}
+        sensors = {name: _as_owner(state[name]) for name in state if name.startswith("sensor ")}
         if (length := state["real"].shape[1]) != self._length:
             raise ValueError(f"its sequence_length is {length}, not {self._length}")
         order = np.roll(np.arange(len(state["real"])), -int(state["oldest"]))[-self._capacity :]
@@ -151,6 +151,17 @@ class ReplayBuffer:
             for name, column in ring.items():
                 column[places] = sequences[name][part]
             self._added += count
+
+
+def _as_owner(values: Array) -> Array:
+    """`np.load` gives a view of a flat array. The pool grows in place, and would copy a view."""
+    whole = values.base
+    if not isinstance(whole, np.ndarray) or not (whole.flags.owndata and values.flags.c_contiguous):
+        return values
+    if (whole.size, whole.dtype) != (values.size, values.dtype):
+        return values
+    whole.resize(values.shape, refcheck=False)  # The size is the same, so nothing moves.
+    return whole
 
 
 def replay_bytes(steps: int, sample: Sequence[Array], actions: ActionSpec) -> int:
