@@ -44,14 +44,12 @@ def footprint(
     Open trajectories are left out, as only the scene knows how long its episodes are.
     """
     size, steps = max(buffer_size, batch_size), settings.max_steps + 1
-    rows = min(size, steps)
-    if settings.trainer_type == "sac":
-        host = replay_bytes(rows, sample, spec.action_spec) + _memory_bytes(rows, settings)
-        learning = 0
-        if steps >= batch_size:
-            sampled = 2 * sum(map(_row_bytes, sample))  # Each observation, and the next.
-            learning = batch_size * (sampled + _activation_bytes(spec, settings))
+    if settings.trainer_type == "sac":  # Its ring is allocated ahead, whatever max_steps is.
+        host = replay_bytes(size, sample, spec.action_spec) + _memory_bytes(size, settings)
+        sampled = 2 * sum(map(_row_bytes, sample))  # Each observation, and the next.
+        learning = batch_size * (sampled + _activation_bytes(spec, settings))
     else:
+        rows = min(size, steps)
         host, learning = _on_policy_bytes(spec, sample, settings, rows, updates=steps > size)
         if steps > size:
             piece = min(batch_size, rows_in_a_piece(spec, device, buffer_size) or batch_size)

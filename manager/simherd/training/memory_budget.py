@@ -53,20 +53,22 @@ class MemoryBudget:
             if size + taken > _MOST_OF_MEMORY * limit:
                 others = f", beside {describe_bytes(taken)} for other behaviors" if taken else ""
                 raise SettingsError(
-                    f"Behavior {behavior.behavior}: {_describe_buffer(settings)} needs "
-                    f"{describe_bytes(size)}{others}, which is over {_MOST_OF_MEMORY:.0%} of the "
+                    f"Behavior {behavior.behavior}: {_describe_need(settings, size)}{others}, "
+                    f"which is over {_MOST_OF_MEMORY:.0%} of the "
                     f"{describe_bytes(limit)} of {name}. {_advice(settings, fits_in)}"
                 )
         self.host_bytes += needed[0]
         self._device_bytes += needed[1]
 
 
-def _describe_buffer(settings: BehaviorSettings) -> str:
+def _describe_need(settings: BehaviorSettings, size: int) -> str:
     hyper, is_replay = settings.hyperparameters, settings.trainer_type == "sac"
-    twice = ", which `threaded: true` holds twice," if settings.threaded and not is_replay else ""
+    second = (
+        " and the next buffer of `threaded: true`" if settings.threaded and not is_replay else ""
+    )
     return (
-        f"a {'replay ' * is_replay}buffer of {hyper.buffer_size:,} steps{twice} with minibatches "
-        f"of {hyper.batch_size:,}"
+        f"a {'replay ' * is_replay}buffer of {hyper.buffer_size:,} steps needs "
+        f"{describe_bytes(size)} with its minibatches of {hyper.batch_size:,}{second}"
     )
 
 
