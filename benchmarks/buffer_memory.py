@@ -14,10 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
 from benchmarks.command import Bar, conclude, new_parser, note, positive_int, print_table
-from benchmarks.trainers import SIMHERD, Run, Trainer, training
+from benchmarks.trainers import SIMHERD, Trainer, training
 from unity_stub.record import record_demo
 
 MOST_GROWTH = 1.3
@@ -52,22 +50,20 @@ def _cases(demo: str) -> list[Case]:
     ]
 
 
-def _peak_so_far(run: Run) -> int:
-    """Of the trainer, which is the guardian's child. The kernel keeps it, so no spike is missed."""
-    with contextlib.suppress(psutil.Error, OSError):
-        for trainer in run.process.children():
-            if found := re.search(
-                r"VmHWM:\s+(\d+)", Path(f"/proc/{trainer.pid}/status").read_text()
-            ):
-                return int(found[1]) * 1024
+def _peak_so_far(pid: int) -> int:
+    """The kernel keeps it, so no spike is missed. It is 0 once the process has ended."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text()):
+            return int(found[1]) * 1024
     return 0
 
 
 def peak_bytes(trainer: Trainer, settings: dict[str, Any], stub_flags: Sequence[str]) -> int:
     config, peak = {"default_settings": settings}, 0
     with training(trainer, config, simulators=1, stub_flags=stub_flags) as run:
+        (process,) = run.require(run.process.children, "the guardian has started the trainer")
         while not run.watch(run.has_ended, 0.1):
-            peak = max(peak, _peak_so_far(run))
+            peak = max(peak, _peak_so_far(process.pid))
         if run.process.returncode != 0:
             raise run.error("the run failed")
     return peak

@@ -17,7 +17,7 @@ from simherd.learning.frames import image_values
 from simherd.learning.rows import Rows
 
 _VALUES_IN_A_PIECE, _FEWEST_ROWS = 1 << 20, 16
-_PIECES_IN_A_BUFFER = 128
+_PIECES_IN_A_BUFFER = 256
 """Larger pieces are faster, and beside a larger buffer they count for as little."""
 _R = TypeVar("_R", bound=Rows)
 
