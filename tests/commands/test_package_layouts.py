@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from simherd.unity.entity_layout import expects_scrambled, fit_to_package
+from simherd.unity.images import forced_order_warning
 from tests.support import free_ports
 from tests.training.runs import Project
 
@@ -106,3 +107,18 @@ def test_a_model_of_ml_agents_is_fitted_to_either_package(corpus):
         fit_to_package(model, package)
         onnx.checker.check_model(model)
         assert choices(model.SerializeToString(), as_package_2) == choices(original, False)
+
+
+@pytest.mark.parametrize(
+    ("package", "order", "is_warned_of"),
+    [
+        ("4.0.0", "chw", True),
+        ("4.0.1", "hwc", True),
+        ("4.0.1", "chw", False),
+        ("3.0.0", "auto", False),
+    ],
+)
+def test_an_image_order_that_unity_would_not_give_a_model_is_named(package, order, is_warned_of):
+    floats = np.zeros((1, 3, 20, 20), np.float32)
+    assert bool(forced_order_warning(package, order, [floats])) == is_warned_of
+    assert forced_order_warning(package, order, [floats.astype(np.uint8)]) is None

@@ -12,7 +12,6 @@ from simherd.errors import SettingsError
 from simherd.settings import BehaviorSettings
 from simherd.training import memory_budget
 from simherd.training.collector import Newcomer
-from simherd.training.first_contact import check_replay_fits
 from simherd.training.memory_budget import MemoryBudget
 
 GIB = 2**30
@@ -37,6 +36,12 @@ def settings(buffer_size, batch_size=128, **others):
     return BehaviorSettings.model_validate({"max_steps": 10**9, "hyperparameters": hyper} | others)
 
 
+def bytes_needed(behavior, settings, taken=0):
+    budget = MemoryBudget(host_bytes=taken)
+    budget.reserve(behavior, settings)
+    return budget.host_bytes - taken
+
+
 def advised(error):
     found = re.findall(r"hyperparameters\.(\w+) to ([\d,]+) or less", str(error.value))
     return {key: int(size.replace(",", "")) for key, size in found}
@@ -45,9 +50,9 @@ def advised(error):
 @pytest.mark.parametrize("trainer_type", ["ppo", "poca", "sac"])
 def test_a_buffer_that_cannot_fit_is_refused_with_a_size_that_does(trainer_type):
     with pytest.raises(SettingsError, match=r"1,000,000 steps needs 4\d\.\d GiB") as error:
-        check_replay_fits(behavior(), settings(10**6, trainer_type=trainer_type))
+        bytes_needed(behavior(), settings(10**6, trainer_type=trainer_type))
     (size,) = advised(error).values()
-    needed = check_replay_fits(behavior(), settings(size, trainer_type=trainer_type))
+    needed = bytes_needed(behavior(), settings(size, trainer_type=trainer_type))
     assert needed == pytest.approx(8 * GIB, rel=0.001)
     assert needed == pytest.approx(size * FRAME, rel=0.05)
 
@@ -55,37 +60,37 @@ def test_a_buffer_that_cannot_fit_is_refused_with_a_size_that_does(trainer_type)
 @pytest.mark.parametrize("trainer_type", ["ppo", "poca"])
 def test_a_buffer_that_max_steps_cannot_fill_counts_only_as_far_as_that(trainer_type):
     endless = settings(10**9, trainer_type=trainer_type, max_steps=100_000, threaded=True)
-    assert check_replay_fits(behavior(), endless) == pytest.approx(100_000 * FRAME, rel=0.05)
+    assert bytes_needed(behavior(), endless) == pytest.approx(100_000 * FRAME, rel=0.05)
 
 
 def test_floats_threads_and_other_behaviors_count():
-    plain = check_replay_fits(behavior(), settings(50_000))
-    floats = check_replay_fits(behavior(dtype=np.float32), settings(50_000))
-    threaded = check_replay_fits(behavior(), settings(50_000, threaded=True))
+    plain = bytes_needed(behavior(), settings(50_000))
+    floats = bytes_needed(behavior(dtype=np.float32), settings(50_000))
+    threaded = bytes_needed(behavior(), settings(50_000, threaded=True))
     assert (floats / plain, threaded / plain) == pytest.approx((4, 2), rel=0.05)
     with pytest.raises(SettingsError, match=r"beside 9\.2 GiB for other behaviors") as error:
-        check_replay_fits(behavior(), settings(100_000), taken=floats)
-    check_replay_fits(behavior(), settings(**advised(error)), taken=floats)
+        bytes_needed(behavior(), settings(100_000), taken=floats)
+    bytes_needed(behavior(), settings(**advised(error)), taken=floats)
     with pytest.raises(SettingsError, match="Lower the other behaviors'"):
-        check_replay_fits(behavior(), settings(1000), taken=12 * GIB)
+        bytes_needed(behavior(), settings(1000), taken=12 * GIB)
 
 
 def test_teammates_vectors_and_an_lstms_states_count():
     vectors = behavior((1000,), np.float32)
-    ppo = check_replay_fits(vectors, settings(100_000))
-    poca = check_replay_fits(vectors, settings(100_000, trainer_type="poca"))
+    ppo = bytes_needed(vectors, settings(100_000))
+    poca = bytes_needed(vectors, settings(100_000, trainer_type="poca"))
     assert poca - ppo == 100_000 * 4000
     network = {"memory": {"sequence_length": 2, "memory_size": 1000}}
-    with_memory = check_replay_fits(vectors, settings(100_000, network_settings=network))
+    with_memory = bytes_needed(vectors, settings(100_000, network_settings=network))
     assert with_memory - ppo == 50_000 * 2 * 2 * 4000  # Actor and critic, in parts and joined.
 
 
 def test_a_minibatch_that_cannot_fit_is_named():
     wide = {"network_settings": {"hidden_units": 4096}}
     with pytest.raises(SettingsError, match="minibatches of 500,000") as error:
-        check_replay_fits(behavior((8,), np.float32), settings(10**6, 500_000, **wide))
+        bytes_needed(behavior((8,), np.float32), settings(10**6, 500_000, **wide))
     assert list(advised(error)) == ["batch_size"]
-    check_replay_fits(behavior((8,), np.float32), settings(10**6, **advised(error), **wide))
+    bytes_needed(behavior((8,), np.float32), settings(10**6, **advised(error), **wide))
 
 
 def test_a_card_holds_whole_minibatches_and_vectors_but_no_buffer_of_frames():

@@ -18,7 +18,8 @@ from simherd.side_channels import StatsSideChannel
 from simherd.specs import describe_actions, describe_sensor, split_behavior_key
 from simherd.training.collector import Newcomer
 from simherd.training.demos import load_demos
-from simherd.training.first_contact import check_behavior, check_replay_fits
+from simherd.training.first_contact import check_behavior
+from simherd.training.memory_budget import MemoryBudget
 from simherd.training.parameters import Parameters
 from simherd.training.simulators import launch_herd
 
@@ -36,8 +37,11 @@ def check_build(settings: RunSettings) -> Iterator[Check]:
     except SimherdError as error:
         played = Check("build", "problem", str(error))
     yield played
-    for key, newcomer in shown.items():
-        yield _check_behavior(key, newcomer, settings)
+    memory, counted = MemoryBudget(), set[str]()
+    for key, newcomer in shown.items():  # The teams of one behavior share a buffer.
+        budget = MemoryBudget() if newcomer.behavior in counted else memory
+        counted.add(newcomer.behavior)
+        yield _check_behavior(key, newcomer, settings, budget)
     seen = {settings.entry_for(key) for key in shown}
     if shown and (unseen := [name for name in settings.behaviors if name not in seen]):
         detail = f"the config lists {', '.join(unseen)}, which the build has not shown so far"
@@ -88,7 +92,9 @@ def _random_actions(
     return ActionTuple(random.uniform(-1, 1, (rows, spec.continuous_size)), discrete)
 
 
-def _check_behavior(key: str, newcomer: Newcomer, settings: RunSettings) -> Check:
+def _check_behavior(
+    key: str, newcomer: Newcomer, settings: RunSettings, memory: MemoryBudget
+) -> Check:
     name, spec = newcomer.behavior, newcomer.spec
     sensors = [
         f"{describe_sensor(index, sensor.name)}: {list(sensor.shape)}"
@@ -104,7 +110,7 @@ def _check_behavior(key: str, newcomer: Newcomer, settings: RunSettings) -> Chec
     try:
         behavior = settings.for_behavior(name)
         check_behavior(name, spec, behavior)
-        check_replay_fits(newcomer, behavior)
+        memory.reserve(newcomer, behavior)
         load_demos(newcomer, behavior, settings.simherd.float_image_order)
     except SettingsError as error:
         return Check("behavior", "problem", f"{detail}\n{error}", data=data)

@@ -42,7 +42,8 @@ def evaluate(
     parameters.send(curriculum.samplers)
     stats = [_UnreadStats() for _ in range(env.num_envs)]
     with launch_herd(settings, seed, None, stats, parameters) as herd:
-        tallies = Play(models, episodes, contenders.any_name).run(herd, env.timeout_wait)
+        play = Play(models, episodes, contenders.any_name, settings.simherd.float_image_order)
+        tallies = play.run(herd, env.timeout_wait)
     return {
         "models": labels,
         "seed": seed,

@@ -20,6 +20,7 @@ from simherd.reporting.failures import FailureReports
 from simherd.reporting.what_next import what_next
 from simherd.specs import Array, split_behavior_key
 from simherd.unity.entity_layout import describe_layout, scrambles_entities
+from simherd.unity.images import FloatOrder, forced_order_warning
 
 _NEWS_EVERY_S = 10.0
 _VANISHED_AFTER_STEPS, _SWEEP_STEPS = 10_000, 500
@@ -86,11 +87,14 @@ class _Team:
 
 
 class Play:
-    def __init__(self, models: Mapping[str, Model], episodes: int, any_name: bool) -> None:
+    def __init__(
+        self, models: Mapping[str, Model], episodes: int, any_name: bool, image_order: FloatOrder
+    ) -> None:
         """`models` are by behavior. With `any_name`, the one model plays whatever it fits."""
         self._models = models
         self._episodes = episodes
         self._any_name = any_name
+        self._image_order = image_order
         self._teams: dict[str, _Team] = {}
         self._passed_over: dict[str, str] = {}
         self._failures = FailureReports()
@@ -145,6 +149,8 @@ class Play:
                 team.cut_off(event.worker_id)
         for key in sorted(event.steps.keys() - self._teams.keys() - self._passed_over.keys()):
             self._cast(key, event.specs[key], package)
+            if warning := forced_order_warning(package, self._image_order, event.steps[key][0].obs):
+                _log.warning("%s", warning)
         self._steps[event.worker_id] += 1
         step = self._steps[event.worker_id]
         chosen = {

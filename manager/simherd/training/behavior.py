@@ -15,6 +15,7 @@ from mlagents_envs.base_env import BehaviorSpec
 from simherd.diagnosis.evidence import Finding
 from simherd.learning.algorithms import LEARNERS
 from simherd.learning.batch import Demonstrations
+from simherd.learning.frames import largest_rollout
 from simherd.learning.normalizer_repair import NormalizerRepair
 from simherd.learning.on_policy import OnPolicy
 from simherd.learning.rollout import Rollout
@@ -69,6 +70,7 @@ class BehaviorTrainer:
         self._seed = zlib.crc32(f"{run.seed} {name}".encode())
         learner = LEARNERS[settings.trainer_type](spec, settings, self._seed, run.device, demos)
         self.learner = learner
+        self._largest_rollout = largest_rollout(spec)
         self.league = settings.self_play and League(
             settings.self_play, lambda: detached(self.acting_weights), self._seed
         )
@@ -136,6 +138,7 @@ class BehaviorTrainer:
         """How many steps to collect before the next thing that is due."""
         is_awaited = self._run.curriculum.waits_for(self.name)
         largest = _LARGEST_ROLLOUT_IN_A_LESSON if is_awaited else _LARGEST_ROLLOUT
+        largest = min(largest, self._largest_rollout)
         if not self.is_training:
             return min(self.summaries.steps_until_next, largest)
         if self._overlap.is_updating:

@@ -14,8 +14,7 @@ from simherd.learning.cameras import SMALLEST_SIDE
 from simherd.settings import BehaviorSettings
 from simherd.specs import describe_sensor
 from simherd.training.collector import Newcomer
-from simherd.training.memory_budget import MemoryBudget
-from simherd.unity.images import ImageLayout
+from simherd.unity.images import ImageLayout, may_have_float_images
 
 _log = logging.getLogger(__name__)
 
@@ -46,20 +45,11 @@ def check_behavior(name: str, spec: BehaviorSpec, settings: BehaviorSettings) ->
         raise SettingsError("\n".join(f"Behavior {name}: {problem}" for problem in problems))
 
 
-def check_replay_fits(behavior: Newcomer, settings: BehaviorSettings, taken: int = 0) -> int:
-    """Returns the bytes of main memory that its buffer needs, beside those `taken` by others'."""
-    budget = MemoryBudget(host_bytes=taken)
-    budget.reserve(behavior, settings)
-    return budget.host_bytes - taken
-
-
 def warn_of_scrambled_images(behavior: Newcomer) -> None:
     """For weights from mlagents-learn, which misreads what some packages send."""
-    has_floats = any(
-        v.ndim == 4 and v.shape[1] > 1 and v.dtype.kind == "f" for v in behavior.sample
-    )
     layout = ImageLayout.of_package(behavior.package or "")
-    if has_floats and layout.shape_is_channels_first and not layout.floats_are_channels_first:
+    is_misread = layout.shape_is_channels_first and not layout.floats_are_channels_first
+    if is_misread and may_have_float_images(behavior.sample):
         _log.warning(
             "If %s has uncompressed images, mlagents-learn has trained it on scrambled pixels, "
             "as it misreads those of package %s. Add --float-image-order chw to go on with "

@@ -25,14 +25,12 @@ from simherd.training.context import RunContext
 from simherd.training.demos import load_demos
 from simherd.training.exits import handle_exit
 from simherd.training.file_names import choose_name
-from simherd.training.first_contact import (
-    check_behavior,
-    check_replay_fits,
-    warn_of_scrambled_images,
-)
+from simherd.training.first_contact import check_behavior, warn_of_scrambled_images
+from simherd.training.memory_budget import MemoryBudget
 from simherd.training.rescue import save_elsewhere
 from simherd.training.results import behaviors_with_checkpoints
 from simherd.training.time_keeper import TimeKeeper
+from simherd.unity.images import forced_order_warning
 
 _log = logging.getLogger(__name__)
 
@@ -50,7 +48,7 @@ class Run:
         self._failures = FailureReports()
         self._seats: list[Seat] = []
         self._versions_sent: dict[str, int] = {}
-        self._replay_bytes = 0
+        self._memory = MemoryBudget(context.device)
         self._time = TimeKeeper(context.timers)
         self._unjudged_steps = 0.0
         """Of each simulator, since the curriculum was last asked."""
@@ -254,10 +252,12 @@ class Run:
             settings = behavior_settings.for_inference(name, settings, played[0])
         check_behavior(name, newcomer.spec, settings)
         if not folder.read_only:
-            self._replay_bytes += check_replay_fits(newcomer, settings, self._replay_bytes)
+            self._memory.reserve(newcomer, settings)
         order = self._settings.simherd.float_image_order
         if (source := saved or initial) and source[0].is_imported and order == "auto":
             warn_of_scrambled_images(newcomer)
+        if warning := forced_order_warning(newcomer.package, order, newcomer.sample):
+            _log.warning("%s", warning)
         demos = load_demos(newcomer, settings, order)
         files = CheckpointFolder(folder.path, self._folder_name(name, saved))
         trainer = BehaviorTrainer(

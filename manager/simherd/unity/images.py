@@ -57,6 +57,27 @@ class ImageLayout:
         )
 
 
+def may_have_float_images(observations: Sequence[Array]) -> bool:
+    """Whether a batch has an image of several channels that may have come uncompressed."""
+    return any(v.ndim == 4 and v.shape[1] > 1 and v.dtype.kind == "f" for v in observations)
+
+
+def forced_order_warning(
+    package: str | None, order: FloatOrder, observations: Sequence[Array]
+) -> str | None:
+    """What to say if --float-image-order shows a policy other pixels than Unity shows a model."""
+    forced, usual = (ImageLayout.of_package(package or "", each) for each in (order, "auto"))
+    if not package or forced == usual or not usual.shape_is_channels_first:
+        return None
+    if not may_have_float_images(observations):
+        return None
+    return (
+        f"Package {package} is not known to write uncompressed images in the order {order}. Unless "
+        "this build does, --float-image-order scrambles them. Unity gives a model the true "
+        "pixels, so it would act differently there."
+    )
+
+
 def averages_planes(channels: int, mapping: Sequence[int]) -> bool:
     """Whether a channel is the mean of several planes, and so does not fit a byte."""
     used = [channel for channel in mapping if channel >= 0]
