@@ -216,7 +216,7 @@ def test_a_wrong_replay_buffer_is_named_and_kept(sac_run, tmp_path, said, damage
     configure_sac(project := Project(tmp_path))
     damage(file := project.run / "3DBall" / "last_replay_buffer.npz")
     content = file.read_bytes()
-    project.train("--resume")
+    project.train("--resume", "--set", "behaviors.3DBall.max_steps=300")
     assert reason in said.text
     assert file.with_name("last_replay_buffer.1.npz").read_bytes() == content
 

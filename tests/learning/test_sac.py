@@ -165,7 +165,7 @@ def test_a_saved_buffer_continues_at_any_size_and_a_bad_one_is_named(tmp_path, c
         other.add(Scene(other).episodes(200))  # It must be able to grow.
 
     load_replay(new_sac(memory={"sequence_length": 2}), tmp_path)
-    assert "its sequence_length is 1, not 2" in caplog.text
+    assert "it is for other sensors, actions or memory" in caplog.text
     (file,) = tmp_path.iterdir()
     file.write_bytes(file.read_bytes()[:-100])
     load_replay(other := new_sac(), tmp_path)

@@ -9,10 +9,11 @@ from mlagents_envs.base_env import ActionSpec
 
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import RunError, SettingsError
+from simherd.learning.export import export_onnx
 from simherd.learning.ppo import PPO
 from simherd.settings import BehaviorSettings
 from simherd.training.first_contact import check_behavior
-from tests.learning.builders import spec_of
+from tests.learning.builders import new_learner, spec_of
 from tests.support import stub_reports
 from tests.training.runs import FOREVER
 from unity_stub.baselines import measure
@@ -89,7 +90,7 @@ def test_a_broken_exporter_is_found_before_the_first_step(project, monkeypatch):
 
 
 def test_an_export_that_fails_later_costs_no_weights(project, monkeypatch):
-    models = iter([b"trial"])
+    models = iter([export_onnx(new_learner(spec_of(ActionSpec(2, ()), (8,))).actor)])
     monkeypatch.setattr("simherd.learning.export.export_onnx", lambda *_: next(models))
     with pytest.raises(RunError, match="cannot be exported"):
         project.train()

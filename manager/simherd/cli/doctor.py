@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import dataclasses
 import json
 import sys
@@ -48,8 +47,7 @@ def _settings(args: argparse.Namespace) -> LoadedSettings:
 
     loaded = settings_from_flags(args)
     is_named = names_env(args.env_path, args.assignments)
-    with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
-        check_stored_program(run_holding(args.config), loaded.settings.env_settings, is_named)
+    check_stored_program(run_holding(args.config), loaded.settings.env_settings, is_named)
     return loaded
 
 

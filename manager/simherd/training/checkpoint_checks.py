@@ -116,7 +116,11 @@ def check_extent(content: object, file_size: int) -> None:
             tensor_bytes += value.numel() * value.element_size()
         text_bytes += len(value) if isinstance(value, str) else 0
         # Networks may share their layers, which are then stored once.
-        if count > _MOST_VALUES or tensor_bytes > 8 * file_size or text_bytes > _LARGEST_INDEX:
+        if (
+            count > min(_MOST_VALUES, file_size)
+            or tensor_bytes > 8 * file_size
+            or text_bytes > _LARGEST_INDEX
+        ):
             raise ValueError(f"its {file_size:,} bytes claim to hold far more")
         if isinstance(value, str) and len(value) > _LONGEST_TEXT:
             raise ValueError(f"it holds a name of {len(value):,} characters")

@@ -18,6 +18,7 @@ from simherd.files import LATEST, write_atomically
 from simherd.guarded_read import UnreadableFile
 from simherd.training.checkpoint_format import Checkpoint, read_checkpoint
 from simherd.training.file_names import is_named_for, substitute_name
+from simherd.training.replay_file import REPLAY_FILE
 from simherd.training.results import behaviors_with_checkpoints, file_name
 from simherd.training.status import TrainingStatus
 
@@ -40,7 +41,7 @@ class CheckpointFolder:
         self.latest = self.path / LATEST
         self.previous = self.path / "checkpoint.previous.pt"
         self.best = self.path / "best.pt"
-        self.replay_buffer = self.path / "last_replay_buffer.npz"
+        self.replay_buffer = self.path / REPLAY_FILE
         self.model_path = run / f"{name}.onnx"
         self.best_model = run / f"{name}-best.onnx"
         if os.path.isfile(run / f"{name}-best" / LATEST):  # That model is another behavior's.

@@ -6,7 +6,6 @@ import logging
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 
-from simherd.errors import SettingsError
 from simherd.learning.rollout import Rollout
 from simherd.settings import RunSettings
 from simherd.settings.parameters import CompletionCriteria, Lesson, Sampler
@@ -200,18 +199,6 @@ class Curriculum:
             measure += (self._smoothed[name] - measure) * _SMOOTHING**steps
             self._smoothed[name] = measure
         return measure > criteria.threshold
-
-
-def check_chosen_lessons(settings: RunSettings) -> None:
-    parameters = settings.environment_parameters or {}
-    for name, number in settings.simherd.lessons.items():
-        if name not in parameters:
-            raise SettingsError(
-                f"--lesson {name}={number}: the config's environment_parameters are "
-                f"{', '.join(parameters) or 'empty'}."
-            )
-        if number >= (count := len(parameters[name].curriculum)):
-            raise SettingsError(f"--lesson {name}={number}: its lessons are 0 to {count - 1}.")
 
 
 def _needs_reward_of(behavior: str, lesson: Lesson) -> bool:

@@ -8,26 +8,28 @@ from pathlib import Path
 
 import numpy as np
 
-from simherd.files import set_aside, writing_atomically
+from simherd.files import writing_atomically
 from simherd.guarded_read import UnreadableFile, checked_archive, reading
 from simherd.herd.system.limits import memory_limit
 from simherd.learning.networks import Actor
 from simherd.learning.sac import SAC
 from simherd.specs import Array
 
+REPLAY_FILE = "last_replay_buffer.npz"
 _THEIR_SUFFIX = ".hdf5"
 _FORMAT_VERSION = 1
 
 _log = logging.getLogger(__name__)
 
 
-def save_replay(learner: SAC, path: Path) -> None:
-    with writing_atomically(path) as file:
+def save_replay(learner: SAC, folder: Path) -> None:
+    with writing_atomically(folder / REPLAY_FILE) as file:
         np.savez(file, format_version=_FORMAT_VERSION, **learner.replay.state())  # type: ignore[arg-type]
 
 
-def load_replay(learner: SAC, path: Path) -> None:
-    """A buffer refills, so its loss is no reason to refuse a resume."""
+def load_replay(learner: SAC, folder: Path) -> bool:
+    """Returns whether it could. A buffer refills, so its loss is no reason to refuse a resume."""
+    path = folder / REPLAY_FILE
     try:
         with reading(path, memory_limit()) as file:
             checked_archive(file)
@@ -41,11 +43,12 @@ def load_replay(learner: SAC, path: Path) -> None:
         if (theirs := path.with_suffix(_THEIR_SUFFIX)).exists():
             reason = f"mlagents-learn's {theirs.name} is not read"
     except UnreadableFile as error:
-        reason = f"{path} cannot be used ({error}). It is kept as {set_aside(path).name}"
+        reason = f"{path} cannot be used ({error})"
     else:
         _log.info("The replay buffer continues with %d steps from %s.", len(learner.replay), path)
-        return
+        return True
     _log.warning("The replay buffer starts empty, as %s.", reason)
+    return False
 
 
 def _check_columns(state: Mapping[str, Array], actor: Actor) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import os
 
-from simherd.files import remove_partial_files, write_atomically
+from simherd.files import remove_partial_files, set_aside, write_atomically
 from simherd.learning.learner import Learner
 from simherd.learning.sac import SAC
 from simherd.settings import BehaviorSettings, SACHyperparameters
@@ -45,6 +46,7 @@ class Saver:
         hyper = settings.hyperparameters
         saves_buffer = isinstance(hyper, SACHyperparameters) and hyper.save_replay_buffer
         self._sac = learner if saves_buffer and isinstance(learner, SAC) else None
+        self._has_unread_buffer = False
         self._best_on_disk: Checkpoint | None = None
         self._inherited_best: Checkpoint | None = None
 
@@ -65,7 +67,7 @@ class Saver:
         if saved:
             self._writer.continue_from(saved, first)
             if self._sac:
-                load_replay(self._sac, self._files.replay_buffer)
+                self._has_unread_buffer = not load_replay(self._sac, self._files.path)
 
     def write_latest(self, checkpoint: Checkpoint) -> None:
         self.write_weights(checkpoint)
@@ -90,7 +92,11 @@ class Saver:
                 self._files.best_model,
             )
         if self._sac and len(self._sac.replay):
-            save_replay(self._sac, self._files.replay_buffer)
+            if self._has_unread_buffer and os.path.lexists(self._files.replay_buffer):
+                kept = set_aside(self._files.replay_buffer)
+                _log.info("The replay buffer that could not be used is kept as %s.", kept)
+            self._has_unread_buffer = False
+            save_replay(self._sac, self._files.path)
 
     def _write_best(self, package: str | None) -> None:
         """Also brings back a file that has gone. The model is for the present build's `package`."""

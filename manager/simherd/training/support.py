@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 from simherd.errors import SettingsError
 from simherd.settings import RunSettings
-from simherd.training.curriculum import check_chosen_lessons
 from simherd.training.demo_paths import demo_files, demo_paths
 from simherd.training.python_envs import is_python_env
 
@@ -31,6 +30,18 @@ def check_supported(settings: RunSettings) -> None:
         _check_ray(settings)
     for note in _without_effect(settings):
         _log.warning("%s", note)
+
+
+def check_chosen_lessons(settings: RunSettings) -> None:
+    parameters = settings.environment_parameters or {}
+    for name, number in settings.simherd.lessons.items():
+        if name not in parameters:
+            raise SettingsError(
+                f"--lesson {name}={number}: the config's environment_parameters are "
+                f"{', '.join(parameters) or 'empty'}."
+            )
+        if number >= (count := len(parameters[name].curriculum)):
+            raise SettingsError(f"--lesson {name}={number}: its lessons are 0 to {count - 1}.")
 
 
 def _check_ray(settings: RunSettings) -> None:
