@@ -59,8 +59,7 @@ class Fault(NamedTuple):
     @property
     def _code(self) -> str:
         if self.what == HANG:
-            unconnected = self.target == "simulator" and self.phase in ("launch", "handshake")
-            return "never-connects" if unconnected else "step-hang"
+            return "step-hang"
         if self.target == "worker":
             return "worker-died"
         if self.what in _BAD_DATA:
