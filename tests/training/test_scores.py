@@ -11,10 +11,16 @@ from tests.learning.builders import ACTIONS, Scene, new_learner, spec_of
 from tests.training.test_curriculum import curriculum, lessons
 
 
-def played(scores, step, reward, episodes=100, rating=None, lesson=None, elo=None):
+def played(scores, step, reward, episodes=100, rating=None, lesson=None, elo=None, group_share=0.5):
     """`reward` is one for all episodes, or one for each."""
-    rewards = np.full(episodes, np.divide(reward, 2))
-    ended = Episodes(*[rewards] * 4, lesson=lesson and np.full(episodes, lesson))
+    rewards = np.full(episodes, reward, float)
+    ended = Episodes(
+        ended_at=np.arange(1, episodes + 1),
+        reward=rewards * (1 - group_share),
+        group_reward=rewards * group_share,
+        length=np.ones(episodes),
+        lesson=lesson and np.full(episodes, lesson),
+    )
     scores.note(SimpleNamespace(episodes=ended, stayed_to_the_end=np.ones(episodes, bool)))
     scores.judge(checkpoint(step=step, self_play={"elo": elo} if elo else {}), rating)
     return scores.best and scores.best.step
@@ -71,9 +77,16 @@ def test_an_outlier_is_no_best_and_reaches_no_target(outliers):
     assert played(scores, 2, 2.5) == 2
 
 
-def test_rare_successes_count_in_full():
+def test_one_outlier_that_reaches_a_whole_group_is_no_best():
+    scores = Scores(SimherdSettings(stop_at_reward=3), curriculum())
+    played(scores, 1, [2] * 50 + [1e6] * 3 + [2] * 47)
+    assert (scores.best.score, scores.reason_to_stop(1)) == (2, None)
+
+
+@pytest.mark.parametrize(("second", "group_share"), [(1, 0), (40, 0.5)])
+def test_rare_successes_count_in_full(second, group_share):
     scores = Scores(SimherdSettings(stop_at_reward=2e4), curriculum())
-    played(scores, 1, [1e6] * 2 + [0] * 98)
+    played(scores, 1, 1e6 * np.isin(range(100), [0, second]), group_share=group_share)
     assert (scores.best.score, scores.reason_to_stop(1)) == (2e4, "target_reward")
 
 

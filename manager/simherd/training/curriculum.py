@@ -193,7 +193,11 @@ class Curriculum:
             return False
         kept, length = list(rewards), self._lengths[criteria.behavior_name]
         # The threshold shows the scale, even for a lesson's first episode.
-        measure = robust_mean(kept[-length:], earlier=[*kept[:-length], criteria.threshold])
+        measure = robust_mean(
+            kept[-length:],
+            earlier=[criteria.threshold, *kept[:-length]],
+            in_groups=self._measures_group.get(criteria.behavior_name, False),
+        )
         if criteria.signal_smoothing:
             # ML-Agents smooths at every simulator step; this is all of those steps at once.
             measure += (self._smoothed[name] - measure) * _SMOOTHING**steps

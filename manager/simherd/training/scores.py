@@ -31,16 +31,22 @@ class Scores:
         self._lessons = dict(curriculum.numbers)
         self._judged_step = 0
         self._has_checked_stored_best = False
+        self._has_group_rewards = False
 
     @property
     def reward(self) -> float | None:
         """The mean of the latest episodes, own and group reward together."""
         return fmean(self._rewards) if self._rewards else None
 
+    @property
+    def _robust_reward(self) -> float:
+        return robust_mean(self._rewards, in_groups=self._has_group_rewards)
+
     def note(self, rollout: Rollout) -> None:
         if self._lessons != self._curriculum.numbers:
             self._lessons = dict(self._curriculum.numbers)
             self._rewards.clear()
+        self._has_group_rewards |= bool(rollout.episodes.group_reward.any())
         rewards = rollout.episodes.reward + rollout.episodes.group_reward
         counts = rollout.stayed_to_the_end & rollout.episodes.began_under(self._curriculum.stamp)
         self._rewards.extend(rewards[counts][-WINDOW:].tolist())
@@ -55,7 +61,7 @@ class Scores:
             return
         if len(self._rewards) == WINDOW:
             self._judged_step = acting.step
-        score = robust_mean(self._rewards) if rating is None else rating
+        score = self._robust_reward if rating is None else rating
         candidate = dataclasses.replace(
             acting, score=score, scored_episodes=len(self._rewards), lessons=self._lessons
         )
@@ -70,7 +76,7 @@ class Scores:
         if len(self._rewards) < WINDOW:
             return None
         is_last_lesson = self._curriculum.is_complete and self._lessons == self._curriculum.numbers
-        if target is not None and is_last_lesson and robust_mean(self._rewards) >= target:
+        if target is not None and is_last_lesson and self._robust_reward >= target:
             return "target_reward"
         # Not up to `step`: the newest weights are judged only after a buffer, and may be the best.
         best, judged = self.best, min(step, self._judged_step)
