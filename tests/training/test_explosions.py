@@ -4,6 +4,7 @@ import pytest
 from tests.training.scripted import Step, collecting, train
 
 FLOAT_MAX = float(np.finfo(np.float32).max)
+RAW = {"network_settings": {"normalize": False}}
 SHAPES = {"vector": (3,), "entities": (2, 3), "image": (1, 20, 20)}
 PLACES = {
     "vector": "at index 2 of behavior A, sensor 0 (Eye)",
@@ -101,6 +102,36 @@ def test_large_values_that_belong_to_the_scene_are_learned_from_as_they_are(name
     assert seen[::agents].tolist() == np.float32([value_at(t) for t in range(201, 251)]).tolist()
 
 
+@pytest.mark.parametrize(("size", "zeros"), [(1e7, 2), (1e20, 0), (1e20, 2)])
+def test_an_input_that_is_large_from_its_start_is_never_capped_and_gets_its_unit(size, zeros, said):
+    def value_at(t, _):
+        return size * (1 + t % 3) * (t >= zeros)
+
+    with collecting(scene("vector", value_at, everyone=True), 1, **RAW) as run:
+        rollout = run.until_step(12).all
+    sent = np.float32([value_at(t, None) for t in range(1, 13)])
+    assert rollout.final_observations[0][::4, -1].tolist() == sent.tolist()
+    run.learner.add(rollout)
+    assert run.learner.actor.body.stack.dense[0].weight[:, -1].abs().max() < 10 / size
+    assert said.text.count("not normalized") == 1
+
+
+@pytest.mark.parametrize(
+    ("where", "climb"),
+    [("vector", [-3 * t**2 for t in range(1, 13)]), ("reward", [5, 20, 100, 1000])],
+)
+def test_a_fall_or_a_chain_of_bonuses_that_recurs_is_learned_from(where, climb):
+    def value_at(t, _):
+        return dict(zip(range(50 - len(climb), 50), climb, strict=True)).get(t % 50)
+
+    with collecting(scene(where, value_at, agents=1)) as run:
+        run.until_step(250).rollouts.clear()
+        rollout = run.until_step(300).all
+    seen = rollout.reward if where == "reward" else rollout.observations[0][:, -1]
+    assert seen[-len(climb) - (where == "reward") :][: len(climb)].tolist() == climb
+    assert rollout.episodes.is_whole.tolist() == [True] * 5
+
+
 def test_a_lone_outlier_is_capped_for_learning_but_reported_in_full(said):
     with collecting(scene("reward", lambda t, _: 1e9 if t in (15, 20) else 0.1, agents=1)) as run:
         rollout = run.until_step(30).all
@@ -111,12 +142,13 @@ def test_a_lone_outlier_is_capped_for_learning_but_reported_in_full(said):
 
 
 @pytest.mark.parametrize("where", ["vector", "reward"])
-def test_explosions_that_end_with_their_episodes_never_become_usual(where):
+def test_explosions_that_end_with_their_episodes_never_become_usual(where, said):
     script = scene(where, lambda t, _: 4.0 ** (t % 50 - 39) if t % 50 >= 40 else None)
     with collecting(script) as run:
         rollout = run.until_step(300).all
     assert not run.exits
     assert max(rollout.observations[0].max(), rollout.reward.max()) <= 100
+    assert said.text.count("a value shot up to 1.05e+06 and was gone") == 1
 
 
 def test_a_reward_signal_that_huge_inputs_would_drown_is_named(project, said):

@@ -19,8 +19,10 @@ from dataclasses import dataclass
 import numpy as np
 from mlagents_envs.base_env import DecisionSteps, TerminalSteps
 
+from simherd.learning.input_units import LARGE
 from simherd.learning.networks import Actor
 from simherd.learning.normalizer import RunningMoments
+from simherd.learning.outliers import SENTINEL
 from simherd.specs import Array, describe_sensor
 
 _RECORD = 2.0
@@ -34,7 +36,13 @@ _EXPLODED, _MOST_FOR_ONE_JUMP = 9.0, 3.0
 _SIGHTINGS_OF_AN_OBSERVATION, _SIGHTINGS_OF_A_REWARD = 16, 2
 _WORTH_A_WARNING = 1e6
 _LARGEST_UNSCALED = 4e9
-"""For an input that is not normalized. Beyond it, the square of a gradient overflows."""
+"""For an input that is not normalized. Beyond it, the square of a gradient overflows.
+
+It is a multiple of the first size for a vector's input that is `LARGE` from the start, since the
+learner scales the weights that read such an input.
+"""
+_MOST_FOR_A_SHORT_CLIMB = 1e4
+"""As a multiple of the accepted magnitude. A fall or a chain of bonuses may well go so far."""
 _ORDINARY_REWARD, _ABSURD_REWARD, _UNLEARNABLE_REWARD = 1e9, 1e15, 1e21
 _FEWEST_AGENTS_TO_AGREE = 3
 _log = logging.getLogger(__name__)
@@ -105,7 +113,12 @@ class _Magnitudes:
         self.accepted = np.zeros(0)
         self._steps = steps
         self._is_reward = is_reward
-        self._largest = math.inf if is_scaled or is_reward else _LARGEST_UNSCALED
+        self._is_scaled = is_scaled
+        self._largest = np.zeros(0)
+        """By input, the most that can be accepted."""
+        self._has_been_zero = np.zeros(0, np.bool_)
+        """By input, whether it has been nothing else so far, in the first steps."""
+        self._awaits_first_sizes = False
         self._watch_above = np.zeros(1, np.float32)
         self._watch_first_above = 0.0
         self._rises: dict[int, dict[int, _Rise]] = {}
@@ -120,7 +133,7 @@ class _Magnitudes:
         if self._is_reward:  # On so few values, Python is quicker than NumPy.
             rewards, limit = values.tolist(), self._watch_first_above
             return math.hypot(*rewards) <= limit or bool(max(map(abs, rewards)) <= limit)
-        if not self.accepted.size:
+        if self._awaits_first_sizes or not self.accepted.size:
             return not values.size
         if values.ndim == 4:  # Without a copy of the images.
             return bool(max(values.max(), -values.min()) <= self._watch_first_above)
@@ -137,7 +150,9 @@ class _Magnitudes:
         step = self._steps[worker]
         if not self.accepted.size:
             self._first_step = worker, step
-            self._start_from(sizes)
+            self._start(sizes.shape[1])
+        if self._awaits_first_sizes:
+            self._accept_first_sizes(sizes, is_vector=values.ndim == 2)
         largest = sizes.max(0)
         for index in np.flatnonzero(largest > self._watch_above).tolist():
             size = float(largest[index])
@@ -153,12 +168,13 @@ class _Magnitudes:
             if rise.growth >= _EXPLODED:
                 if rise.follows_first_step:
                     self._accept(index, 1.0)
+                    self._largest[index] = math.inf if self._is_scaled else _LARGEST_UNSCALED
                 row, sent = self.describe(values, agents, index)
                 raise Explosion(row, f"{sent}, which had kept growing from {rise.start:.3g}.")
             cap = accepted * (_CAP_IF_EXPONENTIAL if rise.is_exponential else _CAP)
             if size > cap:
                 if size > _WORTH_A_WARNING * accepted:
-                    self._warn_of_cap(self.describe(values, agents, index)[1], size)
+                    self._warn_of_cap(self.describe(values, agents, index)[1], size, index)
                 # Even at the cap, a wild value does harm. But a rare reward may be what matters.
                 is_wild = rise.has_climbed or (size > _CAP * cap and not self._is_reward)
                 limit = accepted if is_wild else cap
@@ -183,15 +199,29 @@ class _Magnitudes:
         where = f"at index {indices} of" if indices else "as"
         return int(row), f"Agent {agents[row]} sent {value:.3g} {where} {self.label}"
 
-    def _start_from(self, sizes: Array) -> None:
-        """What most agents send at first is accepted."""
-        self.accepted = np.ones(sizes.shape[1])
-        self._watch_above = np.full(sizes.shape[1], _RECORD, np.float32)
+    def _start(self, inputs: int) -> None:
+        self.accepted = np.ones(inputs)
+        self._largest = np.full(inputs, math.inf if self._is_scaled else _LARGEST_UNSCALED)
+        self._watch_above = np.full(inputs, _RECORD, np.float32)
         self._watch_first_above = _RECORD
+        self._has_been_zero = np.ones(inputs, np.bool_)
+        self._awaits_first_sizes = True
+
+    def _accept_first_sizes(self, sizes: Array, is_vector: bool) -> None:
+        """What most agents send at first is accepted. A vector's input may begin with zeros.
+
+        The learner takes its units from the first steps, so it must see those uncapped.
+        """
         if len(sizes) >= _FEWEST_AGENTS_TO_AGREE or not self._is_reward:
             typical = np.sort(sizes, 0)[(len(sizes) - 1) // 2]
-            for index in np.flatnonzero(typical > 1).tolist():
-                self._accept(index, float(typical[index]))
+            for index in np.flatnonzero(self._has_been_zero & (typical > 1)).tolist():
+                size = float(typical[index])
+                if is_vector and not self._is_scaled and LARGE < size < SENTINEL:
+                    self._largest[index] = min(_LARGEST_UNSCALED * size, SENTINEL)
+                self._accept(index, size)
+            self._has_been_zero &= typical == 0
+        is_early = max(self._steps.values(), default=0) - self._first_step[1] < _SETTLING_STEPS
+        self._awaits_first_sizes = is_vector and is_early and bool(self._has_been_zero.any())
 
     def _settle(self, index: int) -> None:
         """Judges the rises that have stopped."""
@@ -203,10 +233,17 @@ class _Magnitudes:
             del rises[worker]
             level = rise.record
             if level > _CAP * self.accepted[index]:
-                if rise.was_cut_short:
+                if rise.was_cut_short and level > _MOST_FOR_A_SHORT_CLIMB * self.accepted[index]:
+                    self._warn_once(
+                        "cut short",
+                        f"In {self.label}, a value shot up to {level:.3g} and was gone, as when "
+                        "physics explodes. Training caps such values, and may drop the steps that "
+                        "led to them. If they belong to the scene, scale them down there.",
+                    )
                     continue
                 count, smallest = self._sightings.pop(index, (0, math.inf))
-                count, level = count + rise.sightings, min(smallest, level)
+                count += rise.sightings + (rise.records if rise.was_cut_short else 0)
+                level = min(smallest, level)
                 if count < needed:
                     self._sightings[index] = count, level
                     continue
@@ -214,12 +251,12 @@ class _Magnitudes:
                 self._accept(index, level)
 
     def _accept(self, index: int, level: float) -> None:
-        if level > self._largest:
+        if level > self._largest[index]:
             return
         self.accepted[index] = level
         self._watch_above[index] = min(_RECORD * level, float(np.finfo(np.float32).max))
         self._watch_first_above = float(self._watch_above[0])
-        if level > _WORTH_A_WARNING and self._largest < math.inf:
+        if level > _WORTH_A_WARNING and self._largest[index] == _LARGEST_UNSCALED:
             self._warn_once(
                 "unscaled",
                 f"In {self.label}, values reach {level:.3g} and are not normalized. A network "
@@ -227,8 +264,8 @@ class _Magnitudes:
                 "`normalize: true`.",
             )
 
-    def _warn_of_cap(self, sent: str, size: float) -> None:
-        if size > self._largest:
+    def _warn_of_cap(self, sent: str, size: float, index: int) -> None:
+        if size > self._largest[index]:
             self._warn_once(
                 "too large",
                 f"{sent}. No network can take that unless it is normalized, so training caps such "
