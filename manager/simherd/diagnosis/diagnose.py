@@ -11,7 +11,8 @@ from pathlib import Path
 
 from simherd.cause import Cause, Phase, Process
 from simherd.diagnosis import logs
-from simherd.diagnosis.catalogue import BY_CODE, CATALOGUE, CRASHES, KILLS
+from simherd.diagnosis.catalogue import BY_CODE, CATALOGUE
+from simherd.diagnosis.catalogue.common import CRASHES, KILLS
 from simherd.diagnosis.crash_report import read_crash_report
 from simherd.diagnosis.evidence import Evidence, Finding
 from simherd.diagnosis.exit_status import ExitStatus, read_exit_status

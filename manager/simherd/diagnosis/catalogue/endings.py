@@ -1,0 +1,179 @@
+"""The ways in which a process ends, for when no other row has a deeper explanation."""
+
+from __future__ import annotations
+
+from simherd.cause import Process
+from simherd.diagnosis.catalogue.common import (
+    KILLS,
+    OURS,
+    SIMULATOR,
+)
+from simherd.diagnosis.signs import KnownCause, Restart, Sign
+
+_PYTHON_ERROR_FIX = "The report says whose code raised it. Only if that is simherd's is it a bug."
+
+
+def _python_error_signs(processes: tuple[Process, ...]) -> tuple[Sign, ...]:
+    fixes = {
+        "bug": "The traceback ends inside simherd, so this is a bug: please report it.",
+        "users_code": "Look at {users_code}, which is not part of simherd.",
+        "system_error": "The system or a device refused, as the error says. Check the file or "
+        "resource that it names; `simherd doctor` checks the machine.",
+        "library": "The error comes from {library}. `simherd doctor` checks the install. If that "
+        "is sound and no plug-in of yours is involved, please report the traceback.",
+        None: "See the error and its traceback.",
+    }
+    says = "The {process} raised {error}"
+    return tuple(
+        Sign(says, fix, symptoms=("exception",), processes=processes, fact=fact)
+        for fact, fix in fixes.items()
+    )
+
+
+CAUSES = (
+    KnownCause(
+        "sim-quit",
+        "The simulator quit on purpose: Stop in the Editor, a closed window or Application.Quit.",
+        "If that was not intended, look for a call to Application.Quit or a closed window.",
+        Restart.HELPS,
+        (
+            Sign(
+                "The simulator quit on purpose, and then crashed while shutting down.",
+                symptoms=("quit",),
+                fact="crashed",
+            ),
+            Sign("The simulator quit on purpose; it did not crash.", symptoms=("quit",)),
+            Sign(
+                "The script {wrapper} {ended} before any player had connected.",
+                "The script must last as long as the player: start the player with `exec`, not in "
+                "the background. If it does, look for a call to Application.Quit.",
+                statuses=(0,),
+                phases=("launch",),
+                fact="wrapper",
+                unless=("crashed",),
+                ran_before=False,
+            ),
+            Sign(
+                "The simulator {ended}: it quit on purpose, and did not crash.",
+                statuses=(0,),
+                processes=SIMULATOR,
+                unless=("crashed",),
+            ),
+        ),
+    ),
+    KnownCause(
+        "sim-crash",
+        "A native crash in the engine, a driver or a plugin.",
+        "See the top frames in the log. Update the plugin or driver named there, or Unity.",
+        Restart.HELPS,
+        (
+            Sign(
+                "The simulator crashed in the native library {plugin}, and {ended}.",
+                "Update or remove the plugin that {plugin} belongs to, and check what the scripts "
+                "pass to it.",
+                fact="plugin",
+            ),
+            Sign(
+                "The simulator crashed in the graphics driver ({driver}), and {ended}.",
+                "Update the graphics driver. If no agent has a camera, --no-graphics avoids it.",
+                fact="driver",
+                unless=("no_graphics",),
+            ),
+            Sign(
+                "The simulator crashed in the graphics driver ({driver}), and {ended}.",
+                "Update the graphics driver.",
+                fact="driver",
+            ),
+            Sign(
+                "The simulator crashed in Unity's engine, and {ended}.",
+                "Look at what any script in the frames asks of the engine, or update Unity. A "
+                "Development Build names more frames.",
+                fact="engine",
+            ),
+            Sign("The simulator crashed in native code and {ended}.", fact="frames"),
+            Sign(
+                "The simulator crashed: it {ended}.",
+                "It logged no stack frames. Try a Development Build, or run the player in a "
+                "debugger, and update any native plugin.",
+                processes=SIMULATOR,
+                fact="crashed",
+            ),
+        ),
+    ),
+    KnownCause(
+        "sim-killed",
+        "Something outside simherd ended the simulator.",
+        "Find what sent the signal: a person, a job scheduler, or the system's out-of-memory "
+        "killer (see `dmesg`).",
+        Restart.HELPS,
+        (
+            Sign(
+                "The simulator {ended}: it has used up its limit of CPU time.",
+                "Raise the limit (`ulimit -t unlimited`), or the job's.",
+                statuses=("SIGXCPU",),
+                processes=SIMULATOR,
+            ),
+            Sign("The simulator {ended}, from outside.", statuses=KILLS, processes=SIMULATOR),
+        ),
+    ),
+    KnownCause(
+        "sim-exit",
+        "The simulator ended for a reason that is not in this table.",
+        "Read the end of its log, and run the player by hand to see whether it ends alike.",
+        Restart.HELPS,
+        (Sign("The simulator {ended}.", symptoms=("exit",), processes=SIMULATOR),),
+    ),
+    KnownCause(
+        "connection-lost",
+        "The simulator's connection closed without a goodbye.",
+        "The Editor or player likely crashed or was killed, or scripts were reloaded during "
+        "Play. Its own log (Editor.log or Player.log) says which.",
+        Restart.HELPS,
+        (
+            Sign(
+                "The player closed its connection but ran on, so simherd ended it.",
+                "See the end of its log, and look for a call to Academy.Instance.Dispose.",
+                symptoms=("disconnect",),
+                fact="launched",
+            ),
+            Sign(
+                "The simulator's connection closed without a goodbye.",
+                symptoms=("disconnect",),
+                processes=SIMULATOR,
+            ),
+        ),
+    ),
+    KnownCause(
+        "worker-error",
+        "Python code in a worker raised an exception.",
+        _PYTHON_ERROR_FIX,
+        Restart.HELPS,
+        _python_error_signs(("worker",)),
+    ),
+    KnownCause(
+        "worker-died",
+        "A worker process ended with no Python exception.",
+        "After SIGKILL or SIGTERM, find what sent it (see `dmesg` for the out-of-memory killer). "
+        "After a crash, the stack shows which library was running.",
+        Restart.HELPS,
+        (
+            Sign("The worker {ended}{doing}.", symptoms=("exit",), processes=("worker",)),
+            Sign("The worker's connection broke while it was alive.", processes=("worker",)),
+        ),
+    ),
+    KnownCause(
+        "trainer-error",
+        "Python code in the trainer, or in a collector on Ray, raised an exception.",
+        _PYTHON_ERROR_FIX,
+        Restart.USELESS,
+        _python_error_signs(OURS),
+    ),
+    KnownCause(
+        "trainer-died",
+        "The trainer process ended with no Python exception.",
+        "After SIGKILL, find what sent it (see `dmesg` for the out-of-memory killer). After a "
+        "crash, the stack shows which library was running; `simherd doctor` checks the install.",
+        Restart.HELPS,
+        (Sign("The trainer {ended}.", processes=("trainer",)),),
+    ),
+)
