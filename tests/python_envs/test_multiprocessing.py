@@ -14,7 +14,7 @@ from multiprocessing.shared_memory import SharedMemory
 import psutil
 import pytest
 
-from simherd import EnvExitedError
+from simherd import EnvExitedError, UsageError
 from simherd.adapters.gymnasium import HerdVectorEnv
 from tests.python_envs.envs import Scripted
 
@@ -70,12 +70,59 @@ def test_a_workers_end_does_not_delete_the_users_shared_memory():
         memory.unlink()
 
 
-@pytest.mark.parametrize(
-    "make", [SPAWN.Queue, partial(SPAWN.Value, "i"), partial(SPAWN.RawArray, "i", 2), SPAWN.Pipe]
-)
-def test_what_only_a_child_can_inherit_is_refused_with_the_way_to_share(make):
-    with pytest.raises(EnvExitedError, match=r"(?s)argument 'got'.*Manager\(\).Queue\(\)"):
-        HerdVectorEnv([partial(Scripted, got=make())])
+@pytest.mark.parametrize("method", ["spawn"] if sys.platform == "win32" else ["fork", "spawn"])
+def test_what_a_child_would_inherit_is_shared_with_a_worker_and_its_replacement(method):
+    context = multiprocessing.get_context(method)
+    queue, simple, event = context.Queue(), context.SimpleQueue(), context.Event()
+    count, array, raw = context.Value("i", 0), context.Array("d", 2), context.RawArray("i", 2)
+    ours, theirs = context.Pipe()
+
+    class Sharing(Scripted):
+        def step(self, action):
+            if action:
+                queue._wlock and queue._wlock.acquire()  # As if in the middle of a `put`.
+                os._exit(1)
+            with count.get_lock():
+                count.value += 1
+            array[1], raw[1] = count.value / 2, count.value
+            simple.put(event.wait(0.001))
+            theirs.send(theirs.recv() * 2)
+            return super().step(action)
+
+        def close(self):
+            queue.put(count.value)
+
+    with contextlib.closing(HerdVectorEnv([Sharing])) as envs:
+        envs.reset()
+        ours.send(1)
+        envs.step([0])
+        event.set()
+        ours.send(2)
+        for action in (1, 0, 0):
+            envs.step([action])
+    assert (count.value, array[:], raw[:]) == (2, [0, 1], [0, 2])
+    assert [(ours.recv(), simple.get()) for _ in range(2)] == [(2, False), (4, True)]
+    assert queue.get(timeout=30) == 2
+
+
+def test_a_pipe_is_not_kept_open_and_a_replacement_that_lacks_it_says_so():
+    ours, theirs = multiprocessing.Pipe()
+
+    class Crashing(Scripted):
+        def step(self, action):
+            theirs.send("last words")
+            os._exit(1)
+
+    with contextlib.closing(HerdVectorEnv([Crashing])) as envs:
+        theirs.close()
+        envs.reset()
+        with pytest.raises(UsageError, match=r"Manager\(\).Queue\(\)"):
+            envs.set_attr("queue", multiprocessing.Queue())
+        with pytest.raises(EnvExitedError, match="your script has since closed"):
+            [envs.step([0]) for _ in range(2)]
+    assert ours.recv() == "last words"
+    with pytest.raises(EOFError):
+        ours.recv()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="its semaphores have no names")

@@ -20,7 +20,11 @@ from simherd.hosts.python.env_kinds import is_base_env
 from simherd.hosts.python.global_rngs import BorrowedRngs, WorkerRngs
 from simherd.hosts.python.group import ENV_ERRORS, EnvFailed, EnvGroup, evidence_of
 from simherd.hosts.python.pickling import let_environments_pickle_script_code
-from simherd.hosts.python.sharing import adopt_authentication_key, leave_shared_memory_alone
+from simherd.hosts.python.sharing import (
+    adopt_authentication_key,
+    flush_queues,
+    leave_shared_memory_alone,
+)
 from simherd.hosts.python.sources import PythonSettings
 from simherd.specs import Array, Entries
 
@@ -83,6 +87,8 @@ class PythonHost:
     def close(self) -> None:
         if self._group:
             self._group.close()
+        if isinstance(self._owner, Owner):
+            flush_queues()
 
     def _answer(self, message: Message) -> Failure | None:
         kind, body, raw = message

@@ -36,15 +36,15 @@ class Unpicklable(Exception):
         self.fix = fix
 
 
-def pickle_anything(value: object, name: str) -> bytes:
-    """`name` starts the path in an error."""
+def pickle_anything(value: object, name: str, lent: sharing.Lent | None = None) -> bytes:
+    """`name` starts the path in an error. Pipes, queues and the like need `lent`, and fill it."""
     buffer = io.BytesIO()
     with contextlib.ExitStack() as by_value:
         with contextlib.suppress(Exception):  # The slow pickler gets deeper, or tells why not.
-            _Pickler(buffer, by_value).dump(value)
+            _Pickler(buffer, by_value, lent).dump(value)
             return buffer.getvalue()
         buffer = io.BytesIO()
-        careful = _CarefulPickler(buffer, _Pickler(io.BytesIO(), by_value))
+        careful = _CarefulPickler(buffer, _Pickler(io.BytesIO(), by_value, lent))
         try:
             _on_new_thread(lambda: careful.dump(value))
         except Exception as error:
@@ -75,9 +75,12 @@ def let_environments_pickle_script_code() -> None:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Also sends code by value if its module is loaded here, but cannot be found by its name."""
 
-    def __init__(self, file: io.BytesIO, by_value: contextlib.ExitStack) -> None:
+    def __init__(
+        self, file: io.BytesIO, by_value: contextlib.ExitStack, lent: sharing.Lent | None
+    ) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._by_value = by_value
+        self._lent = lent
         self._looked_up = {"__main__", "builtins"}
 
     def reducer_override(self, value: object) -> Any:
@@ -94,7 +97,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 if module and not registered and _is_beyond_reach(module):
                     cloudpickle.register_pickle_by_value(module)
                     self._by_value.callback(cloudpickle.unregister_pickle_by_value, module)
-        elif (shared := sharing.reduce_shared(value)) is not NotImplemented:
+        elif (shared := sharing.reduce_shared(value, self._lent)) is not NotImplemented:
             return shared
         reduced = super().reducer_override(value)
         if not (isinstance(reduced, tuple) and len(reduced) == _WITH_STATE_SETTER):

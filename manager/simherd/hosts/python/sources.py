@@ -18,7 +18,7 @@ from simherd.herd.source import HostPlan, Mailbox, Source
 from simherd.hosts.agent_codec import AgentCodec
 from simherd.hosts.python.env_kinds import is_built_env, refuse_other_interfaces
 from simherd.hosts.python.pickling import Unpicklable, pickle_anything
-from simherd.hosts.python.sharing import authentication_key
+from simherd.hosts.python.sharing import Lent, authentication_key
 
 _HOST = "simherd.hosts.python.host:PythonHost"
 
@@ -62,6 +62,7 @@ class PythonSource:
     in_process: bool
     originals: Sequence[object]
     """The user's functions. A shared object that one has captured lives only as long as it does."""
+    lent: Lent
     side_channels: Sequence[Mailbox] = ()
 
     def _plan(self) -> HostPlan:
@@ -82,12 +83,13 @@ def as_sources(
         raise UsageError(f"{option} is for Python environments; Unity needs a worker each.")
 
     pickled: dict[int, bytes] = {}
-    registrations = functools.cache(lambda: [] if in_process else _registrations())
+    lent: Lent = {}
+    registrations = functools.cache(lambda: [] if in_process else _registrations(lent))
 
     def prepared(factory: Any) -> bytes | Callable[[], Any]:
         _require_factory(factory)
         if not in_process and id(factory) not in pickled:
-            pickled[id(factory)] = _pickled(factory)
+            pickled[id(factory)] = _pickled(factory, lent)
         return pickled.get(id(factory), factory)
 
     sources: list[Source] = []
@@ -103,7 +105,7 @@ def as_sources(
                 separates_teams=isinstance(group[0], TrainingFactory),
                 authentication_key=authentication_key(),
             )
-            sources.append(PythonSource(settings, in_process, originals=group))
+            sources.append(PythonSource(settings, in_process, originals=group, lent=lent))
     return sources
 
 
@@ -146,21 +148,21 @@ def _require_factory(factory: Any) -> None:
     require_no_arguments(factory, f"Bind them first: functools.partial({name_of(factory)}, ...).")
 
 
-def _pickled(factory: object) -> bytes:
+def _pickled(factory: object, lent: Lent) -> bytes:
     try:
-        return pickle_anything(factory, name_of(factory))
+        return pickle_anything(factory, name_of(factory), lent)
     except Unpicklable as error:
         raise Finding(
             "factory-unpicklable", f"The function cannot be sent to a worker: {error}.", error.fix
         ) from None
 
 
-def _registrations() -> list[bytes]:
+def _registrations(lent: Lent) -> list[bytes]:
     specs = []
     for spec in getattr(sys.modules.get("gymnasium"), "registry", {}).values():
         # If it is needed, `make` says that it is missing.
         with contextlib.suppress(Unpicklable, AttributeError):
-            specs.append(pickle_anything(_without_main(spec), spec.id))
+            specs.append(pickle_anything(_without_main(spec), spec.id, lent))
     return specs
 
 
