@@ -186,6 +186,20 @@ def test_a_mask_that_is_of_no_use_is_warned_of(mask, words, said, monkeypatch):
     assert [words in message for message in said.messages] == [True]
 
 
+def test_what_is_only_named_like_a_mask_does_not_stop_an_environment(said, monkeypatch):
+    monkeypatch.setattr(Masked, "action_masks", lambda self, player: [1, 0])
+    for factory in (Masked, partial(Scripted, info={"action_masks": [1, 0, 1]})):
+        assert np.hstack(decisions_of(factory).action_mask).tolist() == [[False, False]]
+    assert ["is not used as a mask" in message for message in said.messages] == [True, True]
+
+
+def test_an_empty_dict_is_a_false_flag_and_bfloat16_is_a_number():
+    half = torch.tensor([0.5], dtype=torch.bfloat16)
+    event = play(partial(Scripted, observation=half, reward=half, truncated={}), None)
+    decisions, terminals = event.steps["Scripted"]
+    assert (decisions.obs[0].item(), decisions.reward.item(), len(terminals)) == (0.5, 0.5, 0)
+
+
 def test_a_base_env_shows_its_own_ids_and_is_told_if_they_are_cut(said):
     assert [steps[0].agent_id.tolist() for steps in play(Teams).steps.values()] == [[0, 1]] * 2
     assert said.messages == []

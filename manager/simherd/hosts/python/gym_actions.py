@@ -17,7 +17,6 @@ from simherd.specs import Array
 
 _NO_REAL_BOUND = 1e18
 """Bounds such as the largest float32 or int64 are a way to write infinity."""
-_MASK_KEYS = ("action_mask", "action_masks")
 _MASK_FIX = "Give one value for each action of each branch: 1 if it is allowed, and 0 if not."
 
 
@@ -84,14 +83,26 @@ class MaskReader:
     def forbidden(self, observation: Any, info: Mapping[str, Any]) -> Array:
         if not self._starts:
             return self._allow_all
-        for key in _MASK_KEYS:
-            if (mask := info.get(key)) is not None:
-                return self._read(mask, f"info[{key!r}]")
-        if self._method and (mask := self._method()) is not None:
+        if (mask := info.get("action_mask")) is not None:
+            return self._read(mask, "info['action_mask']")
+        if (mask := info.get("action_masks")) is not None:
+            return self._read_or_warn(mask, "info['action_masks']")
+        if (mask := self._call_method()) is not None:
             return self._read_or_warn(mask, "action_masks()")
         if isinstance(observation, dict) and "action_mask" in observation:
             return self._read_or_warn(observation["action_mask"], "observation['action_mask']")
         return self._allow_all
+
+    def _call_method(self) -> Any:
+        """A base class may only declare it, or it may want arguments."""
+        try:
+            return self._method() if self._method else None
+        except Exception as error:
+            self._warn(
+                f"The environment's action_masks() is not used as a mask, since calling it with no "
+                f"arguments raised {type(error).__name__}."
+            )
+            return None
 
     def _read_or_warn(self, mask: Any, name: str) -> Array:
         """These may be meant for something else than this action space."""

@@ -62,10 +62,10 @@ def step(env: Any, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]
         raise _wrong_result(env, "step", result) from None
     if type(reward) not in _SCALARS:
         reward = _single(env, reward, "the reward")
-    if type(terminated) not in _SCALARS and terminated is not None:
-        terminated = _single(env, terminated, "terminated")
-    if type(truncated) not in _SCALARS and truncated is not None:
-        truncated = _single(env, truncated, "truncated")
+    if type(terminated) not in _SCALARS:
+        terminated = _flag(env, terminated, "terminated")
+    if type(truncated) not in _SCALARS:
+        truncated = _flag(env, truncated, "truncated")
     if type(info) is not dict:
         info = _info_of(env, info)
     return observation, float(reward), bool(terminated), bool(truncated), info
@@ -96,6 +96,13 @@ def seed_own_generators(env: Any, seed: int) -> None:
     seeds = np.random.SeedSequence(seed).generate_state(len(spaces)).tolist()
     for space, own_seed in zip(spaces.values(), seeds, strict=True):
         space.seed(own_seed)
+
+
+def _flag(env: Any, value: Any, what: str) -> Any:
+    """Environments ported from Gym often end with `return obs, reward, done, {}, {}`."""
+    if value is None or (isinstance(value, dict | list | tuple | str) and not value):
+        return False
+    return _single(env, value, what)
 
 
 def _single(env: Any, value: Any, what: str) -> Any:

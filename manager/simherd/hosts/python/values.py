@@ -21,6 +21,8 @@ def as_numbers(value: Any) -> Array | None:
     """A number, list, array or tensor as an array. None if it holds anything but real numbers."""
     if hasattr(value, "detach"):  # A torch tensor, perhaps on a GPU or with a gradient.
         value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":  # NumPy has no such type.
+            value = value.float()
     try:
         values: Array = np.asarray(value)
         if values.dtype.kind not in "biuf":
