@@ -50,6 +50,10 @@ def explain(log, returncode=CRASHED, symptom="exit", **facts):
     [
         (windows("(ntdll) RtlFreeHeap", "(Winch) Pull"), "library Winch,", ["(Winch) Pull"]),
         (windows("(nvwgf2umx) Open", "(d3d11) Draw"), "driver (nvwgf2umx)", ["(d3d11) Draw"]),
+        (windows("(USER32) Peek", "(UnityPlayer) Run"), "system library USER32,", ["Run"]),
+        (mono("SIGSEGV", "/b/libmono.so", "/lib/libX11.so.6 : X"), "system library", ["libX11"]),
+        (mono("SIGSEGV", "/b/libmono.so", "/b/libgrpc_csharp_ext.x64.so : g"), "gRPC", ["grpc"]),
+        (mono("SIGSEGV", "/b/libmono.so", "/b/Game : main"), "Unity's engine", ["Game : main"]),
         (windows("(UnityPlayer) UnityMain", "(Overlay) Hook"), "Unity's engine", ["UnityMain"]),
         (windows("(Mono JIT Code) Crane:Lift ()", "(Overlay) Hook"), "native code", ["Crane:Lift"]),
         (
@@ -79,7 +83,7 @@ def explain(log, returncode=CRASHED, symptom="exit", **facts):
         ),
         (LINUX, "native code", ["free(): invalid pointer", "Winch::Pull"]),
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_the_frames_are_shown_and_their_library_is_named(log, named, shown):
     cause = explain(log)

@@ -1,6 +1,7 @@
 """Evidence in, Cause out."""
 
 import re
+import signal
 import string
 import sys
 
@@ -54,6 +55,48 @@ def assert_drives_nothing(log):
 def test_harmless_lines_drive_nothing_and_are_not_quoted():
     assert_drives_nothing(HARMLESS)
     assert explain("the real clue\n" + HARMLESS, 3).log_tail == "the real clue"
+
+
+@pytest.mark.parametrize(
+    ("log", "returncode", "code", "words"),
+    [
+        (
+            "w: line 2: module: command not found\nw: 3: ./G: not found\n",
+            127,
+            "exe-not-found",
+            "./G",
+        ),
+        (
+            "w: line 3: ./G: cannot execute binary file: Exec format error\n",
+            126,
+            "wrong-arch",
+            "./G",
+        ),
+        ("Planner: cannot fork the road\n", 3, "sim-exit", "code 3"),
+        ("w: 3: Cannot fork\n", 2, "process-limit", "another process"),
+    ],
+)
+def test_a_script_is_judged_by_the_line_that_ended_it(log, returncode, code, words):
+    cause = explain(log, returncode, phase="launch", facts={"wrapper": "w"})
+    assert (cause.code, words in cause.summary) == (code, True)
+
+
+def test_a_player_that_quits_was_not_ended_by_a_thread_that_it_did_without():
+    assert explain("Couldn't create thread\n", 0, "quit").code == "sim-quit"
+
+
+def test_a_plain_exception_explains_a_stall():
+    assert (
+        explain("Exception: no goal\n  at Maze.Reset ()\n", None, "silence").code
+        == "csharp-exception"
+    )
+
+
+def test_a_worker_is_given_advice_that_fits_an_environment():
+    error = "torch.OutOfMemoryError: CUDA out of memory."
+    assert "fewer workers" in explain("", None, "exception", process="worker", traceback=error).fix
+    if sys.platform != "win32":
+        assert "ulimit -t" in explain("", -signal.SIGXCPU, process="worker").fix
 
 
 class TestRealLogs:

@@ -38,6 +38,11 @@ _DRIVER = re.compile(
     r"|igd?(\d|c\d|umd|xe)|ig\w+icd|\w+_dri\.so|libgallium|libLLVM|libvulkan|lib(E?GLX?)[._]|d3d1\d"
     r"|dxgi|opengl32|AGX|AMDRadeon|AppleIntel"
 )
+_GRPC = re.compile(r"(lib)?grpc_csharp_ext")
+_SYSTEM_LIBRARY = re.compile(
+    r"(?i)/(usr/)?lib(64)?/.*\.so\.\d[^/]*$|(AppKit|(Core)?Foundation|Metal|libdispatch\.dylib)$"
+    r"|(user32|win32u|gdi32(full)?|ws2_32|mswsock|combase|ole32|rpcrt4|audioses)(\.dll)?$"
+)
 _SHOWN_NATIVE = 12
 _SHOWN_MANAGED = 4
 _LONGEST_FRAME = 500
@@ -50,13 +55,14 @@ class CrashReport:
     quote: str
     """The headline and the frames that matter."""
     facts: dict[str, str]
-    """Whether there are `frames`, and the `plugin`, `driver` or `engine` that crashed."""
+    """Whether there are `frames`, and what crashed: a `plugin`, a `driver`, `grpc` and so on."""
 
 
 @dataclass(frozen=True)
 class _Frame:
     line: str
-    module: str | None
+    path: str | None
+    """Of its library, or only that one's name."""
 
 
 def read_crash_report(text: str, has_crashed: bool) -> CrashReport | None:
@@ -80,8 +86,9 @@ def read_crash_report(text: str, has_crashed: bool) -> CrashReport | None:
     facts = {"frames": "yes"}
     first_shown = 0
     for index, frame in enumerate(native):
-        if frame.module and not _BYSTANDER.match(frame.module):
-            facts |= _blame(frame.module)
+        # A Windows path splits at either kind of slash.
+        if frame.path and not _BYSTANDER.match(module := PureWindowsPath(frame.path).name):
+            facts |= _blame(module, frame.path)
             first_shown = max(0, index - 2)
             break
     shown = [frame.line for frame in native[first_shown : first_shown + _SHOWN_NATIVE]]
@@ -94,14 +101,23 @@ def read_crash_report(text: str, has_crashed: bool) -> CrashReport | None:
 def _native_frame(line: str) -> _Frame | None:
     for pattern in _NATIVE_FRAMES:
         if found := pattern.match(line):
-            # A Windows path splits at either kind of slash.
-            return _Frame(line, found["module"] and PureWindowsPath(found["module"]).name)
+            return _Frame(line, found["module"])
     return None
 
 
-def _blame(module: str) -> dict[str, str]:
+def _blame(module: str, path: str) -> dict[str, str]:
     if _SCRIPTS.match(module):
         return {}
-    if _ENGINE.match(module):
+    # On Linux a library has a suffix, so a file without one is the player itself.
+    if _ENGINE.match(module) or (
+        path.startswith("/")
+        and "." not in module
+        and "/Contents/" not in path
+        and ".framework/" not in path
+    ):
         return {"engine": module}
-    return {"driver" if _DRIVER.match(module) else "plugin": module}
+    if _DRIVER.match(module):
+        return {"driver": module}
+    if _GRPC.match(module):
+        return {"grpc": module}
+    return {"system_library" if _SYSTEM_LIBRARY.match(path) else "plugin": module}

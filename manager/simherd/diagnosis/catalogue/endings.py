@@ -10,6 +10,7 @@ from simherd.diagnosis.catalogue.common import (
 )
 from simherd.diagnosis.signs import KnownCause, Restart, Sign
 
+_RAISE_CPU_TIME = "Raise the limit (`ulimit -t unlimited`), or the job's."
 _PYTHON_ERROR_FIX = "The report says whose code raised it. Only if that is simherd's is it a bug."
 
 
@@ -85,6 +86,17 @@ CAUSES = (
                 fact="driver",
             ),
             Sign(
+                "The simulator crashed in ML-Agents' gRPC library ({grpc}), and {ended}.",
+                "Update the ML-Agents package, and build again.",
+                fact="grpc",
+            ),
+            Sign(
+                "The simulator crashed in the system library {system_library}, and {ended}.",
+                "The frames below it show which part of the player called it. Update that, or the "
+                "system.",
+                fact="system_library",
+            ),
+            Sign(
                 "The simulator crashed in Unity's engine, and {ended}.",
                 "Look at what any script in the frames asks of the engine, or update Unity. A "
                 "Development Build names more frames.",
@@ -109,7 +121,7 @@ CAUSES = (
         (
             Sign(
                 "The simulator {ended}: it has used up its limit of CPU time.",
-                "Raise the limit (`ulimit -t unlimited`), or the job's.",
+                _RAISE_CPU_TIME,
                 statuses=("SIGXCPU",),
                 processes=SIMULATOR,
             ),
@@ -157,6 +169,12 @@ CAUSES = (
         "After a crash, the stack shows which library was running.",
         Restart.HELPS,
         (
+            Sign(
+                "The worker {ended}: it has used up its limit of CPU time.",
+                _RAISE_CPU_TIME,
+                statuses=("SIGXCPU",),
+                processes=("worker",),
+            ),
             Sign("The worker {ended}{doing}.", symptoms=("exit",), processes=("worker",)),
             Sign("The worker's connection broke while it was alive.", processes=("worker",)),
         ),

@@ -10,6 +10,7 @@ from simherd.diagnosis.catalogue.common import (
 from simherd.diagnosis.signs import KnownCause, Restart, Sign
 
 _ENGINE_RUNS = r"Forcing GfxDevice: Null|Begin MonoManager ReloadAssembly|UnloadTime: "
+_NOT_FOUND = r"(command not found|not found|No such file or directory)$"
 
 CAUSES = (
     KnownCause(
@@ -23,7 +24,7 @@ CAUSES = (
                 "Correct that path in the script. A relative path starts from the folder where "
                 "simherd was started, not from the script's.",
                 marker=r"(?m): (?P<program>[^:\n]{1,300}): "
-                r"(command not found|not found|No such file or directory)$",
+                rf"{_NOT_FOUND}(?![\s\S]*: {_NOT_FOUND})",  # It went on after the others.
                 statuses=(127,),
                 phases=("launch",),
                 fact="wrapper",
@@ -78,6 +79,15 @@ CAUSES = (
             Sign(
                 "The {process} {ended}: a library beside it is likely for another CPU.",
                 statuses=("STATUS_INVALID_IMAGE_FORMAT",),
+            ),
+            Sign(
+                "The script {wrapper} {ended}: {program} is likely for another system or CPU.",
+                "Build the player for this machine's system and CPU. If it is, copy it again.",
+                marker=r"(?m): (?P<program>[^:\n]{1,300}): "
+                r"(cannot execute binary file(: Exec format error)?|Exec format error)$",
+                statuses=(126,),
+                phases=("launch",),
+                fact="wrapper",
             ),
         ),
     ),

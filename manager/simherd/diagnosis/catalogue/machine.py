@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from simherd.diagnosis.catalogue.common import (
     ABRUPT,
     ILLEGAL_INSTRUCTIONS,
@@ -13,7 +15,8 @@ from simherd.diagnosis.signs import KnownCause, Restart, Sign
 _NO_THREAD = (
     r"can't start new thread|pthread_create(\(\))?( failed|: Resource temporarily)"
     r"|Thread creation failed|Couldn't create thread|Error creating (native )?thread"
-    r"|Could not create grpc\w* (worker-)?thread|OMP: Error #34|[Cc]annot fork|can't fork"
+    r"|Could not create grpc\w* (worker-)?thread|OMP: Error #34"
+    r"|: ([Cc]annot|can't) fork(?! \w)"
     r"|(fork|retry|what\(\)|system_error|RuntimeError): +Resource temporarily unavailable"
     # From a socket or a lock, EAGAIN only means "not now".
     r"|(?:\A|(?:in _execute_child|fork(_exec)?\(|posix_spawn).{0,200}\n(?:    .{0,200}\n){0,20})"
@@ -24,11 +27,19 @@ _NO_MEMORY = (
     r"|DefaultCPUAllocator: (can't allocate|not enough) memory"
 )
 _NO_NATIVE_MEMORY = r"System out of memory|std::bad_alloc|OpenBLAS error: Memory allocation"
+_NO_GPU_MEMORY = r"(CUDA( error:)?|MPS backend) out of memory"
 _DISK_FULL = r"\[Errno 28\] No space left on device|\[WinError 112\]"
 _RAISE_ADDRESS_SPACE = (
     "Raise or remove that limit. It counts address space, of which Unity, torch and every thread "
     "reserve far more than they use."
 )
+
+
+def _fits_a_refused_thread(seen: Mapping[str, str]) -> bool:
+    if "killed" in seen:
+        return "SIGINT" in seen["ended"]  # OpenBLAS ends its own process with that.
+    return "few_tasks" in seen or not seen["ended"].endswith(" code 0")
+
 
 CAUSES = (
     KnownCause(
@@ -76,9 +87,17 @@ CAUSES = (
                 fact="oom_kill",
             ),
             Sign(
+                "An environment ran out of memory on the GPU.",
+                "Every worker takes its own share of that GPU. Use fewer workers, or end other "
+                "programs on it.",
+                marker=_NO_GPU_MEMORY,
+                symptoms=("exception",),
+                processes=("worker",),
+            ),
+            Sign(
                 "The {process} ran out of memory on the GPU.",
                 "Lower batch_size, end other programs on that GPU, or give --torch-device cpu.",
-                marker=r"(CUDA( error:)?|MPS backend) out of memory",
+                marker=_NO_GPU_MEMORY,
                 symptoms=("exception",),
             ),
             Sign(
@@ -149,8 +168,8 @@ CAUSES = (
             Sign(
                 "The {process} cannot start another process or thread. {task_limit}",
                 marker=_NO_THREAD,
-                # OpenBLAS ends its process with SIGINT, which is no kill from outside.
-                when=lambda seen: "killed" not in seen or "SIGINT" in seen["ended"],
+                symptoms=(*RAISED, "silence", "disconnect", "marker"),
+                when=_fits_a_refused_thread,
             ),
         ),
     ),

@@ -9,7 +9,7 @@ from simherd.diagnosis.catalogue.common import (
 )
 from simherd.diagnosis.signs import KnownCause, Restart, Sign
 
-_CSHARP_EXCEPTION = r"(?m)^(?P<exception>[A-Z][\w.]{0,80}Exception): "
+_CSHARP_EXCEPTION = r"(?m)^(?P<exception>([A-Z][\w.]{0,80})?Exception): "
 _CHECK_AGENTS = (
     "Set Behavior Type to Default in the agent's Behavior Parameters, and add a Decision "
     "Requester or call RequestDecision."
