@@ -13,6 +13,7 @@ import torch
 
 import simherd
 from simherd.errors import RunError
+from simherd.learning.learner import Learner
 from tests.support import free_ports, wait_until
 from tests.training.runs import FOREVER, same_weights, snapshot
 
@@ -162,6 +163,19 @@ def test_with_the_results_folder_gone_they_go_to_the_working_folder(project, mon
         train(project, "harbor", on_stats=lambda _: shutil.rmtree(project.results, True))
     saved = {path.parent.name for path in project.folder.glob("ppo.rescued-1/*/checkpoint.pt")}
     assert saved == {"Tug", "Crane"}
+
+
+def test_when_the_device_fails_the_weights_of_the_last_update_are_saved(project, monkeypatch):
+    def lost(*_):
+        raise RuntimeError("CUDA error: unspecified launch failure")
+
+    def lose_the_device(summary):
+        if summary.step == 750:
+            monkeypatch.setattr(Learner, "is_sound", lost)
+
+    with pytest.raises(RunError, match="unspecified launch failure"):
+        train(project, on_stats=lose_the_device)
+    assert 600 <= project.checkpoint()["step"] == int(labels(project.run / "3DBall.onnx")["step"])
 
 
 def test_tidying_a_live_run_costs_nothing(project):

@@ -239,6 +239,17 @@ class BehaviorTrainer:
         self._is_abandoned = True
         with contextlib.suppress(Exception):
             self._finish_overlap()
+        try:
+            self._undo_unsound_update()
+            self._checkpoint()  # Only to see whether the weights can still be read.
+        except Exception:  # A GPU that has failed gives nothing back, but this copy is on the CPU.
+            if self._saver and self._last_sound.step:
+                self._saver.write_numbered(self._last_sound, None, final=True)
+            return
+        if self.step:
+            self.save(final=True)
+
+    def _undo_unsound_update(self) -> None:
         if not self.learner.is_sound():
             sound = self._last_sound
             self.learner.load(sound.weights, sound.optimizers)
@@ -246,8 +257,6 @@ class BehaviorTrainer:
             if self.league:
                 self.league.snapshots.clear()
                 self.league.load_state(sound.self_play)
-        if self.step:
-            self.save(final=True)
 
     @property
     def unsaved_state(self) -> tuple[Checkpoint, Saver | None]:

@@ -70,12 +70,9 @@ class Saver:
                 self._has_unread_buffer = not load_replay(self._sac, self._files.path)
 
     def write_latest(self, checkpoint: Checkpoint) -> None:
-        self.write_weights(checkpoint)
-        self._write_best(checkpoint.package)
-
-    def write_weights(self, checkpoint: Checkpoint) -> None:
         self._run.require_in_place()
         self._writer.write_latest(checkpoint)
+        self._write_best(checkpoint.package)
 
     def write_numbered(self, checkpoint: Checkpoint, reward: float | None, final: bool) -> None:
         self._run.require_in_place()
