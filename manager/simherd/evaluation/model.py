@@ -10,12 +10,40 @@ import onnxruntime
 from mlagents_envs.base_env import ActionTuple, BehaviorSpec, DecisionSteps
 
 from simherd.errors import SettingsError
+from simherd.herd.system.limits import memory_limit
 from simherd.specs import Array
 from simherd.unity import entity_layout
 
 _MODEL_FORMAT = 3
-_ERRORS_ONLY = 3
+_FATAL_ONLY = 4
 _MOST_INPUT_VALUES = 1 << 26
+
+
+@functools.cache
+def _limit_memory() -> None:
+    """Once for the process: all models then compute within one pool of a fixed largest size."""
+    on_cpu = onnxruntime.OrtMemoryInfo(
+        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    )
+    pool = onnxruntime.OrtArenaCfg({"max_mem": memory_limit() // 2})
+    onnxruntime.create_and_register_allocator(on_cpu, pool)
+
+
+def _open_session(content: bytes) -> onnxruntime.InferenceSession:
+    _limit_memory()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    # Folding would compute parts of the graph outside the pool.
+    return onnxruntime.InferenceSession(
+        content, options, ["CPUExecutionProvider"], disabled_optimizers=["ConstantFolding"]
+    )
+
+
+def _reason(error: Exception) -> str:
+    if "is smaller than requested bytes" in str(error):
+        return "it needs more than half of this machine's memory."
+    return str(error)[:200]
 
 
 class Model:
@@ -24,10 +52,8 @@ class Model:
     def __init__(self, content: bytes, label: str, deterministic: bool) -> None:
         self.label = label
         self._content = content
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, _ERRORS_ONLY
         try:
-            self._session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+            self._session = _open_session(content)
             self._inputs = {each.name: each.shape[1:] for each in self._session.get_inputs()}
             constants = self._constants()
             self.memory_size = int(constants["memory_size"].item())
@@ -41,8 +67,7 @@ class Model:
             raise
         except Exception as error:  # onnxruntime's errors have no common base.
             raise SettingsError(
-                f"{label} is not a usable .onnx: {str(error)[:200]} Copy it again, or export it "
-                "anew."
+                f"{label} is not a usable .onnx: {_reason(error)} Copy it again, or export it anew."
             ) from error
         prefix = "deterministic_" if deterministic else ""
         wanted = {"continuous": self._continuous, "discrete": sum(self._branches)}
@@ -98,7 +123,7 @@ class Model:
         except Exception as error:
             raise SettingsError(
                 f"{self.label} fails on a step with {len(memory)} agents, as it would in Unity: "
-                f"{str(error)[:200]} Export it anew."
+                f"{_reason(error)} Export it anew."
             ) from error
 
     def _constants(self) -> dict[str, Array]:
