@@ -5,8 +5,8 @@ from __future__ import annotations
 import io
 import itertools
 import warnings
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -34,6 +34,9 @@ _TITLES = {REWARD: "Mean reward", GROUP_REWARD: "Mean group reward", ELO: "ELO"}
 _SPEED = "Agent steps/s"
 _BESIDE: Any = "outside right upper"
 _MARKERS = "Xv^sDP*o"
+_MOST_MARKS = 500
+_MOST_CODES = 100
+"""More than simherd has. A damaged log may have any number."""
 _COLORS = [f"C{index}" for index in range(10) if index != 3]  # Red is for failures.
 _FAILURE: Any = {"color": "#c62828", "markeredgecolor": "white", "markersize": 9, "zorder": 3}
 
@@ -42,7 +45,8 @@ def behavior_chart(behavior: str, runs: Sequence[History]) -> str:
     """Reward and speed over the steps, with every failure where it struck."""
     tags = {tag for run in runs for point in run.curves.get(behavior, ()) for tag in point.values}
     panels = [tag for tag in _TITLES if tag in tags] + [_SPEED]
-    codes = sorted({failure.cause.code for run in runs for failure in run.failures})
+    counts = Counter(failure.cause.code for run in runs for failure in run.failures)
+    codes = sorted(code for code, _ in counts.most_common(_MOST_CODES))
     markers = dict(zip(codes, itertools.cycle(_MARKERS)))
     with matplotlib.rc_context(_STYLE):
         figure = Figure((9, 0.6 + 2.1 * len(panels)), layout="constrained")
@@ -58,7 +62,8 @@ def behavior_chart(behavior: str, runs: Sequence[History]) -> str:
                 if np.isfinite(curve[:, 1]).any():
                     dots = "." if panel != _SPEED and len(curve) < 40 else ""
                     (lines[run.name],) = axes.plot(*curve.T, color=color, marker=dots)
-                    marks |= _mark_failures(axes, curve, _failure_steps(run, points), markers)
+                    steps = _failure_steps(run, points, markers)
+                    marks |= _mark_failures(axes, curve, steps, markers)
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
         axes.set_xlabel("Agent steps")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -83,17 +88,26 @@ def _speeds(points: Sequence[Point]) -> Array:
     return np.array(pairs, float).reshape(-1, 2)
 
 
-def _failure_steps(run: History, points: Sequence[Point]) -> dict[str, list[float]]:
+def _failure_steps(
+    run: History, points: Sequence[Point], codes: Container[str]
+) -> dict[str, Array]:
     """By code. A failure has only a time, so its step is estimated from the summaries around it."""
-    times, steps = [point.time for point in points], [point.step for point in points]
+    times, steps = np.array([(point.time, point.step) for point in points], float).T
     by_code = defaultdict(list)
     for failure in run.failures:
-        by_code[failure.cause.code].append(float(np.interp(failure.time, times, steps)))
-    return by_code
+        if failure.cause.code in codes:
+            by_code[failure.cause.code].append(failure.time)
+    return {code: _thinned(np.interp(own, times, steps)) for code, own in by_code.items()}
+
+
+def _thinned(steps: Array) -> Array:
+    """Without the marks that would lie on top of another."""
+    width = np.ptp(steps) / _MOST_MARKS or 1.0
+    return steps[np.unique(steps // width, return_index=True)[1]]
 
 
 def _mark_failures(
-    axes: Axes, curve: Array, steps: Mapping[str, list[float]], markers: Mapping[str, str]
+    axes: Axes, curve: Array, steps: Mapping[str, Array], markers: Mapping[str, str]
 ) -> dict[str, Artist]:
     known = curve[np.isfinite(curve[:, 1])]
     return {

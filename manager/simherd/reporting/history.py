@@ -142,7 +142,9 @@ def _settings(path: Path) -> dict[str, str]:
             document = parse(read_text(path, findings), findings)
         except SettingsError as error:
             raise UnreadableFile(str(error).partition("\n")[0]) from error
-        return dict(_flattened(document)) if isinstance(document, Block) else {}
+        if not isinstance(document, Block):
+            raise UnreadableFile("it holds no settings")
+        return dict(_flattened(document))
     return {}
 
 

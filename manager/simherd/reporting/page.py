@@ -94,20 +94,29 @@ def _differences(runs: Sequence[History]) -> str:
         "environment_parameters",
     ):
         keys.pop(name, None)  # The last is a key only where it is empty.
+    behaviors = [_behavior_prefixes(run) for run in runs]
     rows = [
         (key, *(run.settings.get(key, "") for run in runs))
         for key in keys
-        if len({run.settings.get(key) for run in runs if _could_have(run, key)}) > 1
+        if len(_values_of(key, runs, behaviors)) > 1
     ]
     return _table(("Key", *(run.name for run in runs)), rows) if rows else "<p>None.</p>"
 
 
-def _could_have(run: History, key: str) -> bool:
+def _behavior_prefixes(run: History) -> set[str]:
+    return {
+        key.removesuffix(".trainer_type") for key in run.settings if key.endswith(".trainer_type")
+    }
+
+
+def _values_of(key: str, runs: Sequence[History], behaviors: Sequence[set[str]]) -> set[str | None]:
     """That a run lacks a whole behavior is in the overview, and needs no row for each key."""
     if not key.startswith("behaviors."):
-        return bool(run.settings)
-    entries = (own.removesuffix("trainer_type") for own in run.settings)
-    return any(key.startswith(entry) for entry in entries if entry.endswith("."))
+        return {run.settings.get(key) for run in runs if run.settings}
+    prefixes = {key[:at] for at, letter in enumerate(key) if letter == "."}
+    return {
+        run.settings.get(key) for run, own in zip(runs, behaviors, strict=True) if own & prefixes
+    }
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
