@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import json
 import logging
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -86,8 +87,12 @@ def _settings(args: argparse.Namespace, folder: Path | None) -> RunSettings:
     is_given = args.config is not None
     is_users_own = is_given or assignments
     undone = ["simherd.stop_at_reward=null", "simherd.stop_on_plateau=null"]
-    if folder and not args.config and (folder / CONFIGURATION_FILE).is_file():
+    if folder and not args.config and os.path.lexists(folder / CONFIGURATION_FILE):
         args.config = folder / CONFIGURATION_FILE
+        if not os.path.isfile(args.config):  # Reading a pipe would never end.
+            raise SettingsError(
+                f"{args.config} is a folder, a pipe or a broken link. Delete it, or give --config."
+            )
         undone.append("env_settings.seed=-1")  # The run's would replay what it was trained on.
         if args.env_path:
             undone.append("env_settings.env_args=null")  # They were meant for its own build.

@@ -18,6 +18,7 @@ from simherd.training.checkpoints import CheckpointFolder, Saved, find_behavior
 from simherd.training.model_file import fits_package, labelled, model_of, step_of_model
 from simherd.training.results import behaviors_with_checkpoints
 from simherd.unity.entity_layout import depends_on_layout
+from simherd.unity.versions import parse_release
 
 _log = logging.getLogger(__name__)
 
@@ -40,6 +41,11 @@ def export_run(
     The models are for Unity's `package`, which by default is the one that the run last met.
     """
     names = behaviors_with_checkpoints(run)
+    if not names and (model := min(run.glob("*.onnx"), default=None)):
+        raise SettingsError(
+            f"{run} has models, but their checkpoints are gone. To play one, give its path: "
+            f"simherd eval {model}"
+        )
     if not names:
         raise SettingsError(f"{run} has no checkpoint: it ended before its first.")
     if behavior is not None:
@@ -96,7 +102,9 @@ def _package_of_run(files: CheckpointFolder, saved: Saved) -> str | None:
     with contextlib.suppress(FileNotFoundError, UnreadableFile):
         for event in read_json_lines(files.path.parent / LOG_FOLDER / EVENTS_FILE):
             match event:
-                case {"kind": "CONNECTED", "versions": {"package": str(version)}}:
+                case {"kind": "CONNECTED", "versions": {"package": str(version)}} if (
+                    version.isprintable() and parse_release(version)
+                ):
                     package = version
     return package
 

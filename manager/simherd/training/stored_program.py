@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import os
 import re
@@ -27,8 +28,14 @@ def run_holding(config: object) -> Path | None:
     folder = config.parent.parent if config.parent.name == LOG_FOLDER else config.parent
     if not config.name.startswith("configuration."):
         return None
-    has_saved = any(folder.glob(f"*/{LATEST}")) or any(folder.glob("*/best.pt"))
+    has_saved = any(map(_is_checkpoint, folder.glob("*/*.pt")))
     return folder if has_saved or os.path.isdir(folder / LOG_FOLDER) else None
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """By its name, since a project may keep other .pt files beside a config of its own."""
+    is_numbered = path.name.startswith(f"{path.parent.name}-")
+    return is_numbered or path.name in (LATEST, "checkpoint.previous.pt", "best.pt")
 
 
 def names_env(flag: object, assignments: Sequence[str] | None) -> bool:
@@ -60,14 +67,33 @@ def _files_run_by(env: EnvSettings) -> Iterator[Path]:
         # Importing `a.b` runs `a` too, and the working folder is searched first.
         for length in range(1, len(parts) + 1) if has_module else ():
             yield Path(*parts[:length])
-        yield from [Path()] if has_module or not program.startswith("gym:") else []
+        if has_module or not program.startswith("gym:") or _holds_python(Path()):
+            yield Path()
     elif os.path.exists(program) or not program.startswith("stub:"):
         yield Path(os.path.expanduser(program))
         with contextlib.suppress(Finding):
             yield find_player(program)
-        for argument in env.env_args or ():
-            words = {argument, *re.split(r"""[\s=;|&'"]+""", argument)}
-            yield from (Path(word) for word in words if os.path.isfile(word))
+        for before, argument in itertools.pairwise(["", *(env.env_args or ())]):
+            if before.lower() != "-logfile":  # Unity only writes that one.
+                yield from _files_named_in(argument)
+
+
+def _files_named_in(argument: str) -> Iterator[Path]:
+    """As a path, as a module for `python -m`, or as a folder that a line of shell may enter."""
+    is_script = len(argument.split()) > 1
+    for word in {argument, *re.split(r"""[\s=;|&'"`()<>]+""", argument)}:
+        if os.path.isfile(word) or (is_script and os.path.isdir(word)):
+            yield Path(word)
+        module = word.replace(".", os.sep)
+        for file in (f"{word}/__main__.py", f"{module}/__main__.py", f"{module}.py"):
+            if os.path.isfile(file):
+                yield Path(file)
+
+
+def _holds_python(folder: Path) -> bool:
+    """Such a file would be imported in place of a library of the same name."""
+    patterns = ("*.py", "*.pyc", "*.pyd", "*.so", "*/__init__.*")
+    return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
 def _is_inside(path: Path, folder: Path) -> bool:
