@@ -74,9 +74,17 @@ def test_eval_scores_as_the_connected_package_would(simherd, run):
     assert (right > 0.7, is_right_warned_of) == (True, False)
     assert (wrong < 0.55, is_wrong_warned_of) == (True, True)
 
+    assert simherd("export", run, "--package", "3.0.0")[0] == 0  # As the warning advises.
+    mended, is_still_warned_of = played("3.0.0")
+    assert (mended > 0.7, is_still_warned_of) == (True, False)
+
 
 def test_a_run_of_the_first_release_is_exported_for_its_package(simherd, run):
     assert simherd("export", run, "--package", "3.0.0")[0] == 0  # As that release did.
+    model = onnx.load(run / "Crowd.onnx")
+    onnx.helper.set_model_props(model, {e.key: e.value for e in model.metadata_props[:-1]})
+    onnx.save(model, run / "Crowd.onnx")
+    assert package_of(run / "Crowd.onnx") is None
     for file in run.glob("Crowd/*.pt"):
         content = torch.load(file, weights_only=True)
         del content["package"]

@@ -36,10 +36,10 @@ def model_file(path: Path, behavior: str | None) -> Contenders:
 
 def models_of_run(run: Path, step: int | None, best: bool, behavior: str | None) -> Contenders:
     # Only these need torch.
-    from simherd.training.exports import export_run
+    from simherd.training.exports import as_last_exported, export_run
     from simherd.training.saved_run import newest, with_their_status
 
-    made = export_run(run, step, best, behavior)
+    made = [as_last_exported(each) for each in export_run(run, step, best, behavior)]
     exports = {each.saved.checkpoint.behavior: each for each in made}
     by_behavior = {
         name: Contender(each.model, f"{run}, step {each.saved.checkpoint.step}")

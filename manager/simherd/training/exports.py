@@ -15,7 +15,14 @@ from simherd.files import EVENTS_FILE, LOG_FOLDER
 from simherd.guarded_read import UnreadableFile, read_json_lines
 from simherd.training.checkpoint_format import Checkpoint
 from simherd.training.checkpoints import CheckpointFolder, Saved, find_behavior
-from simherd.training.model_file import fits_package, labelled, model_of, step_of_model
+from simherd.training.model_file import (
+    fits_package,
+    labelled,
+    labels_of_model,
+    model_of,
+    refitted,
+    step_of_model,
+)
 from simherd.training.results import behaviors_with_checkpoints
 from simherd.unity.entity_layout import depends_on_layout
 from simherd.unity.versions import parse_release
@@ -77,6 +84,19 @@ def _export(files: CheckpointFolder, step: int | None, best: bool, package: str 
         )
     usual = files.best_model if best else _usual_path(files, saved, step)
     return Export(Saved(checkpoint, saved.path), model, usual, not fits_package(usual, package))
+
+
+def as_last_exported(export: Export) -> Export:
+    """For the package of the model in the run, if that is of the same checkpoint and names one.
+
+    The user has then chosen that package with `export --package`, and means to ship that file.
+    """
+    checkpoint, labels = export.saved.checkpoint, labels_of_model(export.usual_path)
+    package = labels.get("package")
+    if not package or package == checkpoint.package or labels.get("step") != str(checkpoint.step):
+        return export
+    saved = Saved(dataclasses.replace(checkpoint, package=package), export.saved.path)
+    return Export(saved, refitted(export.model, package), export.usual_path, False)
 
 
 def _usual_path(files: CheckpointFolder, saved: Saved, step: int | None) -> Path:

@@ -49,10 +49,23 @@ def labelled(their_model: Path, checkpoint: Checkpoint, run_id: str) -> bytes:
         return _finished(model, checkpoint, run_id, sensors)
 
 
+def refitted(content: bytes, package: str) -> bytes:
+    import onnx
+
+    model = onnx.load_model_from_string(content)
+    fit_to_package(model, package)
+    return bytes(model.SerializeToString())
+
+
+def labels_of_model(path: Path) -> dict[str, str]:
+    """Its metadata. Empty if the file is missing or damaged."""
+    model = _read(path)
+    return {entry.key: entry.value for entry in model.metadata_props} if model else {}
+
+
 def step_of_model(path: Path, behavior: str) -> int | None:
     """None unless it is a whole model that simherd exported for this behavior."""
-    model = _read(path)
-    labels = {entry.key: entry.value for entry in model.metadata_props} if model else {}
+    labels = labels_of_model(path)
     step = labels.get("step", "")
     is_own = labels.get("behavior") == behavior and step.isdecimal() and len(step) < 20
     return int(step) if is_own else None
