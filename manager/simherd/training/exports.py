@@ -15,9 +15,17 @@ from simherd.files import EVENTS_FILE, LOG_FOLDER
 from simherd.guarded_read import UnreadableFile, read_json_lines
 from simherd.training.checkpoint_format import Checkpoint
 from simherd.training.checkpoints import CheckpointFolder, Saved, find_behavior
-from simherd.training.model_file import fits_package, labelled, model_of, step_of_model
+from simherd.training.model_file import (
+    fits_package,
+    labelled,
+    labels_of_model,
+    model_of,
+    refitted,
+    step_of_model,
+)
 from simherd.training.results import behaviors_with_checkpoints
 from simherd.unity.entity_layout import depends_on_layout
+from simherd.unity.versions import parse_release
 
 _log = logging.getLogger(__name__)
 
@@ -40,6 +48,11 @@ def export_run(
     The models are for Unity's `package`, which by default is the one that the run last met.
     """
     names = behaviors_with_checkpoints(run)
+    if not names and (model := min(run.glob("*.onnx"), default=None)):
+        raise SettingsError(
+            f"{run} has models, but their checkpoints are gone. To play one, give its path: "
+            f"simherd eval {model}"
+        )
     if not names:
         raise SettingsError(f"{run} has no checkpoint: it ended before its first.")
     if behavior is not None:
@@ -73,6 +86,19 @@ def _export(files: CheckpointFolder, step: int | None, best: bool, package: str 
     return Export(Saved(checkpoint, saved.path), model, usual, not fits_package(usual, package))
 
 
+def as_last_exported(export: Export) -> Export:
+    """For the package of the model in the run, if that is of the same checkpoint and names one.
+
+    The user has then chosen that package with `export --package`, and means to ship that file.
+    """
+    checkpoint, labels = export.saved.checkpoint, labels_of_model(export.usual_path)
+    package = labels.get("package")
+    if not package or package == checkpoint.package or labels.get("step") != str(checkpoint.step):
+        return export
+    saved = Saved(dataclasses.replace(checkpoint, package=package), export.saved.path)
+    return Export(saved, refitted(export.model, package), export.usual_path, False)
+
+
 def _usual_path(files: CheckpointFolder, saved: Saved, step: int | None) -> Path:
     """<Behavior>.onnx may be mlagents-learn's, or newer than the checkpoint that could be read."""
     checkpoint, run = saved.checkpoint, files.path.parent
@@ -96,7 +122,9 @@ def _package_of_run(files: CheckpointFolder, saved: Saved) -> str | None:
     with contextlib.suppress(FileNotFoundError, UnreadableFile):
         for event in read_json_lines(files.path.parent / LOG_FOLDER / EVENTS_FILE):
             match event:
-                case {"kind": "CONNECTED", "versions": {"package": str(version)}}:
+                case {"kind": "CONNECTED", "versions": {"package": str(version)}} if (
+                    version.isprintable() and parse_release(version)
+                ):
                     package = version
     return package
 
