@@ -107,6 +107,7 @@ DAMAGE = {
 
 @posix_only
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+@pytest.mark.slow
 def test_each_command_names_each_damaged_file(simherd, received, damage):
     run, logs = received.run, received.run / "run_logs"
     for_report = [run / "configuration.yaml", *logs.glob("*.json*"), *run.glob("*/events.out.*")]
@@ -211,6 +212,7 @@ def changing(name, change):
         (changing("format_version", lambda _: 2), "it has format version 2"),
     ],
 )
+@pytest.mark.slow
 def test_a_wrong_replay_buffer_is_named_and_kept(sac_run, tmp_path, said, damage, reason):
     shutil.copytree(sac_run.results, tmp_path / "results")
     configure_sac(project := Project(tmp_path))

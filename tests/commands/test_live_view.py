@@ -64,6 +64,7 @@ def test_it_fits_a_narrow_ascii_console_and_cuts_off_no_figure(width):
     assert {"25%", "500", "0:09", "1.500", "rising", "1234", "restarts"} <= set(text.split())
 
 
+@pytest.mark.slow
 def test_on_a_terminal_it_is_drawn_under_the_log_and_honours_no_color(tmp_path):
     project, (ours, theirs), seen = Project(tmp_path), pty.openpty(), bytearray()
     project.configure(max_steps=FOREVER, summary_freq=2000)

@@ -25,6 +25,7 @@ def by_name(checks):
     return {check.name: check for check in checks}
 
 
+@pytest.mark.slow
 def test_a_healthy_build_is_described_and_timed(tmp_path):
     project = Project(tmp_path)
     project.configure(name=None)

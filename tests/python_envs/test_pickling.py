@@ -61,6 +61,7 @@ def test_every_way_of_capturing_is_followed(wrap, path):
     assert str(raised.value).startswith(f"{path}is a socket.socket")
 
 
+@pytest.mark.slow
 def test_depth_alone_is_no_obstacle_and_the_recursion_limit_is_left_alone(monkeypatch):
     monkeypatch.setattr(sys, "setrecursionlimit", None)
     start = road(20_000)[0]

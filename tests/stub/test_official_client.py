@@ -27,6 +27,7 @@ def run_check(peers, free_port, tmp_path):
 
 
 @pytest.mark.parametrize("check", ["corridor", "harbor", "probe", "old_balance", "old_corridor"])
+@pytest.mark.slow
 def test_the_official_client_plays_and_closes_it(run_check, check):
     *_, progress, end = run_check(check)
     assert progress["forbidden_actions"] == 0

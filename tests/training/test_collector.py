@@ -128,6 +128,7 @@ def test_vanished_agents_leave_their_steps_and_nothing_else(settings, decisions,
         assert 0 < len(run.learner.replay._awaited) <= waited_for
 
 
+@pytest.mark.slow
 def test_agents_that_decide_thousands_of_steps_apart_lose_nothing(said):
     def script(t, _):
         rare = [Step(n, [t / 1000], 1, done=t == 4000) for n in range(1, 200) if t % 2000 == 0]

@@ -118,6 +118,7 @@ def values_by_simulator(project):
     return list(seen.values())
 
 
+@pytest.mark.slow
 def test_lessons_survive_a_restart_and_a_resume_and_can_be_set(project, said):
     first = {"measure": "progress", "threshold": 0.1, "require_reset": True}
     top = {"environment_parameters": {"gravity": lessons(first, {"threshold": FOREVER})}}

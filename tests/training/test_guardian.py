@@ -57,10 +57,12 @@ def send_to_every_process(learn, number):
     ("name", "send", "exit_code"),
     [
         ("SIGINT", send_to_group, 0),
-        ("SIGINT", send_to_every_process, 0),
+        pytest.param("SIGINT", send_to_every_process, 0, marks=pytest.mark.slow),
         ("SIGTERM", send_to_every_process, 143),
-        ("SIGHUP", send_to_guardian, 129),
-        ("SIGUSR1", send_to_every_process, 128 + signal.SIGUSR1),
+        pytest.param("SIGHUP", send_to_guardian, 129, marks=pytest.mark.slow),
+        pytest.param(
+            "SIGUSR1", send_to_every_process, 128 + signal.SIGUSR1, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_stop_signal_saves_exports_and_leaves_quietly(project, name, send, exit_code):
@@ -75,6 +77,7 @@ def test_a_stop_signal_saves_exports_and_leaves_quietly(project, name, send, exi
     assert project.exits() == []
 
 
+@pytest.mark.slow
 def test_ctrl_c_again_and_again_tears_nothing(project):
     with project.command("--no-guardian") as learn:
         learn.wait_for("Step: 500")
@@ -87,6 +90,7 @@ def test_ctrl_c_again_and_again_tears_nothing(project):
 
 
 @pytest.mark.skipif(not OPENMP.exists(), reason="needs the intel-openmp package")
+@pytest.mark.slow
 def test_two_real_openmp_runtimes_are_named_once(project):
     copies = [str(shutil.copy(OPENMP, project.folder / f"libiomp5-{n}.so")) for n in (1, 2)]
     code = f"import ctypes\nfor path in {copies}: ctypes.CDLL(path).omp_get_max_threads()"
@@ -120,6 +124,7 @@ def test_a_broken_install_is_named(project, module):
         assert "No module named 'a_missing_part' [dep-pins; trainer" in learn.stderr
 
 
+@pytest.mark.slow
 def test_what_a_worker_once_printed_is_no_evidence_about_the_trainer(project):
     fault = ["--fault", "log:System out of memory@40", "--fault", "exit:1@40"]
     with project.command(stub=[*fault, "--fault-once", project.folder / "once"]) as learn:
@@ -165,6 +170,7 @@ def test_killing_the_guardian_ends_everything_and_it_loads_no_numeric_library(pr
     ["1 / 0", "import threading; threading.Thread(target=lambda: 1 / 0).start()"],
     ids=["in the loop", "in a thread"],
 )
+@pytest.mark.slow
 def test_an_exception_in_the_trainer_is_shown_once_and_the_run_is_saved(project, code):
     with project.command(environment=on_sigusr2(project.folder, code)) as learn:
         learn.wait_for("Step: 500")
@@ -176,6 +182,7 @@ def test_an_exception_in_the_trainer_is_shown_once_and_the_run_is_saved(project,
     assert (project.run / "3DBall.onnx").exists()
 
 
+@pytest.mark.slow
 def test_many_workers_with_one_cause_print_it_once(project):
     fault = ["--fault", "stderr:\x1b[2J[bold]boom@launch", "--fault", "exit:3@launch"]
     with project.command("--num-envs", 4, stub=fault) as learn:

@@ -202,6 +202,7 @@ def test_tidying_a_live_run_costs_nothing(project):
     ],
     ids=["too long", "escaped alike", "the best model", "folder and model", "files of the run"],
 )
+@pytest.mark.slow
 def test_any_behavior_names_are_saved_apart_and_resume(project, said, names):
     stub = ["--behavior-name", names[0], "--behavior-name", names[1]]
     project.configure(name=None, max_steps=300)
@@ -225,6 +226,7 @@ def test_a_behavior_and_its_folder_may_be_renamed(trained, said):
 
 @posix_only
 @pytest.mark.parametrize("ends_by_itself", [False, True])
+@pytest.mark.slow
 def test_output_that_nobody_reads_holds_up_nothing(project, ends_by_itself):
     project.configure(max_steps=3000 if ends_by_itself else FOREVER, checkpoint_interval=1000)
     reader, writer = os.pipe()

@@ -38,6 +38,16 @@ def joined_address() -> str:
     return str(services.get_ray_address_from_environment("auto", None))
 
 
+def node_records(timeout_s: float) -> dict[str, Any]:
+    """Ray's `GcsNodeInfo` by node id.
+
+    `ray.nodes()` ends this process, unsaved, if the head stops while the question is under way.
+    A signal to the whole job does that to a local Ray.
+    """
+    records = worker.global_worker.gcs_client.get_all_node_info(timeout=timeout_s)  # type: ignore[attr-defined]
+    return {node_id.hex(): record for node_id, record in records.items()}
+
+
 def sends_token() -> bool:
     """Whether this process uses token authentication, whose default depends on the release."""
     return authentication_utils.is_token_auth_enabled()

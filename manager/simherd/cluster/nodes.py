@@ -7,8 +7,7 @@ import socket
 import threading
 import time
 
-import ray
-
+from simherd.cluster.manners import node_records
 from simherd.diagnosis.evidence import Finding
 
 _PERIOD_S = 0.5
@@ -54,14 +53,14 @@ class NodeWatch:
         while not self._is_closed.wait(_PERIOD_S):
             asked_at = time.monotonic()
             with contextlib.suppress(Exception):  # Any failure counts as no answer.
-                nodes = {node["NodeID"]: node for node in ray.nodes()}
+                nodes = node_records(_HEAD_PATIENCE_S)
                 self.lost = {
-                    id_: node.get("DeathReasonMessage", "")
+                    id_: node.death_info.reason_message
                     for id_, node in nodes.items()
-                    if not node["Alive"]
+                    if node.state != node.ALIVE
                 }
                 self._addresses = {
-                    id_: (node["NodeManagerAddress"], node["NodeManagerPort"])
+                    id_: (node.node_manager_address, node.node_manager_port)
                     for id_, node in nodes.items()
                 }
                 self.as_of, self._unanswered_s = asked_at, 0.0
