@@ -16,7 +16,7 @@ CONFIGURATION_FILE = "configuration.yaml"
 LOG_FOLDER = "run_logs"
 EVENTS_FILE = "events.jsonl"
 TIMERS_FILE = "timers.json"
-LATEST = "checkpoint.pt"
+LATEST, PREVIOUS, BEST = "checkpoint.pt", "checkpoint.previous.pt", "best.pt"
 """In each behavior's folder."""
 STATUS_FILE = "training_status.json"
 
@@ -53,12 +53,15 @@ def remove_partial_files(folder: Path) -> None:
             partial.unlink()
 
 
+def first_free_path(folder: Path, prefix: str, suffix: str = "") -> Path:
+    """`prefix`, a number and `suffix`, with the lowest number from 1 that nothing there has."""
+    paths = (folder / f"{prefix}{number}{suffix}" for number in itertools.count(1))
+    return next(path for path in paths if not os.path.lexists(path))
+
+
 def set_aside(path: Path) -> Path:
     """Rename `name.ext` to the first free `name.N.ext`, and return where the content now is."""
-    for number in itertools.count(1):
-        target = path.with_name(f"{path.stem}.{number}{path.suffix}")
-        if not os.path.lexists(target):
-            break
+    target = first_free_path(path.parent, f"{path.stem}.", path.suffix)
     try:
         path.rename(target)
     except OSError:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import os
 from pathlib import Path
 
+from simherd.files import first_free_path
 from simherd.guarded_read import UnreadableFile
 from simherd.training.checkpoint_format import Checkpoint
 from simherd.training.checkpoints import CheckpointFolder, Saved
@@ -26,9 +26,9 @@ def move_aside_all_but_ancestors(
     others = [path for path, step in files.numbered_files().items() if step > reached]
     kept = {saved.path: saved.checkpoint} if saved else {}
     for path in (files.latest, files.previous, files.best):
-        if path not in kept and (ancestor := _ancestor(files, path, reached)):
+        if ancestor := kept.get(path) or _ancestor(files, path, reached):
             kept[path] = ancestor
-        elif path not in kept:
+        else:
             others.append(path)
 
     best = kept.get(files.best)
@@ -70,8 +70,7 @@ def _ancestor(files: CheckpointFolder, path: Path, reached: int) -> Checkpoint |
 
 def move_aside(files: CheckpointFolder, paths: list[Path]) -> Path:
     """Returns the new folder that has those of the files which exist."""
-    names = (files.path / f"abandoned-{number}" for number in itertools.count(1))
-    aside = next(name for name in names if not os.path.lexists(name))
+    aside = first_free_path(files.path, "abandoned-")
     aside.mkdir(parents=True)
     for path in filter(os.path.lexists, paths):
         path.rename(aside / path.name)

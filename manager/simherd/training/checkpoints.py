@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import SettingsError
-from simherd.files import LATEST, write_atomically
+from simherd.files import BEST, LATEST, PREVIOUS, write_atomically
 from simherd.guarded_read import UnreadableFile
 from simherd.training.checkpoint_format import Checkpoint, read_checkpoint
 from simherd.training.file_names import is_named_for, substitute_name
@@ -39,8 +39,8 @@ class CheckpointFolder:
         self.name = name
         self.path = run / name
         self.latest = self.path / LATEST
-        self.previous = self.path / "checkpoint.previous.pt"
-        self.best = self.path / "best.pt"
+        self.previous = self.path / PREVIOUS
+        self.best = self.path / BEST
         self.replay_buffer = self.path / REPLAY_FILE
         self.model_path = run / f"{name}.onnx"
         self.best_model = run / f"{name}-best.onnx"
@@ -58,7 +58,8 @@ class CheckpointFolder:
 
     def read(self, path: Path) -> Saved:
         checkpoint = read_checkpoint(path)
-        if not is_named_for(self.name, checkpoint.behavior):  # The user has renamed both.
+        # If the name does not fit, the user has renamed the behavior, and its folder with it.
+        if not is_named_for(self.name, checkpoint.behavior):
             checkpoint = dataclasses.replace(checkpoint, behavior=self.name)
         return Saved(checkpoint, path)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 import os
 import shutil
@@ -12,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from simherd.diagnosis.evidence import Finding
-from simherd.files import CONFIGURATION_FILE, LOG_FOLDER, write_atomically
+from simherd.files import CONFIGURATION_FILE, LOG_FOLDER, first_free_path, write_atomically
 from simherd.settings import RunSettings, dump_yaml
 from simherd.training.checkpoint_format import Checkpoint
 from simherd.training.checkpoints import CheckpointFolder, CheckpointWriter
@@ -58,8 +57,7 @@ def _write_run(
     settings: RunSettings,
     behaviors: Sequence[tuple[Checkpoint, Saver | None]],
 ) -> Path:
-    paths = (place / f"{run_id}.rescued-{number}" for number in itertools.count(1))
-    run = next(path for path in paths if not os.path.lexists(path))
+    run = first_free_path(place, f"{run_id}.rescued-")
     run.mkdir()
     status, names = TrainingStatus(run / LOG_FOLDER), list[str]()
     try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import itertools
 import logging
 import os
 import re
@@ -18,7 +17,13 @@ import filelock
 
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import SettingsError
-from simherd.files import CONFIGURATION_FILE, LOG_FOLDER, set_aside, write_atomically
+from simherd.files import (
+    CONFIGURATION_FILE,
+    LOG_FOLDER,
+    first_free_path,
+    set_aside,
+    write_atomically,
+)
 from simherd.guarded_read import MIB, UnreadableFile, read_bytes
 from simherd.training.mlagents_folder import keep_originals
 
@@ -215,8 +220,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def _move_aside(path: Path) -> Path:
-    names = (path.with_name(f"{path.name}.old-{number}") for number in itertools.count(1))
-    target = next(name for name in names if not name.exists())
+    target = first_free_path(path.parent, f"{path.name}.old-")
     path.rename(target)
     _log.info("The earlier run is kept as %s.", target)
     return target

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from simherd.diagnosis.evidence import Finding
 from simherd.errors import SettingsError
-from simherd.files import LATEST, LOG_FOLDER
+from simherd.files import BEST, LATEST, LOG_FOLDER, PREVIOUS
 from simherd.settings.run import EnvSettings
 from simherd.training.python_envs import is_python_env
 from simherd.unity.players import find_player
@@ -35,7 +35,7 @@ def run_holding(config: object) -> Path | None:
 def _is_checkpoint(path: Path) -> bool:
     """By its name, since a project may keep other .pt files beside a config of its own."""
     is_numbered = path.name.startswith(f"{path.parent.name}-")
-    return is_numbered or path.name in (LATEST, "checkpoint.previous.pt", "best.pt")
+    return is_numbered or path.name in (LATEST, PREVIOUS, BEST)
 
 
 def names_env(flag: object, assignments: Sequence[str] | None) -> bool:
