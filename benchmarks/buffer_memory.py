@@ -25,6 +25,8 @@ _MB = 1e6
 
 
 class Case(NamedTuple):
+    """One config whose peak memory is measured."""
+
     name: str
     settings: dict[str, Any]
     stub_flags: str = ""

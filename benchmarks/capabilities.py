@@ -51,6 +51,8 @@ def _plain_ppo(config: Config) -> None:
 
 
 class Row(NamedTuple):
+    """One capability, its config, and how to switch it off in that config."""
+
     capability: str
     config: str
     switch_off: Callable[[Config], object] | None = None
@@ -79,6 +81,8 @@ ROWS = (
 
 
 class Outcome(NamedTuple):
+    """Whether and when one run solved its scene."""
+
     is_solved: bool
     steps: int
     seconds: float
@@ -186,7 +190,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         ["Capability", "Config", *(each.name for each in trainers), "Reward with it off"],
         [
             [
-                *(row.capability, f"`{row.config}`", *(outcomes[each.name] for each in trainers)),
+                row.capability,
+                f"`{row.config}`",
+                *(outcomes[each.name] for each in trainers),
                 f"{outcomes['off'].reward:.2f}" if "off" in outcomes else "",
             ]
             for row, outcomes in found.items()

@@ -47,6 +47,8 @@ _ORPHAN_GRACE_S = 5.0
 
 
 class Footprint(NamedTuple):
+    """What a run's processes hold at one moment."""
+
     descriptors: int
     memory_mb: int
     processes: int

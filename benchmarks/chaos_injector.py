@@ -43,6 +43,8 @@ def write_player(folder: Path) -> Path:
 
 
 class Injector:
+    """Causes the planned faults in a run's own processes, and records them."""
+
     def __init__(self, run: Run, folder: Path, workers: int, seed: int) -> None:
         self.injected: dict[tuple[int, int], Fault] = {}
         """By worker id and generation."""

@@ -24,6 +24,8 @@ _LATEST_STEP = 40
 
 
 class Fault(NamedTuple):
+    """One planned fault: whom it strikes, what it is, and when it comes."""
+
     target: str
     """`simulator` or `worker`."""
     what: str

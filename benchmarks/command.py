@@ -12,6 +12,8 @@ from benchmarks.trainers import Trainer, official_trainer
 
 
 class Bar(NamedTuple):
+    """One measured figure, the limit that it must meet, and whether it does."""
+
     what: str
     measured: str
     bar: str

@@ -37,6 +37,8 @@ MOST_SHARE = 0.02
 
 
 class Case(NamedTuple):
+    """One size of run in which the cost of the live view is measured."""
+
     name: str
     simulators: int
     behaviors: int

@@ -1,4 +1,4 @@
-"""Our learners against the official trainer's own code, from the same weights and trajectories.
+"""Our algorithms against the official trainer's own code, from the same weights and trajectories.
 
 The official PPO, POCA and SAC trainers, in the peer's Python, learn from made-up trajectories with
 real, time-limit and time-horizon endings, groups of 1 to 4, and one member that leaves early. Ours
@@ -39,17 +39,17 @@ from benchmarks.parity_cases import (
     made_up_experience,
     uses_actions,
 )
-from simherd.learning.actions import ACTION_RANGE
-from simherd.learning.algorithms import LEARNERS
-from simherd.learning.batch import Demonstrations, Transitions
-from simherd.learning.learner import Learner
-from simherd.learning.on_policy import OnPolicy
-from simherd.learning.rewards import gail
-from simherd.learning.rollout import Episodes, Groupmates, Rollout
-from simherd.learning.sac import SAC
-from simherd.learning.stats import Stats
+from simherd.algorithms.base import Algorithm
+from simherd.algorithms.on_policy import OnPolicyAlgorithm
+from simherd.algorithms.rewards import gail
+from simherd.algorithms.sac import SAC
+from simherd.algorithms.stats import UpdateStats
+from simherd.checkpoints.mlagents_checkpoint import weights_of
+from simherd.networks.action_heads import ACTION_RANGE
+from simherd.registries import ALGORITHMS
+from simherd.rollouts.batches import Demonstrations, Transitions
+from simherd.rollouts.rollout import Episodes, Groupmates, Rollout
 from simherd.settings import BehaviorSettings
-from simherd.training.mlagents_checkpoint import weights_of
 
 Record = dict[str, Any]
 
@@ -93,7 +93,7 @@ def _difference(ours: Any, theirs: Any) -> float:
     return float((ours - theirs).abs().max() / theirs.abs().max().clamp(min=1e-30))
 
 
-def _new_learner(case: Case, official: Record, experience: Arrays) -> Learner:
+def _new_algorithm(case: Case, official: Record, experience: Arrays) -> Algorithm:
     plain = (base_env.DimensionProperty.NONE,), base_env.ObservationType.DEFAULT
     sensors = [base_env.ObservationSpec((size,), *plain, "") for size in case["sensors"]]
     actions = base_env.ActionSpec(case["continuous"], tuple(case["branches"]))
@@ -101,19 +101,28 @@ def _new_learner(case: Case, official: Record, experience: Arrays) -> Learner:
     expert = {name: torch.from_numpy(column[3 * ROWS :]) for name, column in experience.items()}
     never = torch.zeros(ROWS, dtype=torch.bool)
     demos = Transitions(
-        *(_observations(case, expert, slice(None)), [], expert["forbidden"]),
-        *(expert["continuous"] / ACTION_RANGE, expert["discrete"], expert["reward"], never, never),
+        observations=_observations(case, expert, slice(None)),
+        next_observations=[],
+        action_mask=expert["action_mask"],
+        continuous=expert["continuous"] / ACTION_RANGE,
+        discrete=expert["discrete"],
+        reward=expert["reward"],
+        ended=never,
+        terminated=never,
     )
-    learner = LEARNERS[settings.trainer_type](
-        *(base_env.BehaviorSpec(sensors, actions), settings, 0, _CPU),
-        {"made up": Demonstrations(demos, np.array([ROWS]))},
+    algorithm = ALGORITHMS[settings.trainer_type](
+        spec=base_env.BehaviorSpec(sensors, actions),
+        settings=settings,
+        seed=0,
+        device=_CPU,
+        demos={"made up": Demonstrations(demos, np.array([ROWS]))},
     )
     initial = weights_of(official["initial"])
-    needed = {key for key in learner.networks.state_dict() if not key.startswith("entropy.")}
+    needed = {key for key in algorithm.networks.state_dict() if not key.startswith("entropy.")}
     if needed != initial.keys():
         raise ValueError(f"only one side has {sorted(needed ^ initial.keys())}")
-    learner.load(initial, {})
-    return learner
+    algorithm.load(initial, {})
+    return algorithm
 
 
 def _observations(case: Case, columns: Mapping[str, Any], rows: slice) -> list[Any]:
@@ -123,11 +132,13 @@ def _observations(case: Case, columns: Mapping[str, Any], rows: slice) -> list[A
 def _rollout(case: Case, experience: Arrays, index: int) -> Rollout:
     rows, one = slice(sum(LENGTHS[:index]), sum(LENGTHS[: index + 1])), slice(index, index + 1)
     ending, zeros = case["endings"][index], np.zeros(LENGTHS[index], np.int64)
-    given = ("forbidden", "continuous", "discrete", "log_probs", "reward", "group_reward")
+    given = ("action_mask", "continuous", "discrete", "log_probs", "reward", "group_reward")
     of_rows, memory = experience["mates"][rows], experience["memory"][rows]
     mates = Groupmates(
         _observations(case, experience, slice(None)),
-        *(experience["continuous"], experience["discrete"], of_rows),
+        experience["continuous"],
+        experience["discrete"],
+        of_rows,
         experience["final mates"][one],
         (experience["reward"][of_rows] * (of_rows >= 0)).sum(1),
         experience["mates go on"][one],
@@ -152,8 +163,8 @@ def _rollout(case: Case, experience: Arrays, index: int) -> Rollout:
 def _run_ours(case: Case, official: Record, seed: int) -> Record:
     experience = made_up_experience(case, seed)
     experience["log_probs"] = np.asarray(official.get("log_probs", torch.zeros(ROWS, 0)))
-    learner = _new_learner(case, official, experience)
-    absorbed = [learner.add(_rollout(case, experience, index)) for index in range(len(LENGTHS))]
+    algorithm = _new_algorithm(case, official, experience)
+    absorbed = [algorithm.add(_rollout(case, experience, index)) for index in range(len(LENGTHS))]
     rewards = np.concatenate([np.stack(list(each.rewards.values()), 1) for each in absorbed])
 
     def noise(shape: tuple[int, ...], **_: object) -> Tensor:
@@ -165,48 +176,52 @@ def _run_ours(case: Case, official: Record, seed: int) -> Record:
         mock.patch("torch.randint", lambda _, shape, **__: torch.arange(*shape)),
         mock.patch.object(gail, "_PENALTY_WEIGHT", gail._PENALTY_WEIGHT * (not uses_actions(case))),
     ):
-        seen = _sac_update(learner) if isinstance(learner, SAC) else _on_policy_update(learner)
-    return seen | {"rewards": rewards, "weights": learner.networks.state_dict()}
+        seen = (
+            _sac_update(algorithm) if isinstance(algorithm, SAC) else _on_policy_update(algorithm)
+        )
+    return seen | {"rewards": rewards, "weights": algorithm.networks.state_dict()}
 
 
-def _gradients(learner: Learner) -> dict[str, Tensor]:
-    pairs = learner.networks.named_parameters()
+def _gradients(algorithm: Algorithm) -> dict[str, Tensor]:
+    pairs = algorithm.networks.named_parameters()
     return {name: each.grad.clone() for name, each in pairs if each.grad is not None}
 
 
-def _on_policy_update(learner: Learner) -> Record:
-    """The learner's own, watched at the first step of the policy, and of the signals."""
-    assert isinstance(learner, OnPolicy)
+def _on_policy_update(algorithm: Algorithm) -> Record:
+    """The algorithm's own, watched at the first step of the policy, and of the signals."""
+    assert isinstance(algorithm, OnPolicyAlgorithm)
     seen: Record = {}
-    compute_gradients, learn = learner.compute_gradients, learner.signals.learn
+    compute_gradients, learn = algorithm.compute_gradients, algorithm.signals.learn
 
     def policy_step(batch: Any, epsilon: float, beta: float) -> dict[str, Tensor]:
         losses = compute_gradients(batch, epsilon, beta)
         if not seen:
             seen.update(returns=batch.returns, advantages=batch.advantages, losses=dict(losses))
-            seen["gradients"] = _gradients(learner)
+            seen["gradients"] = _gradients(algorithm)
         return losses
 
-    def signals_step(batch: Transitions, _: Stats) -> None:
-        learn(batch, stats := Stats())
+    def signals_step(batch: Transitions, _: UpdateStats, *others: Any) -> None:
+        learn(batch, stats := UpdateStats(), *others)
         if seen.setdefault("signals", stats) is stats:
             seen["losses"] |= stats.means()
-            seen["gradients"] |= {k: g for k, g in _gradients(learner).items() if "signals." in k}
+            seen["gradients"] |= {k: g for k, g in _gradients(algorithm).items() if "signals." in k}
 
     with (
-        mock.patch.object(learner, "compute_gradients", policy_step),
-        mock.patch.object(learner.signals, "learn", signals_step),
+        mock.patch.object(algorithm, "compute_gradients", policy_step),
+        mock.patch.object(algorithm.signals, "learn", signals_step),
     ):
-        learner.update(ROWS, should_stop=lambda: False)
+        algorithm.update(ROWS, should_stop=lambda: False)
     return seen
 
 
-def _sac_update(learner: SAC) -> Record:
+def _sac_update(algorithm: SAC) -> Record:
     seen: Record = {}
     for _ in range(GRADIENT_STEPS):
-        losses = learner.gradient_step(learner.replay.sample(ROWS, torch.Generator(), _CPU), ROWS)
-        seen = seen or {"losses": losses, "gradients": _gradients(learner)}
-    weights = learner.entropy
+        losses = algorithm.gradient_step(
+            algorithm.replay.sample(ROWS, torch.Generator(), _CPU), ROWS
+        )
+        seen = seen or {"losses": losses, "gradients": _gradients(algorithm)}
+    weights = algorithm.entropy
     return seen | {"entropy weights": torch.cat([weights.continuous, weights.discrete])}
 
 

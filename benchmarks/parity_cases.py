@@ -106,7 +106,7 @@ def made_up_experience(case: Case, seed: int) -> Arrays:
     mates[sum(LENGTHS[:6]) - 1, 0] = ROWS  # Outlives the sixth.
     return {name: values.astype(np.float32) for name, values in floats.items()} | {
         "discrete": discrete,
-        "forbidden": np.concatenate(forbidden, axis=1),
+        "action_mask": np.concatenate(forbidden, axis=1),
         "mates": mates[:ROWS],
         "final mates": mates[ROWS:],
         "mates go on": np.arange(len(LENGTHS)) == 5,

@@ -104,7 +104,7 @@ def step_of(case: Case, experience: Arrays, row: int) -> AgentExperience:
         interrupted=False,
         action=action_of(experience, row),
         action_probs=unknown_yet,
-        action_mask=[experience["forbidden"][row]] if case["branches"] else None,
+        action_mask=[experience["action_mask"][row]] if case["branches"] else None,
         prev_action=np.zeros(len(case["branches"])),
         memory=experience["memory"][row] if experience["memory"].size else None,
         group_status=[],

@@ -32,6 +32,8 @@ _MOST_STEPS = 1_000_000
 
 
 class Trial:
+    """Kills workers while Stable-Baselines3 trains, and notes when the task is solved."""
+
     def __init__(self, envs: HerdVecEnv, threshold: float, kill_every_s: float, seed: int) -> None:
         self.kills = 0
         self.signals: list[str | None] = []

@@ -43,6 +43,8 @@ def _player_without_its_library(folder: Path) -> Path:
 
 
 class Fault(NamedTuple):
+    """One fault that both trainers are given."""
+
     cause: str
     """A pattern that only a message which names the real cause matches."""
     survivable: bool
@@ -65,6 +67,8 @@ FAULTS = {
 
 
 class Outcome(NamedTuple):
+    """What one trainer said and did about a fault."""
+
     told_after_s: float | None
     """None if nothing was said for as long as we waited."""
     named: bool

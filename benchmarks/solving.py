@@ -22,6 +22,8 @@ def solved_rewards(scene: str) -> dict[str, float]:
 
 
 class Solved(NamedTuple):
+    """The step and the time at which a scene was solved."""
+
     steps: int
     """Agent steps of all simulators."""
     time: float

@@ -7,6 +7,9 @@ export are not. Gradient steps come from Adam's state in each trainer's checkpoi
 PSS of the whole process tree, simulators included, sampled once a second. With `--repeats`, each
 figure is a median. Use an idle machine: other processes take cores, and share pages. On a virtual
 machine, "stolen" is the share of CPU time that its host gave to others; speeds fall fast with it.
+
+With `--against`, the other trainer is another install of simherd, such as an earlier release, and
+each workload must keep 95% of that one's speed. The two take turns at going first.
 """
 
 import contextlib
@@ -35,11 +38,14 @@ from benchmarks.trainers import SIMHERD, Run, Trainer, read_config, training
 FEWEST_UPDATES = 10
 GRADIENT_STEP_TOLERANCE = 0.05
 MOST_WORKER_MB = 50
+LEAST_SHARE_OF_EARLIER_SPEED = 0.95
 _SAMPLE_EVERY_S = 1.0
 _MB = 1e6
 
 
 class Workload(NamedTuple):
+    """One row of the table: a scene, its hyperparameters, and the least speedup."""
+
     name: str
     config: str
     """In benchmarks/workloads.yaml."""
@@ -55,6 +61,7 @@ WORKLOADS = (
     Workload("balance", "3DBall", 4, "--scene balance", 4.0),
     Workload("small-1", "3DBall", 1, _SMALL, 6.0),
     Workload("small-4", "3DBall", 4, _SMALL, 8.0),
+    Workload("slow-1", "3DBall", 1, f"{_SMALL} --step-delay 0.005", 1.5),
     Workload("slow-16", "3DBall", 16, f"{_SMALL} --step-delay 0.01", 6.0),
     Workload("crowded", "PushBlock", 2, f"{_BLOCKS} 128", 5.0, updates=60),
     Workload(
@@ -84,6 +91,8 @@ def config_of(workload: Workload, updates: int) -> dict[str, Any]:
 
 @dataclass
 class Figures:
+    """What was measured in one run."""
+
     steps_per_s: float
     agent_steps: float
     first_step_s: float
@@ -214,6 +223,16 @@ def compare(
     ]
 
 
+def compare_releases(workload: Workload, ours: Figures, theirs: Figures) -> Bar:
+    share = ours.steps_per_s / theirs.steps_per_s
+    return Bar(
+        f"{workload.name}: agent steps/s, this simherd / the other",
+        f"{share:.2f}x",
+        f"at least {LEAST_SHARE_OF_EARLIER_SPEED:g}x",
+        share >= LEAST_SHARE_OF_EARLIER_SPEED,
+    )
+
+
 def _medians(repeats: Sequence[Figures]) -> Figures:
     return Figures(*(median(getattr(run, f.name) for run in repeats) for f in fields(Figures)))
 
@@ -244,8 +263,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--updates", type=positive_int, help="default: each workload's own")
     parser.add_argument("--repeats", type=positive_int, default=1)
+    parser.add_argument("--against", type=Path, metavar="PROGRAM", help="another `simherd`")
     options = parser.parse_args(argv)
-    peer = required_peer(parser, options.peer)
+    if options.against:
+        if not options.against.is_file():
+            parser.error(f"--against: there is no {options.against}")
+        peer = SIMHERD._replace(name="other simherd", program=options.against.absolute())
+    else:
+        peer = required_peer(parser, options.peer)
 
     workloads = [workload for workload in WORKLOADS if workload.name in options.workloads]
     behaviors = {}
@@ -255,7 +280,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         config = config_of(workload, options.updates or workload.updates)
         behaviors[workload.name] = config["default_settings"]
         for seed in range(1, options.repeats + 1):
-            for trainer in (peer, SIMHERD):
+            for trainer in (peer, SIMHERD) if seed % 2 else (SIMHERD, peer):
                 figures, checkpoint = measure(trainer, workload, config, seed)
                 runs.setdefault((workload.name, trainer.name), []).append(figures)
                 checkpoints.append((figures, checkpoint))
@@ -267,7 +292,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     bars = []
     for workload in workloads:
         ours, theirs = (medians[workload.name, trainer.name] for trainer in (SIMHERD, peer))
-        bars += compare(workload, behaviors[workload.name], ours, theirs)
+        if options.against:
+            bars.append(compare_releases(workload, ours, theirs))
+        else:
+            bars += compare(workload, behaviors[workload.name], ours, theirs)
     every_run = [
         {"workload": workload, "trainer": trainer, **asdict(figures)}
         for (workload, trainer), repeats in runs.items()

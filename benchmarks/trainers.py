@@ -31,6 +31,8 @@ Result = TypeVar("Result")
 
 
 class Trainer(NamedTuple):
+    """The command that starts a trainer."""
+
     name: str
     program: Path
     arguments: tuple[str, ...] = ()
@@ -55,6 +57,8 @@ def read_config(path: Path, max_steps: int | None = None) -> dict[str, Any]:
 
 
 class Line(NamedTuple):
+    """One line that a trainer printed, and when."""
+
     time: float
     text: str
 
@@ -186,7 +190,7 @@ def training(
     *,
     simulators: int,
     seed: int = 1,
-    env: Path = STUB,
+    env: Path | str = STUB,
     flags: Sequence[str] = (),
     stub_flags: Sequence[str] = (),
 ) -> Iterator[Run]:
@@ -194,12 +198,17 @@ def training(
     with tempfile.TemporaryDirectory(prefix="benchmark-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         YAML(typ="safe").dump(config, folder / "config.yaml")
-        command = [
-            *trainer.prefix_in(folder),
-            *(trainer.program, *trainer.arguments, "config.yaml", "--run-id", _RUN_ID),
-            *("--env", env, "--num-envs", simulators, "--no-graphics", "--seed", seed),
-            *("--base-port", free_ports(simulators), "--torch-device", "cpu", *flags),
-            *("--env-args", "--report", folder / "reports", *stub_flags),
-        ]
+        options = {
+            "--run-id": _RUN_ID,
+            "--env": env,
+            "--num-envs": simulators,
+            "--seed": seed,
+            "--base-port": free_ports(simulators),
+            "--torch-device": "cpu",
+        }
+        command = [*trainer.prefix_in(folder), trainer.program, *trainer.arguments, "config.yaml"]
+        command += [f"{flag}={value}" for flag, value in options.items()]
+        command += ["--no-graphics", *flags]
+        command += ["--env-args", "--report", folder / "reports", *stub_flags]
         with contextlib.closing(Run([str(part) for part in command], folder)) as run:
             yield run

@@ -25,6 +25,8 @@ _OURS = ("HerdVectorEnv", "HerdVecEnv")
 
 
 class Workload(NamedTuple):
+    """A set of environments, and the least ratio to the peers that it must reach."""
+
     name: str
     factory: Callable[[], Any]
     envs: int

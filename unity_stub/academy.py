@@ -1,24 +1,22 @@
-"""The fixed-update loop: who decides when, and how episodes begin and end."""
+"""The fixed-update loop, which decides when agents act, and the base class of its scenes."""
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import ClassVar, Protocol
 
 from numpy.random import default_rng
 
-from unity_stub.agent import Agent, Behavior, Episode
+from unity_stub.agent import Action, Agent, Behavior, Episode
 from unity_stub.sensors import Reading
 from unity_stub.side_channels import SideChannels
 
-if TYPE_CHECKING:
-    from unity_stub.scenes.base import Scene
-
 
 class Brain(Protocol):
-    """Whoever chooses the actions: the trainer, or a script."""
+    """Chooses the agents' actions. It is either the trainer or a script."""
 
     def register(self, behavior: Behavior) -> None:
-        """Learn of a behavior, when its first agent is enabled."""
+        """Register a behavior. This is called when its first agent is enabled."""
 
     def put(self, agent: Agent, readings: Sequence[Reading]) -> None:
         """Take an entry: terminal if `agent.done`, else a request for a decision."""
@@ -76,7 +74,7 @@ class Academy:
         self._begin_episode(agent)
 
     def new_group(self) -> int:
-        """A value for `Agent.group`."""
+        """A new group id, for `Agent.group`."""
         return next(self._group_ids)
 
     def step(self) -> None:
@@ -111,7 +109,7 @@ class Academy:
                 self.end_episode(agent, interrupted=True)
 
     def _reset(self) -> None:
-        # No terminal entries, and ids, unsent rewards and stacked frames all stay.
+        # As in Unity, no terminal entries are sent. Ids, unsent rewards and stacked frames stay.
         self.step_count = 0
         for agents in self.agents.values():
             for agent in agents:
@@ -134,7 +132,7 @@ class Academy:
                 agent.mask = mask
             elif agent.mask:
                 agent.mask = [False] * len(agent.mask)
-        agent.action = agent.behavior.zero_action  # unless the brain answers
+        agent.action = agent.behavior.zero_action  # the brain may replace it
         self._send(agent)
         agent.episode_length += 1
 
@@ -159,3 +157,62 @@ class Academy:
 def _obeys_mask(agent: Agent) -> bool:
     choices = zip(agent.action.discrete, agent.allowed(), strict=True)
     return all(choice in allowed for choice, allowed in choices)
+
+
+class Scene(ABC):
+    """The base class of a game.
+
+    A scene keeps its own state by `Agent.slot`, and draws random numbers only from `self.random`.
+    """
+
+    behaviors: ClassVar[tuple[Behavior, ...]]
+    agents_per_area: ClassVar[int]
+    agents_per_game: ClassVar[int] = 1  # agents come in multiples of this
+    reports_own_episodes: ClassVar[bool] = False  # it calls `Academy.on_episode` itself
+    baseline_parameters: ClassVar[Sequence[tuple[str, float]]] = ()
+
+    @classmethod
+    def for_names(cls, count: int) -> "type[Scene]":
+        """The variant of the scene to play when `--behavior-name` is given `count` times."""
+        return cls
+
+    def __init__(self, academy: Academy, agents: int, areas: int) -> None:
+        """Allocate state and register side channels. Parameters have not arrived yet."""
+        self.academy = academy
+        self.random = academy.random
+        self.slots = agents * areas
+
+    def start(self) -> None:
+        """Spawn the first agents: by default, one of the first behavior in every slot."""
+        for slot in range(self.slots):
+            self.academy.spawn(self.behaviors[0], slot)
+
+    def reset(self) -> None:  # noqa: B027
+        """Restart the state that agents share. A RESET has just begun each agent's episode."""
+
+    @abstractmethod
+    def begin_episode(self, agent: Agent) -> None:
+        """Put the agent at its start."""
+
+    @abstractmethod
+    def observe(self, agent: Agent) -> Sequence[Reading]:
+        """One reading for each of the behavior's sensors."""
+
+    def mask(self, agent: Agent) -> Sequence[bool]:
+        """The forbidden discrete actions, branches concatenated. Empty allows all."""
+        return ()
+
+    @abstractmethod
+    def act(self, decided: Sequence[Agent]) -> None:
+        """Advance one academy step. `decided` have a new action; the others keep their last."""
+
+    @abstractmethod
+    def expert(self, agent: Agent) -> Action:
+        """What a good player would do now."""
+
+    def random_action(self, agent: Agent) -> Action:
+        """A uniform draw from the actions that the mask allows."""
+        return Action(
+            self.random.uniform(-1, 1, agent.behavior.continuous).tolist(),
+            [allowed[self.random.integers(len(allowed))] for allowed in agent.allowed()],
+        )

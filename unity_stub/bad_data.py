@@ -1,4 +1,4 @@
-"""The faults that spoil a message."""
+"""The faults that corrupt a message."""
 
 import math
 import struct
@@ -26,8 +26,8 @@ _EXPLOSION = [*(1e5**power for power in range(1, 8)), math.inf]
 _CUT_STAT = struct.pack("<i", 5) + b"Speed\0\0"  # It ends inside the value.
 
 
-def spoil(request: bytes, kinds: Sequence[str]) -> tuple[bytes, list[str]]:
-    """Return the spoilt message, and the kinds that apply to the next one."""
+def corrupt(request: bytes, kinds: Sequence[str]) -> tuple[bytes, list[str]]:
+    """Return the corrupted message, and the kinds that apply to the next one."""
     if "garbage" in kinds:
         return _GARBAGE, [kind for kind in kinds if kind != "garbage"]
     message = pb.UnityMessage.FromString(request)
@@ -37,24 +37,24 @@ def spoil(request: bytes, kinds: Sequence[str]) -> tuple[bytes, list[str]]:
         return request, list(kinds)
 
     # Trainers drop some terminal entries unread, so prefer a decision.
-    victim = min(entries, key=lambda entry: entry.done)
+    target = min(entries, key=lambda entry: entry.done)
     lasting = [kind for kind in kinds if kind in _ADDED_FLOATS]
     for kind in kinds:
         if kind in _REWARDS:
-            victim.reward = _REWARDS[kind]
+            target.reward = _REWARDS[kind]
         elif kind == "cut-stat":
             frame = STATS.bytes_le + struct.pack("<i", len(_CUT_STAT)) + _CUT_STAT
             message.unity_output.rl_output.side_channel += frame
         elif kind.startswith("explode"):
             stage = int(kind.removeprefix("explode") or 0)
-            _set_first_float(victim, _EXPLOSION[stage])
+            _set_first_float(target, _EXPLOSION[stage])
             lasting.append(f"explode{min(stage + 1, len(_EXPLOSION) - 1)}")
         elif kind in _ADDED_FLOATS:
             for entry in entries:
                 _first_vector(entry).shape[0] += _ADDED_FLOATS[kind]
                 _first_vector(entry).float_data.data += bytes(4 * _ADDED_FLOATS[kind])
         else:
-            _set_first_float(victim, math.nan if kind == "nan-obs" else math.inf)
+            _set_first_float(target, math.nan if kind == "nan-obs" else math.inf)
     return message.SerializeToString(), lasting
 
 

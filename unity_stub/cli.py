@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from unity_stub.editor import Editor
 from unity_stub.faults import Faults, claim, sleep_forever
 from unity_stub.options import parse_options
-from unity_stub.play import Play, Process
+from unity_stub.play import Play, ProcessState
 from unity_stub.player_log import PlayerLog
 from unity_stub.report import Report
 
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             "start", pid=os.getpid(), ppid=os.getppid(), argv=arguments, environment={**os.environ}
         )
         armed = options.fault_once is None or claim(options.fault_once)
-        process = Process(
+        process = ProcessState(
             options, log, report, Faults(options.faults if armed else (), log, report)
         )
         log.write_startup(options.scene, graphics=not options.no_graphics)
@@ -41,10 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _run_player(process: Process) -> None:
+def _run_player(process: ProcessState) -> None:
     port = process.options.port
     play = None if port is None else Play.connect(process, port)
     if play is None:
-        sleep_forever()  # without a trainer a player carries on alone, and never dials again
+        sleep_forever()  # without a trainer a player carries on alone, and never reconnects
     while play.step():
         pass

@@ -1,17 +1,17 @@
-"""The Editor: its buttons are lines on stdin, and its state is a line on stdout."""
+"""Imitates the Unity Editor. Its buttons are lines on stdin, and it prints its state on stdout."""
 
 import os
 import queue
 import sys
 import threading
 
-from unity_stub.play import Play, Process
+from unity_stub.play import Play, ProcessState
 
 
 class Editor:
-    """Stays alive across Plays. Like the real one, it is deaf while a call is blocked."""
+    """Runs one Play after another. Like Unity, it takes no command while a call is blocked."""
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: ProcessState) -> None:
         self._process = process
         self._commands: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._state = "stopped"
@@ -23,8 +23,8 @@ class Editor:
             self._commands.put("play")
         threading.Thread(target=self._read_commands, daemon=True).start()
         while (command := self._next_command()) != "exit":
-            self._obey(command)
-        self._obey("stop")
+            self._run_command(command)
+        self._run_command("stop")
 
     def _read_commands(self) -> None:
         # Unbuffered: a thread that holds sys.stdin's lock would abort the interpreter's exit.
@@ -40,7 +40,7 @@ class Editor:
                 self._enter("stopped")
         return self._commands.get()
 
-    def _obey(self, command: str) -> None:
+    def _run_command(self, command: str) -> None:
         if command == "play" and self._play is None:
             self._play = Play.connect(self._process, self._process.options.editor_port)
             self._enter("inference" if self._play is None else "playing")

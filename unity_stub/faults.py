@@ -25,11 +25,11 @@ _ARGUMENTS = {
     "log-flood": "BYTES",
 }
 _FLOOD_BLOCK = (b"flood " * 13 + b".\n") * 1024
-_CHILD_LIFETIME = 600  # outlasts any test, yet a leaked child does not stay for good
+_CHILD_LIFETIME = 600  # seconds: longer than any test, yet a leaked child ends in time
 
 
 class Fault(NamedTuple):
-    """What goes wrong, and when: at a step message's number or in a phase."""
+    """One `--fault`: what goes wrong, and at which step message or in which phase."""
 
     kind: str
     argument: str
@@ -53,7 +53,7 @@ def parse_fault(text: str) -> Fault:
 
 
 def claim(marker: Path) -> bool:
-    """Whether this process is the one that created `marker`."""
+    """Try to create `marker`, and return whether this process was the first to do so."""
     marker.parent.mkdir(parents=True, exist_ok=True)
     try:
         with marker.open("x", encoding="ascii") as file:
@@ -69,10 +69,10 @@ def sleep_forever() -> NoReturn:
 
 
 class Faults:
-    """The faults that are still to come. Each happens once in a process."""
+    """Triggers the faults that were asked for. Each happens once in a process."""
 
     def __init__(self, faults: Iterable[Fault], log: PlayerLog, report: Report) -> None:
-        self.say_goodbye: Callable[[], None] = lambda: None
+        self.send_closing_message: Callable[[], None] = lambda: None
         self._log = log
         self._report = report
         self._bad_data: list[str] = []
@@ -85,22 +85,22 @@ class Faults:
         for fault in self._due.pop(moment, ()):
             self._report.write_progress()
             self._report.write("fault", kind=fault.kind, argument=fault.argument, step=moment)
-            self._happen(fault.kind, fault.argument)
+            self._cause(fault.kind, fault.argument)
 
-    def spoil(self, request: bytes) -> bytes:
+    def corrupt(self, request: bytes) -> bytes:
         """Apply the bad data that is due to an outgoing message."""
         if self._bad_data:
-            request, self._bad_data = bad_data.spoil(request, self._bad_data)
+            request, self._bad_data = bad_data.corrupt(request, self._bad_data)
         return request
 
-    def _happen(self, kind: str, argument: str) -> None:
+    def _cause(self, kind: str, argument: str) -> None:
         match kind:
             case "signal":
                 self._signal(argument)
             case "exit":
                 self._exit(int(argument))
             case "quit":
-                self.say_goodbye()
+                self.send_closing_message()
                 self._log.write_shutdown()
                 self._exit(0)
             case "hang":

@@ -1,14 +1,16 @@
 """Turns a sensor's readings into the Observation field of an entry."""
 
+import struct
+import zlib
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import takewhile
 
 import numpy as np
+from numpy.typing import NDArray
 
 from simherd.unity.messages import communicator_pb2 as pb
 from unity_stub.player_log import PlayerLog, UnityException
-from unity_stub.png import encode_png
 from unity_stub.sensors import Entities, Image, Reading, Sensor, Vector
 from unity_stub.versions import Release
 from unity_stub.wire import field
@@ -141,3 +143,21 @@ def _channel_mapping(sensor: Image) -> list[int]:
         else:
             mapping += [*range(first, first + sensor.channels), *[-1] * (-sensor.channels % 3)]
     return mapping
+
+
+def encode_png(planes: NDArray[np.uint8]) -> bytes:
+    """One file from up to three planes of rows by columns. Missing planes are black."""
+    count, height, width = planes.shape
+    rows = np.zeros((height, 1 + 3 * width), np.uint8)  # each row starts with its filter: none
+    for plane in range(count):
+        rows[:, 1 + plane :: 3] = planes[plane]
+    return (
+        b"\x89PNG\r\n\x1a\n"
+        + _chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
+        + _chunk(b"IDAT", zlib.compress(rows.tobytes(), 1))
+        + _chunk(b"IEND", b"")
+    )
+
+
+def _chunk(kind: bytes, data: bytes) -> bytes:
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))

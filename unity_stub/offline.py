@@ -14,7 +14,10 @@ Watcher = Callable[[Agent, Sequence[Reading]], None]
 
 
 class ScriptedBrain:
-    """Runs `academy` with one policy for all. `watch` sees each entry, its new action chosen."""
+    """Plays a scene with one scripted policy for all agents.
+
+    `watch` is called for each entry, after the agent's new action has been chosen.
+    """
 
     def __init__(
         self,

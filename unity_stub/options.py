@@ -42,7 +42,7 @@ def parse_options(arguments: Sequence[str]) -> Options:
     own, rest = parser.parse_known_args(arguments)
     release = Release.claim(own.package_version, own.communication_version)
     try:
-        cast = read_scene_flags(own.scene, own, release)
+        configured = read_scene_flags(own.scene, own, release)
     except ValueError as error:
         parser.error(str(error))
 
@@ -53,9 +53,9 @@ def parse_options(arguments: Sequence[str]) -> Options:
         no_graphics="-nographics" in lowered,
         blank_cameras=own.blank_cameras,
         scene=own.scene,
-        scene_type=cast.scene,
-        agents=own.agents or cast.scene.agents_per_area,
-        behavior_names=cast.names,
+        scene_type=configured.scene,
+        agents=own.agents or configured.scene.agents_per_area,
+        behavior_names=configured.names,
         release=release,
         step_delay=own.step_delay,
         start_delay=own.start_delay,

@@ -1,4 +1,4 @@
-"""One Play: a connection, and the scene that runs for as long as it lasts."""
+"""Runs a scene while it is connected to a trainer, as one press of the Editor's Play does."""
 
 import contextlib
 import time
@@ -9,9 +9,8 @@ from simherd.unity.messages import communicator_pb2 as pb
 from unity_stub import wire
 from unity_stub.academy import Academy
 from unity_stub.agent import Agent, Episode
+from unity_stub.communicator import InitParameters, RpcCommunicator, RpcException, initialize
 from unity_stub.faults import Faults
-from unity_stub.handshake import Welcome, shake_hands
-from unity_stub.link import Link, LinkError
 from unity_stub.options import Options
 from unity_stub.player_log import PlayerLog, UnityException
 from unity_stub.report import Report
@@ -19,8 +18,8 @@ from unity_stub.side_channels import SideChannels
 from unity_stub.trainer_brain import TrainerBrain
 
 
-class Process(NamedTuple):
-    """What lasts from one Play to the next."""
+class ProcessState(NamedTuple):
+    """The options, log, report and faults of the process, which outlast each Play."""
 
     options: Options
     log: PlayerLog
@@ -33,37 +32,39 @@ class _TrainerGone(Exception):
 
 
 class Play:
-    """A scene connected to a trainer."""
+    """One run of a scene, from connecting to a trainer until either side ends it."""
 
     @classmethod
-    def connect(cls, process: Process, port: int) -> "Play | None":
-        """Dial once. None means that Unity would run inference from here on."""
+    def connect(cls, process: ProcessState, port: int) -> "Play | None":
+        """Try once to connect. None means that Unity would run inference from here on."""
         options, log, report, faults = process
-        link = Link(port)  # connects at its first call
-        faults.say_goodbye = partial(_say_goodbye, link)
+        communicator = RpcCommunicator(port)  # connects at its first call
+        faults.send_closing_message = partial(_send_closing_message, communicator)
         faults.trigger("launch")
-        welcome = shake_hands(
-            lambda request: link.exchange(faults.spoil(request)),
+        parameters = initialize(
+            lambda request: communicator.exchange(faults.corrupt(request)),
             options.release,
             log,
             report,
             faults,
         )
-        if welcome is None:
-            link.close()
+        if parameters is None:
+            communicator.close()
             log.write(
                 f"Couldn't connect to trainer on port {port} using API version "
                 f"{options.release.communication}. Will perform inference instead."
             )
             return None
-        play = cls(process, link, welcome)
+        play = cls(process, communicator, parameters)
         faults.trigger("reset")
         return play
 
-    def __init__(self, process: Process, link: Link, welcome: Welcome) -> None:
+    def __init__(
+        self, process: ProcessState, communicator: RpcCommunicator, parameters: InitParameters
+    ) -> None:
         self._options, self._log, self._report, self._faults = process
-        self._link = link
-        options, settings = self._options, welcome.settings
+        self._communicator = communicator
+        options, settings = self._options, parameters.settings
         channels = SideChannels(self._report, self._log.write, editor=options.editor)
         brain = TrainerBrain(
             self._exchange,
@@ -86,7 +87,7 @@ class Play:
         if options.report_episodes:
             self._academy.on_episode = self._note_episode
         try:
-            channels.receive(welcome.side_channel)
+            channels.receive(parameters.side_channel)
         except UnityException as exception:
             self._log.write(str(exception))
 
@@ -96,17 +97,17 @@ class Play:
             self._academy.step()
         except UnityException as exception:
             self._log.write(str(exception))
-            time.sleep(0.02)  # one fixed update, lest an exception at every step fill the disk
+            time.sleep(0.02)  # one fixed update, so that repeated exceptions cannot fill the disk
         except _TrainerGone:
-            self._link.close()
-            self._faults.say_goodbye = lambda: None
+            self._communicator.close()
+            self._faults.send_closing_message = lambda: None
             self._faults.trigger("close")
             return False
         return True
 
     def stop(self) -> None:
         """End the Play from Unity's side."""
-        _say_goodbye(self._link)
+        _send_closing_message(self._communicator)
 
     def _exchange(self, request: bytes, decisions: int) -> pb.RLInput | None:
         if self._options.step_delay:
@@ -114,8 +115,8 @@ class Play:
         self._faults.trigger(self._report.exchanges + 1)
         self._report.count_exchange(decisions)
         try:
-            response = self._link.exchange(self._faults.spoil(request))
-        except LinkError as error:
+            response = self._communicator.exchange(self._faults.corrupt(request))
+        except RpcException as error:
             if not error.unavailable:
                 self._log.write(f"GRPC Exception: {error}. Disconnecting from trainer.")
             raise _TrainerGone from None
@@ -144,8 +145,8 @@ class Play:
         )
 
 
-def _say_goodbye(link: Link) -> None:
-    """The last call, which blocks like any other although nobody reads the response."""
-    with contextlib.suppress(LinkError):
-        link.exchange(wire.CLOSING)
-    link.close()
+def _send_closing_message(communicator: RpcCommunicator) -> None:
+    """Tell the trainer that Unity is closing. The call blocks, although its answer is unused."""
+    with contextlib.suppress(RpcException):
+        communicator.exchange(wire.CLOSING)
+    communicator.close()

@@ -42,7 +42,7 @@ class PlayerLog:
             print(*lines, sep="\n", file=self._stream, flush=True)
 
     def write_startup(self, scene: str, *, graphics: bool) -> None:
-        """What precedes the connection. Several lines look like failures and are not."""
+        """Write what a player logs before it connects. Some lines only look like failures."""
         self.write(
             "[UnityMemory] Configuration Parameters - Can be set up in boot.config",
             '    "memorysetup-bucket-allocator-granularity=16"',

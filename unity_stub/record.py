@@ -15,7 +15,7 @@ from unity_stub.agent import Agent, Behavior
 from unity_stub.observations import make_encoder
 from unity_stub.offline import ScriptedBrain
 from unity_stub.player_log import PlayerLog
-from unity_stub.scene_flags import Cast, add_scene_flags, positive_int, read_scene_flags
+from unity_stub.scene_flags import ConfiguredScene, add_scene_flags, positive_int, read_scene_flags
 from unity_stub.scenes import SCENES
 from unity_stub.sensors import Reading
 from unity_stub.versions import Release
@@ -50,6 +50,8 @@ def record_demo(
 
 
 class _RaisingParser(argparse.ArgumentParser):
+    """Raises ValueError for a bad flag, where argparse would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
@@ -63,35 +65,37 @@ def _record(
     release: Release,
     flags: argparse.Namespace,
 ) -> Path:
-    cast = read_scene_flags(scene, flags, release)
-    behavior = _find_behavior(cast, name)
+    configured = read_scene_flags(scene, flags, release)
+    behavior = _find_behavior(configured, name)
     recorder = _Recorder(behavior, release, episodes)
-    agents = flags.agents or cast.scene.agents_per_game
+    agents = flags.agents or configured.scene.agents_per_game
     brain = ScriptedBrain(
-        cast.scene, cast.scene.expert, seed=seed, agents=agents, watch=recorder.watch
+        configured.scene, configured.scene.expert, seed=seed, agents=agents, watch=recorder.watch
     )
     while not recorder.is_full:
         brain.academy.step()
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(recorder.file(f"Expert{scene.title()}", cast.names[behavior.name]))
+    path.write_bytes(recorder.file(f"Expert{scene.title()}", configured.names[behavior.name]))
     return path
 
 
-def _find_behavior(cast: Cast, name: str | None) -> Behavior:
-    for behavior in cast.scene.behaviors:
-        if name in (None, cast.names[behavior.name]):
+def _find_behavior(configured: ConfiguredScene, name: str | None) -> Behavior:
+    for behavior in configured.scene.behaviors:
+        if name in (None, configured.names[behavior.name]):
             return behavior
-    raise ValueError(f"the scene has no behavior {name!r}, only: {', '.join(cast.names.values())}")
+    raise ValueError(
+        f"the scene has no behavior {name!r}, only: {', '.join(configured.names.values())}"
+    )
 
 
 class _Recorder:
-    """Follows the first slot of a behavior, through every agent that is spawned there."""
+    """Records the first slot of a behavior, through every agent that is spawned there."""
 
     def __init__(self, behavior: Behavior, release: Release, episodes: int) -> None:
         self._behavior = behavior
         self._release = release
         self._wanted = episodes
-        # With no trainer connected, Unity holds nothing back.
+        # With no trainer connected, Unity uses every capability.
         everything = pb.Capabilities(**{f.name: True for f in pb.Capabilities.DESCRIPTOR.fields})
         log = PlayerLog(None, sys.stderr)
         self._encoders = [make_encoder(s, release, everything, log) for s in behavior.sensors]

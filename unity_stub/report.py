@@ -10,7 +10,7 @@ _PROGRESS_INTERVAL = 0.25
 
 
 class Report:
-    """Counts for the whole process, and writes `<pid>.jsonl` if given a folder."""
+    """Keeps the counts of the whole process, and writes events to `<pid>.jsonl` in a folder."""
 
     def __init__(self, folder: Path | None) -> None:
         self.exchanges = 0

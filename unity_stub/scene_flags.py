@@ -9,7 +9,7 @@ from unity_stub.scenes.load import Load, Shape
 from unity_stub.versions import Release
 
 
-class Cast(NamedTuple):
+class ConfiguredScene(NamedTuple):
     """A scene as the flags shape it, and the name on the wire of each of its behaviors."""
 
     scene: type[Scene]
@@ -32,7 +32,7 @@ def add_scene_flags(parser: argparse.ArgumentParser) -> None:
     add("--teams", type=positive_int, metavar="N", help="teams of each behavior; default 1")
 
 
-def read_scene_flags(name: str, flags: argparse.Namespace, release: Release) -> Cast:
+def read_scene_flags(name: str, flags: argparse.Namespace, release: Release) -> ConfiguredScene:
     """Apply the flags to the scene `name`, or raise ValueError if they do not fit it."""
     given = flags.behavior_name
     scene = _shaped(name, flags).for_names(len(given))
@@ -45,7 +45,7 @@ def read_scene_flags(name: str, flags: argparse.Namespace, release: Release) -> 
         raise ValueError(f"--agents must be a multiple of {scene.agents_per_game} in scene {name}")
     if not release.has_action_spec and any(behavior.is_hybrid for behavior in scene.behaviors):
         raise ValueError(f"scene {name} has hybrid actions, which need communicator 1.3 or later")
-    return Cast(scene, dict(zip(names, new_names, strict=True)))
+    return ConfiguredScene(scene, dict(zip(names, new_names, strict=True)))
 
 
 def _shaped(name: str, flags: argparse.Namespace) -> type[Scene]:

@@ -10,7 +10,7 @@ Reading = NDArray[Any]
 
 @dataclass(frozen=True)
 class Vector:
-    """Reads `size` floats. With `stack`, that many readings are sent, oldest first."""
+    """A sensor of `size` floats. With `stack`, that many readings are sent, oldest first."""
 
     name: str
     size: int
@@ -20,7 +20,7 @@ class Vector:
 
 @dataclass(frozen=True)
 class Entities:
-    """Reads up to `capacity` rows of `features` floats; the rest are sent as zeros."""
+    """A buffer sensor of up to `capacity` rows of `features` floats. Unused rows are zeros."""
 
     name: str
     capacity: int
@@ -31,7 +31,7 @@ class Entities:
 
 @dataclass(frozen=True)
 class Image:
-    """Reads uint8 planes by rows by columns. A grayscale image (1 channel) reads RGB planes."""
+    """A camera or grid sensor of uint8 planes. One with a single channel reads RGB planes."""
 
     name: str
     channels: int

@@ -1,12 +1,12 @@
 """Unity's end of the side channels."""
 
+import random
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from uuid import UUID
 
 from unity_stub.player_log import UnityException
 from unity_stub.report import Report
-from unity_stub.samplers import Sampler
 
 ENGINE = UUID("e951342c-4f7e-11ea-b238-784f4387d1f7")
 PARAMETERS = UUID("534c891e-810f-11ea-a9d0-822485860400")
@@ -18,7 +18,30 @@ _FRAME_HEADER = struct.Struct("<16si")
 _INTEGER_SETTINGS = {1: "quality_level", 3: "target_frame_rate", 4: "capture_frame_rate"}
 
 
-class Reader:
+class Sampler:
+    """The distribution of an environment parameter, from which Unity draws on every read.
+
+    It has its own random sequence, which starts again when the sampler is sent again.
+    """
+
+    def __init__(self, kind: str, seed: int, values: Sequence[float]) -> None:
+        self.kind = kind
+        self.seed = seed
+        self.values = list(values)
+        self._random = random.Random(seed)
+
+    def draw(self) -> float:
+        if self.kind == "gaussian":
+            mean, deviation = self.values
+            return self._random.gauss(mean, deviation)
+        # A uniform sampler is a multi-range one with a single range.
+        ranges = list(zip(self.values[::2], self.values[1::2], strict=False)) or [(0.0, 0.0)]
+        widths = [abs(high - low) for low, high in ranges]
+        ((low, high),) = self._random.choices(ranges, widths if any(widths) else None)
+        return self._random.uniform(low, high)
+
+
+class IncomingMessage:
     """Reads a payload's values in order. Past the end it yields zeros and empty strings."""
 
     def __init__(self, payload: bytes) -> None:
@@ -48,7 +71,7 @@ def named_float(key: str, value: float) -> bytes:
 
 
 class SideChannels:
-    """The built-in channels, and those that a scene registers."""
+    """Sends and receives on the built-in channels, and on those that a scene registers."""
 
     def __init__(self, report: Report, log: Callable[[str], None], *, editor: bool = False) -> None:
         self._report = report
@@ -108,7 +131,7 @@ class SideChannels:
                 self._unclaimed.append((channel, payload))
 
     def _configure_engine(self, payload: bytes) -> None:
-        reader = Reader(payload)
+        reader = IncomingMessage(payload)
         kind = reader.int32()
         if kind == 0:
             self._report.write(
@@ -124,7 +147,7 @@ class SideChannels:
             self._log(f"Ignoring an engine setting of unknown kind {kind}.")
 
     def _set_parameter(self, payload: bytes) -> None:
-        reader = Reader(payload)
+        reader = IncomingMessage(payload)
         key, kind = reader.string(), reader.int32()
         if kind == 0:
             value = self._parameters[key] = reader.float32()
@@ -137,7 +160,7 @@ class SideChannels:
             self._log(f"Ignoring the environment parameter {key}, which is of an unknown kind.")
 
 
-def _read_sampler(reader: Reader) -> Sampler | None:
+def _read_sampler(reader: IncomingMessage) -> Sampler | None:
     seed, kind = reader.int32(), reader.int32()
     if kind in (0, 1):
         return Sampler(("uniform", "gaussian")[kind], seed, [reader.float32(), reader.float32()])
@@ -148,7 +171,7 @@ def _frames(data: bytes) -> Iterator[tuple[UUID, bytes]]:
     while data:
         header, data = data[: _FRAME_HEADER.size], data[_FRAME_HEADER.size :]
         channel, size = _FRAME_HEADER.unpack(header.ljust(_FRAME_HEADER.size, b"\xff"))
-        if size < 0:  # which the padding makes of a header that was cut short
+        if size < 0:  # a header that was cut short is padded to a negative size
             raise UnityException(
                 "UnityAgentsException",
                 "A side channel frame is malformed.",

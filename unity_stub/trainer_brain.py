@@ -20,8 +20,8 @@ _METHOD = "RpcCommunicator.SendBatchedMessageHelper"
 
 
 @dataclass(slots=True)
-class _Batch:
-    """The traffic under one key."""
+class _BehaviorBatch:
+    """The entries to send for one behavior and team, and the agents that wait for an action."""
 
     key: str
     encoders: list[Encoder]
@@ -31,7 +31,7 @@ class _Batch:
 
 
 class TrainerBrain:
-    """The academy's brain while Python is connected."""
+    """Sends the agents' entries to the trainer, and gives them the actions that it returns."""
 
     def __init__(
         self,
@@ -52,8 +52,8 @@ class TrainerBrain:
         self._blank_cameras = blank_cameras
         self._with_groups = release.has_groups
         self._warn_of_groups = not trainer.multi_agent_groups
-        self._batches: dict[Behavior, _Batch] = {}
-        self._announced: dict[str, _Batch] = {}
+        self._batches: dict[Behavior, _BehaviorBatch] = {}
+        self._announced: dict[str, _BehaviorBatch] = {}
         self._decisions = 0
 
     def register(self, behavior: Behavior) -> None:
@@ -63,7 +63,7 @@ class TrainerBrain:
         ]
         if self._blank_cameras:
             encoders = list(map(blanked, behavior.sensors, encoders))
-        self._batches[behavior] = _Batch(
+        self._batches[behavior] = _BehaviorBatch(
             key=f"{self._names[behavior.name]}?team={behavior.team}",
             encoders=encoders,
             actions=ActionReader(behavior, self._release),
@@ -94,7 +94,7 @@ class TrainerBrain:
         if reset:
             for batch in self._batches.values():
                 batch.waiting.clear()
-        self._hand_out(rl_input)
+        self._assign_actions(rl_input)
         return reset
 
     def _take_message(self) -> bytes:
@@ -110,7 +110,7 @@ class TrainerBrain:
             announcement = pb.InitializationOutput(brain_parameters=new).SerializeToString()
         return wire.step_message(entries, self._channels.take_outgoing(), announcement)
 
-    def _hand_out(self, rl_input: pb.RLInput) -> None:
+    def _assign_actions(self, rl_input: pb.RLInput) -> None:
         # As in C#, a bad key or too short a list throws before the waiting lists are cleared.
         answered = []
         lists = rl_input.agent_actions

@@ -22,7 +22,10 @@ def _number(version: str, otherwise: Number) -> Number:
 
 @dataclass(frozen=True)
 class Release:
-    """The versions that the stub claims. Unreadable ones are sent as given, and act as 3.0.0."""
+    """The package and communicator versions that the stub claims to have.
+
+    A version that cannot be parsed is sent as given, and behaves as that of package 3.0.0.
+    """
 
     package: str
     communication: str
@@ -37,17 +40,17 @@ class Release:
             communication = next(v for since, v in _COMMUNICATOR_SINCE_PACKAGE if number >= since)
         return cls(package, communication, number, _number(communication, otherwise=(1, 5, 0)))
 
-    def speaks(self, minor: int) -> bool:
+    def has_communicator(self, minor: int) -> bool:
         """Whether the communicator is 1.`minor` or later."""
         return self.communication_number >= (1, minor, 0)
 
     @property
     def has_action_spec(self) -> bool:
-        return self.speaks(3)
+        return self.has_communicator(3)
 
     @property
     def has_groups(self) -> bool:
-        return self.speaks(5)
+        return self.has_communicator(5)
 
     @property
     def describes_sensors(self) -> bool:

@@ -1,5 +1,5 @@
 # simherd learn config/poca/rescue.yaml --env stub:rescue
-# With `trainer_type: ppo` nobody gives itself up.
+# One agent must give itself up to save its group. With `trainer_type: ppo`, none learns to.
 behaviors:
   Rescue:
     trainer_type: poca

@@ -1,5 +1,6 @@
 # simherd learn config/ppo/crowd.yaml --env stub:crowd
-# With `environment_parameters: {blind: 1}` it cannot be solved.
+# The agent needs its Buffer Sensor. `environment_parameters: {blind: 1}` empties that sensor,
+# and then the scene cannot be solved.
 behaviors:
   Crowd:
     trainer_type: ppo

@@ -1,5 +1,6 @@
 # simherd learn config/ppo/errand.yaml --env stub:errand
-# With `environment_parameters: {blind: 1}` it cannot be solved.
+# The agent needs its goal signal. `environment_parameters: {blind: 1}` hides the goal,
+# and then the scene cannot be solved.
 behaviors:
   Errand:
     trainer_type: ppo

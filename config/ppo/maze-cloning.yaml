@@ -1,6 +1,6 @@
 # python -m unity_stub.record maze maze.demo
 # simherd learn config/ppo/maze-cloning.yaml --env stub:maze
-# It never sees the maze's own reward.
+# The agent learns only from the recording, and not from the maze's own reward.
 behaviors:
   Maze:
     trainer_type: ppo

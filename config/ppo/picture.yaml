@@ -1,5 +1,6 @@
 # simherd learn config/ppo/picture.yaml --env stub:picture
-# With `environment_parameters: {blind: 1}` it cannot be solved.
+# The agent needs its camera. `environment_parameters: {blind: 1}` makes the picture plain,
+# and then the scene cannot be solved.
 behaviors:
   Picture:
     trainer_type: ppo

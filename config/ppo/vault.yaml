@@ -1,5 +1,5 @@
 # simherd learn config/ppo/vault.yaml --env stub:vault
-# Without `environment_parameters` it cannot be solved.
+# The agent learns short codes first. Without these lessons, the scene cannot be solved.
 behaviors:
   Vault:
     trainer_type: ppo

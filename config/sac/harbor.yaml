@@ -1,5 +1,5 @@
 # simherd learn config/sac/harbor.yaml --env stub:harbor
-# Tug has hybrid actions, and Crane discrete ones.
+# Tug has both continuous and discrete actions. Crane has only discrete ones.
 behaviors:
   Tug: &both
     trainer_type: sac

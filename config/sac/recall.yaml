@@ -1,5 +1,5 @@
 # simherd learn config/sac/recall.yaml --env stub:recall
-# Without `memory` it cannot be solved.
+# The agent must remember a door. Without `memory`, the scene cannot be solved.
 behaviors:
   Recall:
     trainer_type: sac

@@ -27,9 +27,9 @@ if TYPE_CHECKING:
     )
     from simherd.herd.events import Event, EventKind, Outcome
     from simherd.herd.manager import EnvManager
-    from simherd.hosts.unity_sources import UnityEditor, UnityListener, UnityPlayer
     from simherd.reporting.stats import Summary
     from simherd.training.stop import StopRequest
+    from simherd.unity.sources import UnityEditor, UnityListener, UnityPlayer
 
 __all__ = [
     "ActionError",
@@ -72,10 +72,10 @@ _HOMES = {
     "SimherdError": "simherd.errors",
     "StopRequest": "simherd.training.stop",
     "Summary": "simherd.reporting.stats",
-    "UnityEditor": "simherd.hosts.unity_sources",
+    "UnityEditor": "simherd.unity.sources",
     "UnityEnv": "simherd.adapters.unity_env",
-    "UnityListener": "simherd.hosts.unity_sources",
-    "UnityPlayer": "simherd.hosts.unity_sources",
+    "UnityListener": "simherd.unity.sources",
+    "UnityPlayer": "simherd.unity.sources",
     "UsageError": "simherd.errors",
     "train": "simherd.api",
 }

@@ -1,4 +1,4 @@
-"""One call that runs a training."""
+"""`train`, the one call that runs a training, and the record of how that ended."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from simherd.cause import Cause, Phase
+from simherd.checkpoints.results import RunFolder, open_run_folder, with_stored_recipe
+from simherd.checkpoints.status import TrainingStatus
 from simherd.diagnosis.diagnose import cause_of
-from simherd.diagnosis.evidence import Finding
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import RunError, SettingsError, SideChannelError
 from simherd.herd.events import Event
 from simherd.reporting.stats import Summary
@@ -21,12 +23,14 @@ from simherd.settings.flags import flags_by_path
 from simherd.settings.load import as_yaml, load_settings
 from simherd.training import ending
 from simherd.training.curriculum import Curriculum
-from simherd.training.python_envs import factory_for
-from simherd.training.results import RunFolder, open_run_folder
-from simherd.training.status import TrainingStatus
+from simherd.training.settings_checks import (
+    check_stored_program,
+    check_supported,
+    names_env,
+    run_holding,
+)
+from simherd.training.simulators import factory_for, launch_simulators, poll_while_importing
 from simherd.training.stop import Stop, StopRequest
-from simherd.training.stored_program import check_stored_program, names_env, run_holding
-from simherd.training.support import check_supported
 from simherd.training.watchers import Watchers
 from simherd.unity.preflight import resolve_command
 
@@ -40,9 +44,11 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunResult:
+    """What `train` returns: where the run is, and how far each behavior came."""
+
     path: Path
     steps: dict[str, int]
-    """By behavior, like the next three."""
+    """By behavior, as are `rewards`, `models` and `best_models`."""
     rewards: dict[str, float | None]
     """The mean of the last 100 episodes, own and group reward together."""
     models: dict[str, Path]
@@ -87,31 +93,33 @@ def train(
 
 
 def run_training(settings: RunSettings, stop: Stop, watchers: Watchers) -> RunResult:
+    """Runs a training with settings that are already loaded. Raises as `train` does."""
+    settings = with_stored_recipe(settings)
     check_supported(settings)
     seed = settings.env_settings.draw_seed()
-    _check_build(settings)  # Before --force moves anything.
+    check_build(settings)  # Before --force moves anything.
     try:
         with open_run_folder(settings, seed) as folder:
             if watchers.on_start:
                 watchers.on_start(folder)
             return _Training(settings, seed, folder, stop, watchers).run()
-    except (Finding, OSError) as error:
+    except (KnownFailure, OSError) as error:
         results = Path(settings.checkpoint_settings.results_dir)
         raise RunError(ending.explain(error, "launch", results)) from error
 
 
-def _check_build(settings: RunSettings) -> None:
-    """A cluster's nodes look for themselves, and this machine may need no copy."""
+def check_build(settings: RunSettings) -> None:
+    """Refuses a build that cannot start here. A cluster's nodes check their own copies."""
     path, runs_here = settings.env_settings.env_path, not settings.simherd.is_on_other_machines
     try:
         if path is not None and factory_for(path) is None and runs_here:
             resolve_command(path)
-    except Finding as finding:
-        raise RunError(cause_of(finding, "simulator", "launch")) from None
+    except KnownFailure as failure:
+        raise RunError(cause_of(failure, "simulator", "launch")) from None
 
 
 class _Training:
-    """A run in its folder, and the record of how it ended."""
+    """Opens a run's collector, trains, and records in the run's folder how that ended."""
 
     def __init__(
         self,
@@ -155,7 +163,7 @@ class _Training:
             self._status.record_end(reason)
 
     def _record_failure(self, cause: Cause) -> str:
-        """Returns what the user can do next."""
+        """Writes the cause into the run's folder, and returns what the user can do next."""
         places = [self._folder.path] if self._folder.is_in_place else []
         places += [self._run.rescued_to] if self._run and self._run.rescued_to else []
         for place in places:
@@ -167,51 +175,44 @@ class _Training:
         timers, curriculum = Timers(), Curriculum(settings)
         _log.info("%s %s, with seed %d.", "Training in" if status else "Playing", folder.path, seed)
         with self._open_collector(curriculum) as collector:
-            from simherd.training.compute import Threads, choose_device
-            from simherd.training.context import RunContext
-            from simherd.training.run import Run
-            from simherd.training.self_play import SelfPlay
+            from simherd.training.run import Run  # Only now, since it loads torch.
 
-            device = choose_device(settings.torch_settings.device)
-            env = settings.env_settings
-            is_alone = env.num_envs == 1 and not settings.simherd.ray
-            threads = Threads(is_repeatable=env.seed != -1 and is_alone)
-            context = RunContext(
-                *(settings, seed, folder, status, device, threads, timers, self._stop),
-                *(curriculum, SelfPlay(), self._watchers),
+            run = self._run = Run(
+                settings=settings,
+                seed=seed,
+                folder=folder,
+                status=status,
+                collector=collector,
+                curriculum=curriculum,
+                timers=timers,
+                stop=self._stop,
+                watchers=self._watchers,
             )
-            run = self._run = Run(context, collector)
             run.train()
         return self._result(run)
 
     def _open_collector(self, curriculum: Curriculum) -> AbstractContextManager[Collector]:
         log_dir = self._folder.log_dir if self._status else None
         if self._settings.simherd.ray:
-            from simherd.cluster.launch import ray_collector
+            from simherd.cluster.collector import ray_collector
 
             return ray_collector(self._settings, self._seed, log_dir)
         return self._local_collector(curriculum, log_dir)
 
     @contextmanager
     def _local_collector(self, curriculum: Curriculum, log_dir: Path | None) -> Iterator[Collector]:
-        from simherd.side_channels import StatsSideChannel
-        from simherd.training.head_start import poll_while_importing
-        from simherd.training.parameters import Parameters
-        from simherd.training.simulators import launch_herd
-
-        settings = self._settings
-        stats = [StatsSideChannel() for _ in range(settings.env_settings.num_envs)]
-        parameters = Parameters(settings, self._seed)
-        with launch_herd(settings, self._seed, log_dir, stats, parameters) as herd:
-            parameters.send(curriculum.samplers)
+        simulators = launch_simulators(
+            self._settings, seed=self._seed, samplers=curriculum.samplers, log_dir=log_dir
+        )
+        with simulators.herd as herd:
             # The lessons of a resumed run are in its checkpoints, which it takes torch to read.
             lacks_lessons = self._folder.resumes and curriculum.has_lessons
-            must_wait = settings.simherd.in_process or lacks_lessons
+            must_wait = self._settings.simherd.in_process or lacks_lessons
             early = [] if must_wait else poll_while_importing(herd, "simherd.training.run")
 
             from simherd.training.local_collector import LocalCollector
 
-            collector = LocalCollector(herd, stats, parameters)
+            collector = LocalCollector(simulators)
             collector.hold(early)
             yield collector
 
@@ -220,15 +221,20 @@ class _Training:
         reasons = (self._stop.reason, *(each.stopped_by for _, each in trainers), "max_steps")
         return RunResult(
             self._folder.path,
-            steps={name: each.step for name, each in trainers},
+            steps={name: each.state.step for name, each in trainers},
             rewards={name: each.scores.reward for name, each in trainers},
             models={
-                n: each.files.model_path for n, each in trainers if each.files.model_path.exists()
+                name: each.files.model_path
+                for name, each in trainers
+                if each.files.model_path.exists()
             },
-            best_models={n: each.files.best_model for n, each in trainers if each.scores.best},
+            best_models={
+                name: each.files.best_model for name, each in trainers if each.scores.best
+            },
             ended=next(filter(None, reasons)),
         )
 
     def _withdraw_settings(self) -> None:
+        """Puts the earlier configuration.yaml back, if nothing was collected with the new one."""
         if not (self._run and self._run.has_collected):
             self._folder.restore_configuration()

@@ -14,7 +14,7 @@ from simherd.cause import Cause
 
 
 class SimherdError(Exception):
-    """The base of them all. The commands print these without a traceback."""
+    """The base class of simherd's errors. The commands print these without a traceback."""
 
 
 class SettingsError(SimherdError):
@@ -34,11 +34,11 @@ class RunError(SimherdError):
 
 
 class UsageError(SimherdError, ValueError):
-    """A call that cannot be honoured as it was made."""
+    """A function was called with wrong arguments, or at the wrong time."""
 
 
 class ActionError(UsageError, UnityActionException):
-    """Actions that do not fit the step they answer."""
+    """The actions do not fit the step that they answer."""
 
 
 class SideChannelError(SimherdError, UnitySideChannelException):

@@ -1,4 +1,4 @@
-"""Writing files so that nothing is torn or lost."""
+"""The names of a run's files, and ways to write them so that a crash loses nothing."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ LOG_FOLDER = "run_logs"
 EVENTS_FILE = "events.jsonl"
 TIMERS_FILE = "timers.json"
 LATEST, PREVIOUS, BEST = "checkpoint.pt", "checkpoint.previous.pt", "best.pt"
-"""In each behavior's folder."""
+"""These three are in each behavior's folder."""
+SWEEP_FILE = "sweep.json"
 STATUS_FILE = "training_status.json"
 
 
@@ -47,14 +48,14 @@ def writing_atomically(path: Path) -> Iterator[BinaryIO]:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Those that a kill in the middle of `write_atomically` left behind."""
+    """Deletes what a kill in the middle of `write_atomically` left behind."""
     for partial in folder.glob(".*.partial"):
         with contextlib.suppress(OSError):
             partial.unlink()
 
 
 def first_free_path(folder: Path, prefix: str, suffix: str = "") -> Path:
-    """`prefix`, a number and `suffix`, with the lowest number from 1 that nothing there has."""
+    """Returns the path `prefix` + N + `suffix`, with the lowest unused N from 1."""
     paths = (folder / f"{prefix}{number}{suffix}" for number in itertools.count(1))
     return next(path for path in paths if not os.path.lexists(path))
 

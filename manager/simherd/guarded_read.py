@@ -23,7 +23,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 class UnreadableFile(Exception):
-    """Its text is the reason, worded to stand in brackets after the file's name."""
+    """A file cannot be used. The text is the reason, to stand in brackets after its name."""
 
 
 @contextlib.contextmanager
@@ -66,7 +66,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def read_json_lines(path: Path) -> Iterator[dict[str, Any] | None]:
-    """One object a line, and None for each damaged line, such as one that a kill has torn."""
+    """Yields each line's object, or None for a damaged line, such as one cut off by a kill."""
     with reading(path, LARGEST_EVENT_LOG) as file:
         while line := file.readline(_LONGEST_LINE):
             try:
@@ -78,9 +78,9 @@ def read_json_lines(path: Path) -> Iterator[dict[str, Any] | None]:
 
 
 def checked_archive(file: BinaryIO) -> zipfile.ZipFile:
-    """An uncompressed zip file, as torch and NumPy write, with its checksums verified.
+    """Opens an uncompressed zip file, as torch and NumPy write, and verifies its checksums.
 
-    torch does not check those, and would load flipped bits.
+    torch does not verify them, and would load flipped bits.
     """
     size = os.fstat(file.fileno()).st_size
     if not zipfile.is_zipfile(file):

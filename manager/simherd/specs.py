@@ -1,4 +1,4 @@
-"""What a behavior looks like and what its agents sent, in types that every layer shares."""
+"""The types and helpers for behavior specs and agents' steps that every layer shares."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ ImageFormat: TypeAlias = Literal["float32", "uint8"]
 
 
 @dataclass(slots=True)
-class Entries:
-    """One behavior's rows in one step: the `deciding` agents first, then the terminal ones."""
+class AgentEntries:
+    """Holds one behavior's rows in one step: the `deciding` agents, then the terminal ones."""
 
     deciding: int
     agent_id: NDArray[np.int32]
@@ -27,8 +27,8 @@ class Entries:
     observations: list[Array]
     interrupted: NDArray[np.bool_]
     """One value for each terminal row."""
-    forbidden: NDArray[np.bool_]
-    """[deciding, sum of branch sizes]."""
+    action_mask: NDArray[np.bool_]
+    """[deciding, sum of branch sizes]. As in ML-Agents, True marks an unavailable action."""
     superseded: list[int]
     """Deciding rows whose episode ended later in the same message."""
 
@@ -53,7 +53,7 @@ def describe_sensor(index: int, name: str) -> str:
 
 
 def observation_difference(before: BehaviorSpec, now: BehaviorSpec) -> str | None:
-    """The first way in which the sensors differ, or None."""
+    """Describes the first way in which the sensors differ, or returns None."""
     old, new = before.observation_specs, now.observation_specs
     if len(old) != len(new):
         shapes = [[list(sensor.shape) for sensor in side] for side in (old, new)]
@@ -66,6 +66,6 @@ def observation_difference(before: BehaviorSpec, now: BehaviorSpec) -> str | Non
 
 
 def action_difference(before: BehaviorSpec, now: BehaviorSpec) -> str | None:
-    """How the actions differ, or None."""
+    """Describes how the actions differ, or returns None."""
     old, new = describe_actions(before.action_spec), describe_actions(now.action_spec)
     return None if old == new else f"{new} instead of {old}"

@@ -8,11 +8,11 @@ import pytest
 from mlagents_envs.base_env import DecisionSteps, TerminalSteps
 
 from simherd import UnityEnv
-from simherd.adapters import unity_env, vanished
+from simherd.adapters import agent_tracking
 from simherd.adapters.gymnasium import HerdVectorEnv
 from simherd.adapters.pettingzoo import HerdParallelEnv
-from simherd.adapters.supervision import Supervision
 from simherd.errors import ActionError
+from tests.herd import internals
 from tests.python_envs.envs import Teams
 
 
@@ -55,8 +55,7 @@ class Vanishing(Teams):
 
 @pytest.fixture
 def small_limits(monkeypatch):
-    monkeypatch.setattr(vanished, "MOST_SILENT_AGENTS", 20)
-    monkeypatch.setattr(vanished, "MOST_SILENT_STEPS", 2)
+    internals.limit_silent_agents(monkeypatch, agents=20, steps=2)
 
 
 def test_pettingzoo_truncates_vanished_agents_and_reuses_their_names(small_limits, said):
@@ -86,7 +85,7 @@ def test_a_step_ends_if_the_only_live_agents_have_vanished(said):
 
 
 def test_a_crowd_that_takes_turns_has_not_vanished():
-    episodes = vanished.OpenEpisodes()
+    episodes = agent_tracking.SilenceWatch()
     for turn in itertools.islice(itertools.cycle(range(50)), 200):
         episodes.note("A", ended=[], deciding=range(turn * 40, turn * 40 + 40))
         assert episodes.end_step() == []
@@ -98,10 +97,7 @@ def test_unity_env_cuts_off_only_the_agents_that_it_still_knows(small_limits, sa
             super().step()
             assert self.count < 40
 
-    def in_process(sources, options, as_agents):
-        return Supervision([Failing], options | {"in_process": True}, as_agents)
-
-    monkeypatch.setattr(unity_env, "Supervision", in_process)
+    internals.run_in_place_of_unity(monkeypatch, Failing)
     with UnityEnv(max_restarts=1) as env:
         while not env.last_cause:
             env.step()

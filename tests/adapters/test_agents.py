@@ -12,9 +12,9 @@ from gymnasium.vector import AutoresetMode
 from pettingzoo.test import parallel_api_test
 
 from simherd import UnityPlayer
+from simherd.adapters.agent_tracking import AgentPositions
 from simherd.adapters.gymnasium import HerdVectorEnv
 from simherd.adapters.pettingzoo import HerdParallelEnv
-from simherd.adapters.roster import Roster
 from simherd.errors import UsageError
 from tests.python_envs.envs import Counter, Pair
 from tests.support import free_ports, stub_reports
@@ -110,10 +110,10 @@ def test_a_base_env_keeps_next_step_semantics():
 
 
 def test_respawned_agents_take_the_vacated_places():
-    roster = Roster()
-    assert roster.seat([8, 2, 5]) == [2, 0, 1]
-    assert [roster.vacate(agent) for agent in (2, 5, 99)] == [0, 1, None]
-    assert (roster.seat([9, 8, 2]), roster.size) == ([1, 2, 0], 3)
+    positions = AgentPositions()
+    assert positions.assign([8, 2, 5]) == [2, 0, 1]
+    assert [positions.release(agent) for agent in (2, 5, 99)] == [0, 1, None]
+    assert (positions.assign([9, 8, 2]), positions.size) == ([1, 2, 0], 3)
 
 
 @pytest.mark.parametrize("source", ["balance", "corridor", "harbor", "probe", Pair, Counter])

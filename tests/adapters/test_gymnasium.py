@@ -10,18 +10,17 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
 
-from simherd import EnvExitedError
+from simherd import EnvExitedError, SimherdError
 from simherd.adapters.gymnasium import HerdVectorEnv
-from simherd.herd.worker_process import WorkerProcess
+from tests.adapters.helpers import BOX, assert_same, kill
+from tests.herd import internals
 from tests.python_envs.envs import Counter, Sampled
 from tests.support import is_gone, wait_until
 
 MODES = [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP]
-BOX = spaces.Box(-1, 1, (2, 3), np.float64)
 SPACES = {
     "box": BOX,
     "scalar box": spaces.Box(0, 9, (), np.int16),
@@ -47,22 +46,12 @@ def sampled(space):
     return [lambda: Sampled(copy.deepcopy(space), space)] * 3
 
 
-def assert_same(ours, theirs):
-    assert data_equivalence(ours, theirs, exact=True), f"{ours}\n!=\n{theirs}"
-
-
 def assert_same_play(ours, theirs, steps=30):
     assert_same(ours.reset(seed=5, options={"a": 1}), theirs.reset(seed=5, options={"a": 1}))
     theirs.action_space.seed(0)
     for _ in range(steps):
         actions = theirs.action_space.sample()
         assert_same(ours.step(actions), theirs.step(actions))
-
-
-def kill(envs, worker_id):
-    pid = envs.workers[worker_id].pid
-    os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: is_gone(pid), "the worker is dead")
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -219,15 +208,8 @@ def test_a_hang_is_cut_off_and_an_interrupted_step_does_no_harm(opened):
 def test_an_interrupt_between_two_workers_replies_does_no_harm(opened, monkeypatch):
     envs = opened([Counter] * 2)
     envs.reset()
-    take_reply = WorkerProcess.take_reply
-
-    def interrupted(worker, timeout_ms):
-        if worker.pid == envs.workers[1].pid:
-            raise KeyboardInterrupt
-        return take_reply(worker, 10_000)
-
     with monkeypatch.context() as patch:
-        patch.setattr(WorkerProcess, "take_reply", interrupted)
+        internals.interrupt_the_wait_for(patch, envs.workers[1].pid)
         with pytest.raises(KeyboardInterrupt):
             envs.step([0, 0])
     assert envs.reset()[0][:, 0].tolist() == [0, 0]
@@ -288,3 +270,9 @@ def test_a_first_reset_that_crashes_twice_is_not_retried_further(opened):
     with pytest.raises(EnvExitedError, match="code 3"):
         envs.reset()
     assert envs.workers[0].generation == 2
+
+
+def test_a_gymnasium_that_cannot_batch_infos_is_named_before_any_launch(monkeypatch):
+    monkeypatch.delattr(gymnasium.vector.VectorEnv, "_add_info")
+    with pytest.raises(SimherdError, match=f"Gymnasium {gymnasium.__version__} lacks. Upgrade"):
+        HerdVectorEnv([Counter])

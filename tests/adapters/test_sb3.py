@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 
 from simherd import EnvExitedError, UnityPlayer
 from simherd.adapters.sb3 import HerdVecEnv
-from tests.adapters.test_gymnasium import BOX, assert_same, kill
+from tests.adapters.helpers import BOX, assert_same, kill
 from tests.python_envs.envs import Counter, Sampled
 
 

@@ -2,10 +2,15 @@
 
 from pathlib import Path
 
+import pytest
+
+from benchmarks.policy_tasks import TASKS
 from benchmarks.records import Record, RecordFollower
 from benchmarks.solving import steps_when_solved
 from benchmarks.steps_to_solve import compare
 from benchmarks.throughput import stepping_rate
+from benchmarks.time_to_policy import Comparison, Outcome, step_bars
+from unity_stub import baselines
 
 
 def episodes(rewards: list[float]) -> list[Record]:
@@ -53,3 +58,19 @@ def test_a_half_written_line_is_read_once_it_is_whole(tmp_path: Path) -> None:
         assert len(follower.read("a")) == 1
         file.write(b' "time": 2}\n')
     assert [(r["source"], r["time"]) for r in follower.read("a")] == [("7", 1), ("7", 2)]
+
+
+def test_a_stalled_baseline_gives_a_lower_bound_and_a_stalled_recipe_fails_its_bar():
+    task = TASKS[0]
+    stalled, quick, poor = Outcome(None, 1.0), Outcome(task.budget // 4, 20.0), Outcome(10, 5.0)
+    assert Comparison(task, [stalled] * 3, [quick] * 3).row()[3] == "> 4.0x"
+    bars = step_bars([Comparison(task, [quick] * 3, [stalled, stalled, poor])])
+    assert [bar.met for bar in bars] == [False] * 4
+    assert all(bar.met for bar in step_bars([Comparison(task, [stalled] * 3, [quick] * 3)]))
+
+
+def test_the_marks_of_the_tasks_are_those_at_which_their_scenes_are_solved():
+    for task in (each for each in TASKS if not each.is_gym and not each.parameters):
+        (marks,) = baselines.measure(task.env).values()
+        assert (task.random, task.good) == pytest.approx((marks.random, marks.solved), abs=0.01)
+    assert 3 * sum(not task.is_tuned_on for task in TASKS) >= len(TASKS)

@@ -50,9 +50,16 @@ class Machine:
         self._network = _network_of(self.pid)
         assert self._network not in (None, _network_of(os.getpid()))
         self.prefix = [
-            *("nsenter", *_NAMESPACES, "--target", str(self.pid), "--wdns=/", "env"),
+            "nsenter",
+            *_NAMESPACES,
+            "--target",
+            str(self.pid),
+            "--wdns=/",
+            "env",
             *(f"--unset={name}" for name in _USERS_RAY_VARIABLES),
-            *(f"HOME={self.home}", f"RAY_TMPDIR={folder}", "RAY_USAGE_STATS_ENABLED=0"),
+            f"HOME={self.home}",
+            f"RAY_TMPDIR={folder}",
+            "RAY_USAGE_STATS_ENABLED=0",
             "RAY_worker_niceness=0",  # Else other tests would starve the collectors.
         ]
         """Put before a command, to run that here."""

@@ -8,87 +8,79 @@ from types import SimpleNamespace
 
 import pytest
 
-from simherd.training.collector import Harvest, Newcomer, Seat, SeatPlan
-from tests.learning.builders import ACTIONS, Scene, new_learner, spec_of
+from simherd.training.collector import CollectResult, NewBehavior, PolicyId, PolicyPlan
+from tests.learning.builders import ACTIONS, Scene, new_algorithm, spec_of
 
 pytest.importorskip("ray")
 from simherd.cluster import collector as ray_collector
-from simherd.cluster.link import Call
-from simherd.cluster.messages import Delivery
+from simherd.cluster.handle import PendingCall
+from simherd.cluster.messages import CollectReply
 
-SEAT = Seat("B")
-LEARNER = new_learner(spec_of(ACTIONS["one branch"]))
+POLICY = PolicyId("B")
+ALGORITHM = new_algorithm(spec_of(ACTIONS["one branch"]))
 
 
-class ScriptedLink:
+class ScriptedHandle:
     """Answers at every `period`-th wait, with one episode whose reward is the version it had."""
 
     def __init__(self, number, period):
         self.share, self.period, self.calls = SimpleNamespace(number=number), period, deque()
 
-    def order(self, briefing, wanted):
-        self.calls.append(Call(None, wanted, briefing.learning_versions))
+    def request(self, broadcast, wanted):
+        self.calls.append(PendingCall(None, wanted, broadcast.learning_versions))
 
     def answer(self):
         call = self.calls.popleft()
-        rollout = Scene(LEARNER, agents=1).episodes(1, call.versions.get(SEAT, -1))
-        return self, call, Delivery(Harvest({SEAT: rollout}))
+        rollout = Scene(ALGORITHM, agents=1).episodes(1, call.versions.get(POLICY, -1))
+        return self, call, CollectReply(CollectResult({POLICY: rollout}))
 
 
 class ScriptedFleet:
     def __init__(self, *periods):
-        self.links = self.running = [ScriptedLink(*each) for each in enumerate(periods)]
-        self.exits, self._waits = [], itertools.count(1)
+        self.handles = self.running = [ScriptedHandle(*each) for each in enumerate(periods)]
+        self.exits, self.waits = [], itertools.count(1)
 
     def wait(self, timeout):
-        count = next(self._waits)
-        return [link for link in self.links if link.calls and count % link.period == 0]
+        count = next(self.waits)
+        return [handle for handle in self.handles if handle.calls and count % handle.period == 0]
 
-    def receive(self, links):
-        return [link.answer() for link in links]
-
-
-@pytest.fixture
-def warned(monkeypatch):
-    warnings = []
-    monkeypatch.setattr(ray_collector._log, "warning", lambda text, *_: warnings.append(text))
-    return warnings
+    def receive(self, handles):
+        return [handle.answer() for handle in handles]
 
 
-def seated(fleet, is_on_policy=True):
-    collector = ray_collector.RayCollector(fleet)
-    collector.add_seat(SEAT, SeatPlan(LEARNER.actor, 0, 0, False, 8, False, is_on_policy))
-    collector.load_weights(SEAT, {}, 0)
+def with_policy(fleet, is_on_policy=True, **options):
+    collector = ray_collector.RayCollector(fleet, **options)
+    collector.add_policy(POLICY, PolicyPlan(ALGORITHM.actor, 0, 0, False, 8, False, is_on_policy))
+    collector.load_weights(POLICY, {}, 0)
     return collector
 
 
 def collect(collector):
-    while not (harvest := collector.collect({SEAT: 1})).rollouts:
+    while not (result := collector.collect({POLICY: 1})).rollouts:
         pass
-    return harvest
+    return result
 
 
 def lags(collector, updates=12):
-    """With an update after every harvest."""
+    """With an update after every result."""
     seen = []
     for version in range(updates):
-        seen += (version - collect(collector).rollouts[SEAT].episodes.reward).tolist()
-        collector.load_weights(SEAT, {}, version + 1)
+        seen += (version - collect(collector).rollouts[POLICY].episodes.reward).tolist()
+        collector.load_weights(POLICY, {}, version + 1)
     return seen
 
 
-def test_a_slow_collector_is_waited_for_so_nothing_is_over_one_update_old(warned):
-    assert max(lags(seated(ScriptedFleet(1, 7)))) == 1
-    assert not warned
+def test_a_slow_collector_is_waited_for_so_nothing_is_over_one_update_old(said):
+    assert max(lags(with_policy(ScriptedFleet(1, 7)))) == 1
+    assert not said.records
 
 
-def test_one_that_is_too_slow_is_passed_over_and_its_steps_are_dropped(monkeypatch, warned):
-    monkeypatch.setattr(ray_collector, "_PATIENCE_S", 0)
-    assert max(lags(seated(ScriptedFleet(1, 11)), updates=30)) == 1
-    assert len(warned) == 1
+def test_one_that_is_too_slow_is_passed_over_and_its_steps_are_dropped(said):
+    assert max(lags(with_policy(ScriptedFleet(1, 11), patience_s=0), updates=30)) == 1
+    assert said.text.count("stale steps are dropped") == len(said.records) == 1
 
 
-def test_time_in_which_the_trainer_was_suspended_makes_no_collector_late(monkeypatch, warned):
+def test_time_in_which_the_trainer_was_suspended_makes_no_collector_late(monkeypatch, said):
     fleet = ScriptedFleet(1, 7)
     readings = itertools.count()
 
@@ -99,31 +91,30 @@ def test_time_in_which_the_trainer_was_suspended_makes_no_collector_late(monkeyp
     monkeypatch.setattr(
         ray_collector, "time", SimpleNamespace(perf_counter=clock, monotonic=time.monotonic)
     )
-    assert max(lags(seated(fleet), updates=30)) == 1
-    assert not warned
+    assert max(lags(with_policy(fleet), updates=30)) == 1
+    assert not said.records
 
 
 def test_a_new_behavior_comes_with_its_package_version():
     fleet = ScriptedFleet(1)
-    newcomer = Newcomer("B", 0, spec_of(ACTIONS["one branch"]), [], package="2.0.1")
-    delivery = pickle.loads(pickle.dumps(Delivery(Harvest(newcomers=[newcomer]))))
-    fleet.receive = lambda links: [(link, link.calls.popleft(), delivery) for link in links]
-    harvest = ray_collector.RayCollector(fleet).collect({})
-    assert [each.package for each in harvest.newcomers] == ["2.0.1"]
+    new_behavior = NewBehavior("B", 0, spec_of(ACTIONS["one branch"]), [], package="2.0.1")
+    reply = pickle.loads(pickle.dumps(CollectReply(CollectResult(new_behaviors=[new_behavior]))))
+    fleet.receive = lambda handles: [(handle, handle.calls.popleft(), reply) for handle in handles]
+    result = ray_collector.RayCollector(fleet).collect({})
+    assert [each.package for each in result.new_behaviors] == ["2.0.1"]
 
 
-def test_an_off_policy_learner_waits_for_nobody():
+def test_an_off_policy_algorithmwaits_for_nobody():
     fleet = ScriptedFleet(1, 1000)
-    assert len(lags(seated(fleet, is_on_policy=False))) == 12
-    assert next(fleet._waits) == 13
+    assert len(lags(with_policy(fleet, is_on_policy=False))) == 12
+    assert next(fleet.waits) == 13
 
 
-def test_what_comes_too_late_for_a_restart_of_episodes_is_not_used(monkeypatch):
-    monkeypatch.setattr(ray_collector, "_PATIENCE_S", 0)
-    collector = seated(fleet := ScriptedFleet(1, 1000))
+def test_what_comes_too_late_for_a_restart_of_episodes_is_not_used():
+    collector = with_policy(fleet := ScriptedFleet(1, 1000), patience_s=0)
     collect(collector)
     collector.restart_episodes()
-    collector.load_weights(SEAT, {}, 1)
-    fleet.links[1].period = 1
-    rewards = [collect(collector).rollouts[SEAT].episodes.reward.tolist() for _ in range(5)]
+    collector.load_weights(POLICY, {}, 1)
+    fleet.handles[1].period = 1
+    rewards = [collect(collector).rollouts[POLICY].episodes.reward.tolist() for _ in range(5)]
     assert set(itertools.chain(*rewards)) == {1}

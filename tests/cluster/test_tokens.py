@@ -23,11 +23,11 @@ WITHOUT = {"RAY_AUTH_MODE": "disabled"}
 JOIN = """
 import json, sys
 from simherd.cluster.session import joined_to_ray
-from simherd.diagnosis.evidence import Finding
+from simherd.diagnosis.evidence import KnownFailure
 try:
     with joined_to_ray(sys.argv[1]):
         print(json.dumps(None))
-except Finding as finding:
+except KnownFailure as finding:
     print(json.dumps(vars(finding)))
 """
 

@@ -9,9 +9,8 @@ from ruamel.yaml import YAML
 
 from tests.cluster.network import RAY_ADDRESS, share_token
 from tests.support import is_gone, read_jsonl, stub_reports, wait_until
-from tests.training.runs import FOREVER
-from tests.training.test_curriculum import lessons
-from tests.training.test_learning_runs import CONFIGS
+from tests.training.curricula import lessons
+from tests.training.runs import CONFIGS, FOREVER
 from unity_stub.baselines import measure
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
@@ -85,6 +84,20 @@ def process_named(name, machine):
 
 def gauges(project):
     return json.loads((project.run / "run_logs" / "timers.json").read_text())["gauges"]
+
+
+def test_a_sweep_with_the_recipe_runs_as_many_seeds_at_a_time_as_the_cluster_has_cpus(
+    project, nodes
+):
+    project.configure(max_steps=2000)
+    flags = ["--seeds", 2, "--episodes", 4, "--recipe", "fast", "--json"]
+    with on_ray(project, nodes[0], *flags, name="sweep") as command:
+        assert command.finish() == 0, command.stderr
+    assert "Runs at a time: 2" in command.stderr
+    (trial,) = json.loads(command.stdout)["trials"]
+    assert [run["state"] for run in trial["runs"].values()] == ["done", "done"]
+    for events in project.run.glob("trial-001/*/run_logs/events.jsonl"):
+        assert any(event["kind"] == "PLACED" for event in read_jsonl(events))
 
 
 def test_a_build_that_is_missing_on_one_node_is_named(project, nodes):

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from simherd.cli.main import main
+from tests.commands.hostile import HOSTILE
+from tests.training.curricula import lessons
 from tests.training.runs import Project
-from tests.training.test_curriculum import lessons
-
-HOSTILE = "<img src=x onerror=alert(1)> [red]$\\frac$"
 
 
 @pytest.fixture(scope="session")

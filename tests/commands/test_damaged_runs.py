@@ -13,10 +13,10 @@ import pytest
 import torch
 
 import simherd as library
+from simherd.checkpoints.format import read_checkpoint
 from simherd.errors import RunError, SettingsError
 from simherd.files import append_event
 from simherd.guarded_read import UnreadableFile
-from simherd.training.checkpoint_format import read_checkpoint
 from tests.support import free_ports
 from tests.training.runs import Project
 

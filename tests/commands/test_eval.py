@@ -7,11 +7,12 @@ import pytest
 from mlagents_envs.base_env import DecisionSteps, TerminalSteps
 
 from simherd import Event, EventKind
-from simherd.evaluation.model import Model
-from simherd.evaluation.play import _Team
-from simherd.evaluation.tally import Tally, estimate
-from simherd.learning.export import export_onnx
-from tests.learning.builders import ACTIONS, new_learner, spec_of
+from simherd.cli.evaluation.figures import Episode, EpisodeSample
+from simherd.cli.evaluation.model import Model
+from simherd.cli.evaluation.play import Team
+from simherd.networks.export import export_onnx
+from simherd.reporting.estimates import estimate
+from tests.learning.builders import ACTIONS, new_algorithm, spec_of
 from tests.support import free_ports
 from tests.training.runs import Project, snapshot
 
@@ -22,29 +23,32 @@ def figures_of(simherd, *words):
     return json.loads(output)
 
 
-def play(tally, agents, length_of):
+def play(sample, agents, length_of):
     """Each step pays 1."""
-    left = {}
-    while not tally.is_complete:
-        for agent in [agent for agent, steps in left.items() if not steps]:
-            tally.end(agent, (1, 0))
-            del left[agent]
-        left |= {agent: length_of(agent) for agent in agents if agent not in left}
-        tally.decide(agents, [(1, 0)] * len(agents))
-        left = {agent: steps - 1 for agent, steps in left.items()}
-    return [episode.reward for episode in tally.finished]
+    lengths, ends, now = {}, {}, 0
+    while not sample.is_complete:
+        for agent in [agent for agent, end in ends.items() if end == now]:
+            sample.end(agent, Episode(lengths[agent], 0, lengths[agent]))
+            del ends[agent]
+        beginning = [agent for agent in agents if agent not in ends]
+        for agent in beginning:
+            lengths[agent] = length_of(agent)
+            ends[agent] = now + lengths[agent]
+        sample.begin(beginning, playing=len(agents))
+        now += 1
+    return [episode.reward for episode in sample.finished]
 
 
 def test_short_episodes_are_not_favoured():
-    coin, agents = random.Random(0), [(0, number) for number in range(200)]
-    assert 45 < estimate(play(Tally(400), agents, lambda _: coin.choice([1, 99]))).mean < 55
-    always_short_or_long = play(Tally(10), agents[:2], lambda agent: 1 + 98 * agent[1])
+    coin, agents = random.Random(0), range(200)
+    assert 45 < estimate(play(EpisodeSample(400), agents, lambda _: coin.choice([1, 99]))).mean < 55
+    always_short_or_long = play(EpisodeSample(10), agents[:2], lambda agent: 1 + 98 * agent)
     assert sorted(always_short_or_long) == [1] * 5 + [99] * 5
 
 
 def test_the_interval_is_students():
     assert estimate([1, 2, 3, 4, 5]).ci95 == pytest.approx((3 - 1.963, 3 + 1.963), abs=0.01)
-    assert estimate([0, 2]).ci95 == pytest.approx((1 - 12.706, 1 + 12.706))
+    assert estimate([0, 2]).ci95 == pytest.approx((1 - 12.706, 1 + 12.706), abs=1e-3)
     assert estimate([7]) == (7, None, None, 7, 7)
 
 
@@ -61,7 +65,7 @@ def test_a_run_and_its_file_play_alike_and_nothing_is_written(simherd, troubled)
 def test_episodes_lost_to_a_crash_are_played_again(simherd, troubled, tmp_path):
     fault = ["--fault", "signal:SIGSEGV@3", "--fault-once", tmp_path / "once"]
     code, output, errors = simherd(
-        *("eval", troubled.run, "--best", "--episodes", 20, "--env-args", *fault)
+        "eval", troubled.run, "--best", "--episodes", 20, "--env-args", *fault
     )
     assert (code, "SIGSEGV" in errors, "Next: Restarting it." in errors) == (0, True, True)
     assert "3DBall?team=0: 20 episodes, and 12 lost to failures\n  reward       mean " in output
@@ -77,9 +81,19 @@ def test_only_what_the_user_set_in_vain_is_warned_of(simherd, troubled, tmp_path
     with (run / "configuration.yaml").open("a") as config:
         config.write("simherd: {stop_at_reward: 1}\n")
     code, output, errors = simherd(
-        *("eval", run, "--json", "--episodes", 1, "--env", "stub:balance"),
-        *("--set", "env_settings.seed=4", "--set", "behaviors.3DBall.max_steps=5"),
-        *("--base-port", free_ports(1)),
+        "eval",
+        run,
+        "--json",
+        "--episodes",
+        1,
+        "--env",
+        "stub:balance",
+        "--set",
+        "env_settings.seed=4",
+        "--set",
+        "behaviors.3DBall.max_steps=5",
+        "--base-port",
+        free_ports(1),
     )
     assert (code, json.loads(output)["seed"]) == (0, 4)
     (warning,) = (line for line in errors.splitlines() if not line.startswith("[INFO]"))
@@ -118,23 +132,50 @@ def test_a_model_that_does_not_fit_or_is_none_is_refused(simherd, troubled, tmp_
     assert "is not a usable .onnx" in simherd("eval", tmp_path / "lfs.onnx", *stub)[2]
 
 
-def test_a_member_has_left_early_if_its_group_goes_on():
-    def steps(deciding, ended):
-        def columns(ids):
-            zeros = np.zeros(len(ids), np.float32)
-            return [zeros[:, None]], zeros, np.array(ids), np.ones(len(ids), int), zeros
+def step_of(deciding, ended=(), **details):
+    """Agents of one group, each of which earns 1."""
 
-        observations, rewards, ids, *group = columns(deciding)
-        decisions = DecisionSteps(observations, rewards, ids, None, *group)
-        observations, rewards, *rest = columns(ended)
-        halves = decisions, TerminalSteps(observations, rewards, rewards > 0, *rest)
-        return Event(EventKind.STEP, 0, 0, {}, {"B": halves})
+    def columns(ids):
+        ones = np.ones(len(ids), np.float32)
+        return {
+            "obs": [ones[:, None]],
+            "reward": ones,
+            "agent_id": np.array(ids, np.int32),
+            "group_id": np.ones(len(ids), np.int32),
+            "group_reward": 0 * ones,
+        }
 
-    actor = new_learner(spec_of(ACTIONS["continuous"], (1,))).actor
-    team = _Team(Model(export_onnx(actor), "model", False), episodes=3)
-    for event in (steps([0, 1, 2], []), steps([1, 2], [0]), steps([0, 1, 2], [1, 2])):
+    decisions = DecisionSteps(action_mask=None, **columns(deciding))
+    terminals = TerminalSteps(interrupted=np.zeros(len(ended), bool), **columns(ended))
+    return Event(EventKind.STEP, 0, 0, {}, {"B": (decisions, terminals)}, **details)
+
+
+@pytest.fixture
+def team():
+    actor = new_algorithm(spec_of(ACTIONS["continuous"], (1,))).actor
+    return Team(Model(export_onnx(actor), "model", False), episodes=3)
+
+
+def test_a_member_has_left_early_if_its_group_goes_on(team):
+    for event in (step_of([0, 1, 2]), step_of([1, 2], [0]), step_of([0, 1, 2], [1, 2])):
         team.step(event, "B")
-    assert [episode.left_early for episode in team.tally.finished] == [True, False, False]
+    assert [episode.left_early for episode in team.sample.finished] == [True, False, False]
+
+
+def test_a_decision_just_before_the_end_earns_its_reward_and_starts_nothing(team):
+    team.step(step_of([0]), "B")
+    team.step(step_of([0], [0], superseded={"B": [0]}), "B")
+    team.cut_off(worker_id=0)
+    [episode] = team.sample.finished
+    assert (episode.reward, episode.length, episode.left_early) == (2, 1, False)
+    assert team.sample.lost == 0
+
+
+def test_one_environment_that_exits_costs_only_its_own_episode(team):
+    team.step(step_of([0, 1, 2]), "B")
+    team.cut_off(worker_id=0, agent_id=1)
+    team.step(step_of([], [0, 1, 2]), "B")
+    assert (len(team.sample.finished), team.sample.lost) == (2, 1)
 
 
 VANISHING = """

@@ -12,10 +12,11 @@ import pytest
 from simherd.cause import Cause
 from simherd.errors import SettingsError
 from simherd.reporting.charts import behavior_chart
-from simherd.reporting.history import Failure, History, Point
+from simherd.reporting.history import RecordedFailure, RunHistory, SummaryPoint
+from simherd.reporting.seeds import SeedGroup
 from simherd.reporting.stats import REWARD
 from simherd.settings.run import EnvSettings
-from simherd.training.stored_program import check_stored_program, run_holding
+from simherd.training.settings_checks import check_stored_program, run_holding
 
 
 @pytest.fixture
@@ -90,7 +91,9 @@ def test_a_configuration_with_no_settings_is_named(simherd, run):
 
 def test_a_chart_has_no_more_marks_than_can_be_seen(troubled):
     cause = Cause.from_dict(troubled.exits()[0]["cause"])
-    points = [Point(step, float(step), {REWARD: 1.0}, 1.0) for step in (0, 20_000)]
-    failures = [Failure(float(second), 0, "restarted", cause) for second in range(20_000)]
-    chart = behavior_chart("A", [History("run", {"A": points}, failures, {}, {}, None)])
+    points = [SummaryPoint(step, float(step), {REWARD: 1.0}, 1.0) for step in (0, 20_000)]
+    failures = [RecordedFailure(float(second), 0, "restarted", cause) for second in range(20_000)]
+    chart = behavior_chart(
+        "A", [SeedGroup.of("run", [RunHistory("run", {"A": points}, failures, {}, {}, None)])]
+    )
     assert 1000 <= len(re.findall("<use ", chart)) < 1100

@@ -7,7 +7,7 @@ import pytest
 
 from simherd.reporting.history import read_history
 from simherd.reporting.page import render_page
-from tests.commands.conftest import HOSTILE
+from tests.commands.hostile import HOSTILE
 from tests.training.runs import Project
 
 

@@ -10,7 +10,7 @@ import pytest
 from simherd import Cause
 from simherd.diagnosis.catalogue import BY_CODE, CATALOGUE
 from simherd.diagnosis.diagnose import cause_of, diagnose, live_markers
-from simherd.diagnosis.evidence import Evidence, Finding
+from simherd.diagnosis.evidence import Evidence, KnownFailure
 
 PHASES = ("launch", "handshake", "reset", "step")
 GRAPHICS = {"graphics": "on"}
@@ -195,16 +195,18 @@ def test_table_has_unique_codes_and_well_formed_texts():
     assert len(BY_CODE) == len(CATALOGUE)
     facts = {"activity", "data_folder", "error", "memory", "port", "waited", "wrapper"}
     facts |= {"file_size", "task_limit"}
-    for sign in (sign for known in CATALOGUE for sign in known.signs):
-        texts = string.Formatter().parse(sign.says + (sign.fix or ""))
+    for signature in (signature for known in CATALOGUE for signature in known.signatures):
+        texts = string.Formatter().parse(signature.summary + (signature.fix or ""))
         quoted = {name for _, name, _, _ in texts if name}
-        grouped = {name for name in quoted if f"(?P<{name}>" in (sign.marker or "")}
-        assert quoted - grouped <= facts | {"process", "ended", "glibc", "doing", sign.fact}, sign
-        assert sign.marker or not sign.live, sign
+        grouped = {name for name in quoted if f"(?P<{name}>" in (signature.marker or "")}
+        assert quoted - grouped <= facts | {"process", "ended", "glibc", "doing", signature.fact}, (
+            signature
+        )
+        assert signature.marker or not signature.live, signature
 
 
 def test_finding_takes_the_rows_fix_and_is_made_printable():
-    cause = cause_of(Finding("nan-data", "Behavior \x1b[31m{red}\x07"), "simulator", "step")
+    cause = cause_of(KnownFailure("nan-data", "Behavior \x1b[31m{red}\x07"), "simulator", "step")
     assert (cause.summary, cause.fix) == ("Behavior {red}\\x07", BY_CODE["nan-data"].fix)
 
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from simherd.doctor.libraries import check_device, check_versions
+from simherd.checkpoints.archive import OLDEST_SAFE_TORCH, unsafe_torch_reason
+from simherd.cli.doctor_checks.libraries import check_device, check_versions
 from simherd.errors import SettingsError
-from simherd.training.compute import choose_device
-from simherd.training.torch_version import OLDEST_SAFE_TORCH, unsafe_torch_reason
+from simherd.training.devices import choose_device
 
 NO_KERNELS = (
     "CUDA error: no kernel image is available for execution on the device\n"

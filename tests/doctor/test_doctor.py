@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from simherd.doctor.build import check_build
-from simherd.doctor.libraries import check_computation
-from simherd.doctor.machine import check_machine
+from simherd.cli.doctor_checks.build import check_build
+from simherd.cli.doctor_checks.libraries import check_computation
+from simherd.cli.doctor_checks.machine import check_machine
 from tests.training.runs import Project, settings_of
 
 OPENMP = Path(sys.prefix, "lib", "libiomp5.so")

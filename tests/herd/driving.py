@@ -18,7 +18,7 @@ from tests.support import free_ports, is_gone, read_jsonl, stub_reports, wait_un
 
 STUB = [sys.executable, "-P", "-m", "unity_stub"]
 NO_QUOTAS = {"max_lifetime_restarts": -1, "restarts_rate_limit_n": -1}
-_PATIENCE = 90
+_TIMEOUT_S = 90
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs signals or a shell")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -96,7 +96,7 @@ class Driver:
             self.herd.act(event, {})
 
     def until(self, condition, answering=()):
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT_S
         while not (result := condition()):
             assert time.monotonic() < deadline, f"stuck at {self.herd.workers}, {self.exits}"
             for worker_id in answering:
@@ -173,21 +173,21 @@ def python_output(code, *args, **options):
         [sys.executable, "-c", code, *map(os.fspath, args)],
         capture_output=True,
         text=True,
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT_S,
         **options,
     )
     assert done.returncode == 0, done.stderr
     return done.stdout + done.stderr
 
 
-class Family(NamedTuple):
+class OwnedProcesses(NamedTuple):
     owner: subprocess.Popen
     worker: psutil.Process
     below_owner: list[psutil.Process]
 
 
 @contextlib.contextmanager
-def owned_family(folder, path, how="plain"):
+def owned_processes(folder, path, how="plain"):
     """Another process's herd, whose simulator has a child and would never leave by itself."""
     program = [sys.executable, "-P", Path(__file__).with_name("owner.py")]
     arguments = ["--report", folder, *faults("child@1", "hang@3", "hang@close")]
@@ -199,7 +199,7 @@ def owned_family(folder, path, how="plain"):
         pids += [stub_reports(folder, event)[0]["pid"] for event in ("start", "child")]
         processes = [psutil.Process(int(pid)) for pid in pids]
         try:
-            yield Family(owner, processes[0], processes)
+            yield OwnedProcesses(owner, processes[0], processes)
         finally:
             for process in processes:
                 with contextlib.suppress(psutil.Error):

@@ -160,7 +160,7 @@ class TestEndings:
         os.kill(arena.victim.pid, signal.SIGSEGV)
         cause = arena.cause()
         assert (cause.code, cause.signal) == ("worker-died", "SIGSEGV")
-        assert "unity_client.py" in cause.traceback
+        assert "client.py" in cause.traceback
 
     def test_crash_quotes_its_frames_and_keeps_its_log(self, arena):
         arena.launch("signal:SIGBUS@2")

@@ -14,13 +14,13 @@ import pytest
 
 from simherd import EnvManager
 from simherd.errors import UsageError
-from simherd.herd import manager
+from tests.herd import internals
 from tests.herd.driving import (
     STUB,
     Driver,
     faults,
     linux_only,
-    owned_family,
+    owned_processes,
     posix_only,
     running,
     shell_script,
@@ -41,42 +41,42 @@ def wrapper(tmp_path):
 
 @pytest.mark.parametrize("how", ["plain", "thread", "fork"])
 def test_killed_owner(tmp_path, wrapper, how):
-    with owned_family(tmp_path, wrapper, how) as family:
-        family.owner.kill()
-        wait_until_gone(family.below_owner)
+    with owned_processes(tmp_path, wrapper, how) as processes:
+        processes.owner.kill()
+        wait_until_gone(processes.below_owner)
     assert not list(tmp_path.glob("logs/worker-*.log")), "the worker did not leave in silence"
 
 
 def test_killed_worker_while_the_owner_does_not_poll(tmp_path, wrapper):
-    with owned_family(tmp_path, wrapper) as family:
-        family.worker.kill()
-        wait_until_gone(family.below_owner)
+    with owned_processes(tmp_path, wrapper) as processes:
+        processes.worker.kill()
+        wait_until_gone(processes.below_owner)
 
 
 @linux_only
 def test_killed_owner_of_a_stopped_worker(tmp_path, wrapper):
-    with owned_family(tmp_path, wrapper) as family:
-        suspend(family.worker.pid)
-        family.owner.kill()
-        wait_until_gone(family.below_owner)
+    with owned_processes(tmp_path, wrapper) as processes:
+        suspend(processes.worker.pid)
+        processes.owner.kill()
+        wait_until_gone(processes.below_owner)
 
 
 @linux_only
 @pytest.mark.parametrize("wrapped", [True, False])
 def test_owner_and_worker_killed_together(tmp_path, wrapper, wrapped):
-    with owned_family(tmp_path, wrapper if wrapped else "stub:balance") as family:
-        suspend(family.owner.pid)  # So that neither can clean up after the other.
-        family.worker.kill()
-        family.owner.kill()
-        wait_until_gone(family.below_owner)
+    with owned_processes(tmp_path, wrapper if wrapped else "stub:balance") as processes:
+        suspend(processes.owner.pid)  # So that neither can clean up after the other.
+        processes.worker.kill()
+        processes.owner.kill()
+        wait_until_gone(processes.below_owner)
 
 
 _LAUNCHER = """
 import fcntl, os, socket, stat, sys
-from simherd.herd.system import Family
+from simherd.herd.system import ProcessGroup
 start_child = "import subprocess as s; c = s.Popen(['sleep', '600']); print(c.pid); c.wait()"
-family = Family([sys.executable, "-Suc", start_child], None, watches_lifeline=False)
-child = family.popen.stdout.readline()
+group = ProcessGroup([sys.executable, "-Suc", start_child], None, watches_lifeline=False)
+child = group.popen.stdout.readline()
 pipes = [fd for fd in range(3, 64) if os.path.exists(f"/dev/fd/{fd}")]
 pipes = [fd for fd in pipes if stat.S_ISFIFO(os.fstat(fd).st_mode)]
 late = [fd for fd in pipes if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == int(sys.argv[1])]
@@ -134,7 +134,7 @@ class TestClosing:
             run.poll()
 
     def test_ends_those_that_will_not_go(self, tmp_path, monkeypatch):
-        monkeypatch.setattr(manager, "_CLOSE_WAIT_S", 0.5)
+        internals.shorten_the_wait_on_closing(monkeypatch, 0.5)
         stubborn = stub(*faults("ignore-sigterm@launch", "hang@close"))
         with Driver([stubborn, stub(), stub(*faults("signal:SIGSEGV@close"))], tmp_path) as run:
             run.until(lambda: len(run.unanswered) == 3)
@@ -162,7 +162,7 @@ class TestClosing:
         with Driver([stub(*faults("exit:1@2"))], tmp_path) as run:
             run.next_exit()
             run.held_step()
-        monkeypatch.setattr(manager, "_CLOSE_WAIT_S", 0)
+        internals.shorten_the_wait_on_closing(monkeypatch, 0)
         herds = []  # Kept, so that the garbage collector cannot do the closing.
         for _ in range(100):
             herds.append(EnvManager([stub()], log_dir=tmp_path))

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from simherd.diagnosis.evidence import Finding
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.diagnosis.logs import read_log
-from simherd.hosts import player_log
-from simherd.hosts.player_log import PlayerLog
+from simherd.unity.player_log import PlayerLogFollower
+from tests.herd import internals
 from tests.herd.driving import Driver, faults, linux_only, stub
 
 MIB = 1 << 20
@@ -36,7 +36,7 @@ def flood(log, file, size):
 @pytest.mark.parametrize("mode", ["ab", "wb"])
 class TestWriters:
     def test_start_end_and_offsets_survive(self, tmp_path, mode):
-        log = PlayerLog(tmp_path / "Player-0.log", is_ours=True)
+        log = PlayerLogFollower(tmp_path / "Player-0.log", is_ours=True)
         with log.path.open(mode, buffering=0) as file:
             file.write(b"first words\n")
             (warning,) = flood(log, file, 10 * MIB)
@@ -62,7 +62,7 @@ class TestWriters:
         assert read_log(log.path, log.healthy_offset) == "news 7\nlast words\n"
 
     def test_a_users_own_log_is_named_and_left_whole(self, tmp_path, mode):
-        log = PlayerLog(tmp_path / "mine.log", is_ours=False)
+        log = PlayerLogFollower(tmp_path / "mine.log", is_ours=False)
         with log.path.open(mode, buffering=0) as file:
             file.write(FLOOD)
             (warning,) = flood(log, file, 80 * len(FLOOD))
@@ -74,17 +74,14 @@ class TestWriters:
 @pytest.mark.usefixtures("small_disk")
 @pytest.mark.parametrize("obstacle", ["a lock", "no sparse files"])
 def test_a_log_that_cannot_be_cut_ends_its_player_in_time(tmp_path, monkeypatch, obstacle):
-    def refuse(file):
-        raise PermissionError
-
-    log = PlayerLog(tmp_path / "Player-0.log", is_ours=True)
+    log = PlayerLogFollower(tmp_path / "Player-0.log", is_ours=True)
     with log.path.open("wb", buffering=0) as file, monkeypatch.context() as patch:
         if obstacle == "a lock":
-            patch.setattr(player_log, "_allow_holes", refuse)
+            internals.lock_player_logs(patch)
         else:
-            patch.setattr(log, "_is_sparse", lambda hole: False)
+            internals.deny_sparse_files(patch)
         file.write(FLOOD)
-        with pytest.raises(Finding, match=r"Player-0\.log.*Touched the wall") as raised:
+        with pytest.raises(KnownFailure, match=r"Player-0\.log.*Touched the wall") as raised:
             flood(log, file, 20 * MIB)
     log.close()
     assert raised.value.code == "log-flood"

@@ -14,12 +14,12 @@ import pytest
 from simherd import EnvExitedError, EnvManager, Outcome, UnityEditor
 from simherd.diagnosis.exit_status import read_exit_status
 from simherd.herd import rendezvous, worker_process
-from simherd.herd.child import Child
-from simherd.herd.waiter import Waiter
+from simherd.herd.child import ChildProcess
+from simherd.herd.event_loop import EventLoop
 from tests.herd.driving import (
     Driver,
     faults,
-    owned_family,
+    owned_processes,
     refusal,
     stub,
     wait_until_gone,
@@ -57,7 +57,7 @@ def test_real_access_violation_has_its_status_and_output(tmp_path):
     code = "import faulthandler; print('last words', flush=True); faulthandler._read_null()"
     if not WINDOWS:
         code = code.replace("_read_null", "_sigsegv")
-    child = Child([sys.executable, "-c", code], tmp_path / "output.log")
+    child = ChildProcess([sys.executable, "-c", code], tmp_path / "output.log")
     assert child.wait(60)
     child.close()
     expected = "STATUS_ACCESS_VIOLATION" if WINDOWS else "SIGSEGV"
@@ -69,10 +69,10 @@ def test_killed_worker_is_replaced_and_its_family_ends(tmp_path):
     with Driver([stub("--report", tmp_path, *faults("child@1"))], tmp_path / "logs") as run:
         run.held_step()
         pids = [run.info().simulator_pid, stub_reports(tmp_path, "child")[0]["pid"]]
-        family = [psutil.Process(pid) for pid in pids]
+        processes = [psutil.Process(pid) for pid in pids]
         psutil.Process(run.info().pid).kill()
         cause = run.next_exit().cause
-        wait_until_gone(family)
+        wait_until_gone(processes)
         assert run.step().generation == 1
     assert (cause.code, cause.phase, len(run.exits)) == ("worker-died", "step", 1)
 
@@ -86,9 +86,9 @@ def test_hung_simulator_is_ended(tmp_path):
 
 
 def test_killed_owner_leaves_no_orphans(tmp_path):
-    with owned_family(tmp_path, "stub:balance") as family:
-        family.owner.kill()
-        wait_until_gone(family.below_owner)
+    with owned_processes(tmp_path, "stub:balance") as processes:
+        processes.owner.kill()
+        wait_until_gone(processes.below_owner)
 
 
 def test_taken_fixed_port_is_refused(tmp_path, free_port):
@@ -168,14 +168,14 @@ def test_in_a_venv_the_pids_are_those_of_the_interpreters(tmp_path):
 
 
 def test_one_wait_covers_the_sockets_of_a_hundred_workers():
-    with contextlib.closing(Waiter()) as waiter, contextlib.ExitStack() as stack:
+    with contextlib.closing(EventLoop()) as loop, contextlib.ExitStack() as stack:
         pairs = [list(map(stack.enter_context, socket.socketpair())) for _ in range(200)]
         heard = []
         for ours, _ in pairs:
-            waiter.watch(ours, lambda ours=ours: heard.append(ours.recv(1)[0]))
+            loop.watch(ours, lambda ours=ours: heard.append(ours.recv(1)[0]))
         for index in (199, 64, 0):
             pairs[index][1].send(bytes([index]))
-            waiter.wait(60)
+            loop.wait(60)
         assert heard == [199, 64, 0]
 
 

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from simherd import EnvExitedError, EnvManager
-from simherd.diagnosis.evidence import Finding
-from simherd.herd.child import Child
+from simherd.diagnosis.evidence import KnownFailure
+from simherd.herd.child import ChildProcess
 from simherd.herd.system import limits
 from tests.herd.driving import linux_only, posix_only, stub
 from tests.support import free_ports, wait_until
@@ -32,8 +32,8 @@ def test_a_refused_thread_leaves_no_child_or_descriptor(tmp_path, monkeypatch, a
 
     monkeypatch.setattr(threading.Thread, "start", start_if_allowed)
     children, descriptors = me.children(), me.num_fds()
-    with pytest.raises(Finding, match="another thread") as raised:
-        Child(["sleep", "600"], tmp_path / "output.log", watches_lifeline=True)
+    with pytest.raises(KnownFailure, match="another thread") as raised:
+        ChildProcess(["sleep", "600"], tmp_path / "output.log", watches_lifeline=True)
     assert raised.value.code == "process-limit"
     assert set(me.children()) <= set(children)
     wait_until(lambda: me.num_fds() <= descriptors, "all descriptors are closed", timeout=10)

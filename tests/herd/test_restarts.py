@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from simherd import EnvExitedError, Outcome
-from simherd.herd.restarts import RestartBudget
+from simherd.herd.slot import RestartBudget
 from simherd.side_channels import (
     EngineConfigurationChannel,
     EnvironmentParametersChannel,

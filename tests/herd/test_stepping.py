@@ -1,7 +1,6 @@
 """The contracts of poll, act and reset, and that no worker waits for another."""
 
 import os
-import select
 import signal
 import threading
 import time
@@ -12,8 +11,8 @@ import pytest
 
 from simherd import ActionTuple, EnvManager, Event, EventKind, UnityPlayer
 from simherd.errors import ActionError, UsageError
-from simherd.herd import manager
 from simherd.side_channels import RawBytesChannel
+from tests.herd import internals
 from tests.herd.driving import Driver, faults, kill_and_wait, posix_only, stub, suspend
 from unity_stub.scenes.probe import ECHO_CHANNEL
 
@@ -134,7 +133,7 @@ def test_worker_stopped_inside_a_message_over_4_mib_holds_up_nobody(tmp_path):
 
         def stop_inside_a_message():
             run.answer()
-            assert select.select([run.herd._slots[0].worker._channel.socket], [], [], 60)[0]
+            internals.wait_until_a_message_begins(run.herd, 0)
             suspend(run.info().pid)
             run.step(1, count=20)
             assert 0 not in run.unanswered
@@ -185,8 +184,7 @@ def test_the_callers_time_does_not_count_against_a_simulator(tmp_path):
 
 
 def test_large_herds_launch_in_waves(tmp_path, monkeypatch):
-    monkeypatch.setattr(manager, "_FEWEST_LAUNCHES_AT_ONCE", 1)
-    monkeypatch.setattr(manager, "usable_cpus", lambda: 1)
+    internals.launch_one_worker_at_a_time(monkeypatch)
     with Driver([stub()] * 2, tmp_path) as run:
         assert [worker.phase for worker in run.herd.workers] == ["launch", None]
         assert run.held_step(1).first

@@ -9,7 +9,7 @@ import types
 import psutil
 import pytest
 
-from simherd.herd import deadline, waiter
+from simherd.herd import deadline, event_loop
 from simherd.herd.deadline import Deadline
 from tests.herd.driving import posix_only, running, suspend
 from tests.support import free_ports, read_jsonl
@@ -19,21 +19,21 @@ from tests.support import free_ports, read_jsonl
 def clock(monkeypatch):
     clock = types.SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     monkeypatch.setattr(deadline, "time", clock)
-    monkeypatch.setattr(waiter, "time", clock)
+    monkeypatch.setattr(event_loop, "time", clock)
     return clock
 
 
 @pytest.fixture
 def loop(clock):
-    with contextlib.closing(waiter.Waiter()) as loop:
+    with contextlib.closing(event_loop.EventLoop()) as loop:
         yield loop
 
 
-@pytest.fixture(params=["waiter", "deadline"])
+@pytest.fixture(params=["event loop", "deadline"])
 def start_limit(request, loop):
     """Starts a limit, and gives a function that says whether it has run out."""
 
-    def in_waiter(seconds):
+    def in_event_loop(seconds):
         rung = []
         loop.set_deadline(lambda: rung.append(True), seconds)
         return lambda: loop.wait(0) or rung
@@ -42,7 +42,7 @@ def start_limit(request, loop):
         limit = Deadline(seconds)
         return lambda: not limit.next_wait()
 
-    return in_waiter if request.param == "waiter" else by_itself
+    return in_event_loop if request.param == "event loop" else by_itself
 
 
 def time_until(is_over, clock, every=0.25):
@@ -75,7 +75,7 @@ def test_a_deadline_that_is_set_on_waking(loop, clock, limit, left):
 
 def test_a_restarts_delay_passes_during_a_pause(loop, clock):
     rung = []
-    loop.set_alarm(lambda: rung.append(True), 60)
+    loop.set_timer(lambda: rung.append(True), 60)
     clock.now += 60
     loop.wait(0)
     assert rung

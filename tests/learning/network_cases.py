@@ -26,7 +26,10 @@ CASES = {
     "memory": case(sensor(3), memory=MEMORY),
     "shared critic": case(sensor(3), shared_critic=True),
     "everything": case(
-        *(sensor(1, 20, 20, goal=True), sensor(4, 2), sensor(3), sensor(2, goal=True)),
+        sensor(1, 20, 20, goal=True),
+        sensor(4, 2),
+        sensor(3),
+        sensor(2, goal=True),
         shared_critic=True,
         memory=MEMORY,
         num_layers=3,

@@ -1,4 +1,4 @@
-"""PPO and POCA hold each frame once, and learn from it in pieces what they would at once."""
+"""PPO and POCA hold each frame once, and learn from it in parts what they would at once."""
 
 import tracemalloc
 from dataclasses import replace
@@ -9,10 +9,10 @@ import torch
 from mlagents_envs.base_env import ActionSpec, BehaviorSpec, ObservationSpec, ObservationType
 from torch.overrides import TorchFunctionMode
 
-from simherd.learning import frames, pieces
-from simherd.learning.batch import Demonstrations, Transitions
-from simherd.training.replay_file import load_replay, save_replay
-from tests.learning.builders import Scene, new_learner
+from simherd.checkpoints.replay_file import load_replay, save_replay
+from simherd.rollouts import frames
+from simherd.rollouts.batches import Demonstrations, Transitions
+from tests.learning.builders import Scene, new_algorithm
 
 SIDE = 48
 FRAME_BYTES = 4 * 3 * SIDE * SIDE
@@ -34,17 +34,27 @@ CASES = {
 }
 
 
-def learner_for(case, batch_size):
-    expert = Scene(new_learner(SPEC, network_settings=NETWORK), agents=4).episodes(6)
+def use_micro_batches_of_16(monkeypatch):
+    """As with a large camera."""
+
+    def rows(spec, device, buffer_size, observations_per_row=1):
+        return 16 // observations_per_row
+
+    for module in ("on_policy", "cloning"):
+        monkeypatch.setattr(f"simherd.algorithms.{module}.micro_batch_rows", rows)
+
+
+def algorithm_for(case, batch_size):
+    expert = Scene(new_algorithm(SPEC, network_settings=NETWORK), agents=4).episodes(6)
     transitions = Transitions.of(expert, torch.device("cpu"), with_next=False)
     transitions.discrete[:] = 1  # Only continuous actions are cloned with random draws.
     settings = {"network_settings": NETWORK} | CASES[case]
     hyper = {"batch_size": batch_size, "buffer_size": 256, "num_epoch": 1}
     demos = {"demo": Demonstrations(transitions, expert.lengths)}
-    return new_learner(SPEC, demos=demos, hyperparameters=hyper, **settings)
+    return new_algorithm(SPEC, demos=demos, hyperparameters=hyper, **settings)
 
 
-def fill(learner, scene, steps):
+def fill(algorithm, scene, steps):
     """Endings are staggered, so that teammates and next frames lie in other rollouts."""
     rows = 0
     for step in range(steps):
@@ -52,7 +62,7 @@ def fill(learner, scene, steps):
         if scene.assembler.ready_steps:
             rollout = scene.assembler.take()
             rows += len(rollout)
-            learner.add(rollout)
+            algorithm.add(rollout)
     return rows
 
 
@@ -70,18 +80,18 @@ class LargestTensor(TorchFunctionMode):
 
 @pytest.mark.parametrize("case", ["ppo", "curiosity", "memory", "poca"])
 def test_two_buffers_in_turn_peak_below_1_3_times_the_frames_of_one(case, monkeypatch):
-    monkeypatch.setattr(pieces, "_VALUES_IN_A_PIECE", 1)  # As with a large camera.
-    learner = learner_for(case, batch_size=100)
-    scene = Scene(learner, agents=3, time_horizon=5, group=1)
+    use_micro_batches_of_16(monkeypatch)
+    algorithm = algorithm_for(case, batch_size=100)
+    scene = Scene(algorithm, agents=3, time_horizon=5, group=1)
     scene.step()  # The collector's own pool is allocated now, and is no part of the buffer.
     largest = LargestTensor()
     tracemalloc.start()
     try:
-        fill(learner, scene, 20)
-        learner.update(0, lambda: False)
-        rows = fill(learner, scene, 100)
+        fill(algorithm, scene, 20)
+        algorithm.update(0, lambda: False)
+        rows = fill(algorithm, scene, 100)
         with largest:
-            learner.update(0, lambda: False)
+            algorithm.update(0, lambda: False)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -90,26 +100,26 @@ def test_two_buffers_in_turn_peak_below_1_3_times_the_frames_of_one(case, monkey
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_numbered_frames_in_pieces_give_the_gradients_of_whole_ones(case, monkeypatch):
-    monkeypatch.setattr("simherd.learning.actions.noise_like", lambda values, _: 0 * values)
+def test_numbered_frames_in_parts_give_the_gradients_of_whole_ones(case, monkeypatch):
+    monkeypatch.setattr("simherd.networks.action_heads.noise_like", lambda values, _: 0 * values)
 
     def updated():
-        learner = learner_for(case, batch_size=40)
-        fill(learner, Scene(learner, agents=3, time_horizon=5, group=1), 24)
-        stats = learner.update(0, lambda: False).means()
-        return stats, {name: each.state()["mean"] for name, each in learner.optimizers.items()}
+        algorithm = algorithm_for(case, batch_size=40)
+        fill(algorithm, Scene(algorithm, agents=3, time_horizon=5, group=1), 24)
+        stats = algorithm.update(0, lambda: False).means()
+        return stats, {name: each.state()["mean"] for name, each in algorithm.optimizers.items()}
 
     with monkeypatch.context() as patch:
-        patch.setattr(frames, "_SMALLEST_FRAME_BYTES", np.inf)
+        patch.setattr(frames, "is_stored", lambda values: False)
         stats, moments = updated()
-    monkeypatch.setattr(pieces, "_VALUES_IN_A_PIECE", 1)
-    stats_in_pieces, moments_in_pieces = updated()
-    assert stats_in_pieces == pytest.approx(stats, rel=1e-3, abs=1e-6)
-    torch.testing.assert_close(moments_in_pieces, moments, rtol=1e-3, atol=1e-5)
+    use_micro_batches_of_16(monkeypatch)
+    stats_in_parts, moments_in_parts = updated()
+    assert stats_in_parts == pytest.approx(stats, rel=1e-3, abs=1e-6)
+    torch.testing.assert_close(moments_in_parts, moments, rtol=1e-3, atol=1e-5)
 
 
 def test_a_row_without_teammates_has_no_frames_to_look_up():
-    poca = learner_for("poca", batch_size=4)
+    poca = algorithm_for("poca", batch_size=4)
     rollout = Scene(poca, agents=2).episodes(4)
     poca.add(replace(rollout, reward=np.arange(8, dtype=np.float32)))
     assert poca.update(0, lambda: False).means()["Losses/Baseline Loss"] > 0
@@ -122,7 +132,7 @@ def test_a_rollout_of_frames_is_small_and_one_of_vectors_is_not_limited():
 
 def test_loading_a_replay_buffer_holds_its_frames_once(tmp_path):
     saved, loaded = (
-        new_learner(SPEC, trainer_type="sac", network_settings=NETWORK) for _ in range(2)
+        new_algorithm(SPEC, trainer_type="sac", network_settings=NETWORK) for _ in range(2)
     )
     saved.add(Scene(saved, agents=32).episodes(7))
     save_replay(saved, tmp_path)

@@ -1,12 +1,14 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simherd.learning.policy import Choices
-from simherd.learning.trajectories import Arrivals, TrajectoryAssembler, agent_keys
-from tests.learning.builders import ACTIONS, Scene, new_learner, spec_of
+from simherd.rollouts.policy import Actions
+from simherd.rollouts.trajectories import AgentSteps, TrajectoryAssembler, agent_keys
+from tests.learning.builders import ACTIONS, Scene, new_algorithm, spec_of
 
 
 class Groups:
@@ -16,18 +18,18 @@ class Groups:
         self.assembler = TrajectoryAssembler(time_horizon, tracks_groups=True)
 
     def step(self, deciding=None, ended=None, worker=0):
-        def arrivals(entries):
+        def steps(entries):
             numbers = np.array(list(entries.values()), np.float32)
             keys = agent_keys(worker, np.array(list(entries), np.int32))
-            return Arrivals(keys, [numbers[:, None]], numbers, 0 * numbers)
+            return AgentSteps(keys, [numbers[:, None]], numbers, 0 * numbers)
 
         if ended:
-            self.assembler.end_episodes(arrivals(ended), np.zeros(len(ended), bool))
+            self.assembler.end_episodes(steps(ended), np.zeros(len(ended), bool))
         if deciding:
-            entries, groups = arrivals(deciding), np.array(list(deciding), np.int32) // 3
+            entries, groups = steps(deciding), np.array(list(deciding), np.int32) // 3
             numbers, none = entries.observations[0], np.zeros((len(deciding), 0), np.int64)
-            choices = Choices(numbers, numbers, none, numbers, numbers[:, 0])
-            self.assembler.record(entries, none.astype(bool), choices, 0 * groups, groups, 0)
+            chosen = Actions(numbers, numbers, none, numbers, numbers[:, 0])
+            self.assembler.record(entries, none.astype(bool), chosen, 0 * groups, groups, 0)
         self.assembler.end_step()
 
     def take(self):
@@ -87,7 +89,8 @@ def test_any_traffic_gives_what_a_loop_over_agents_would(time_horizon, script):
 
     for act, worker, deciders, enders in [
         *script,
-        *(("fail", w, [], []) for w in (0, 1)),
+        ("fail", 0, [], []),
+        ("fail", 1, [], []),
         ("take",) * 4,
     ]:
         if act == "take":
@@ -112,13 +115,25 @@ def test_any_traffic_gives_what_a_loop_over_agents_would(time_horizon, script):
                 mates[own], earned[own] = {latest[worker, o] for o in others(worker, agent)}, 0
     assert rows == expected
     assert finals.items() <= following.items()
-    pool = groups.assembler._pool
-    assert pool is None or sorted(pool._free) == list(range(1, pool.capacity))
+
+
+def test_groups_whose_members_come_and_go_take_no_more_memory():
+    poca = new_algorithm(spec_of(ACTIONS["continuous"]), trainer_type="poca")
+    scene, sizes = Scene(poca, agents=3, time_horizon=4, group=1), []
+    for step in range(1, 601):
+        scene.step(ended=[step % 3] if step % 2 else [], absent=[0] if step % 5 == 0 else [])
+        if step % 12 == 0:
+            scene.assembler.cut_off(0)
+        if scene.assembler.ready_steps:
+            scene.assembler.take()
+        if step in (12, 600):
+            sizes.append(len(pickle.dumps(scene.assembler)))
+    assert sizes[1] < 1.05 * sizes[0]
 
 
 def constant_poca(value):
     signals = {"extrinsic": {"gamma": 0.5}}
-    poca = new_learner(
+    poca = new_algorithm(
         spec_of(ACTIONS["hybrid"]),
         trainer_type="poca",
         reward_signals=signals,
@@ -136,20 +151,23 @@ def test_who_leaves_early_keeps_a_stake_and_mates_rewards_count():
     scene.step(reward=1, ended=[0], absent=[0])
     scene.step(reward=4, ended=[1], absent=[0, 1])
     poca.add(scene.assembler.take())
-    returns = poca._take_buffer().returns.flatten().tolist()
+    returns = poca.take_buffer().returns.flatten().tolist()
     assert returns == [1 + 1 + 0.5 * 10, 1 + 1 + 0.5 * 4, 4]
 
 
 @pytest.mark.parametrize("group", [0, 1])
-def test_the_baseline_sees_the_actions_of_mates_but_not_ones_own(group):
-    poca = new_learner(spec_of(ACTIONS["continuous"]), trainer_type="poca")
+def test_the_baseline_sees_the_actions_of_mates_but_not_ones_own(group, monkeypatch):
+    poca = new_algorithm(spec_of(ACTIONS["continuous"]), trainer_type="poca")
     poca.add(Scene(poca, agents=3, group=group).episodes(4))
     poca.add(Scene(poca, agents=1, group=group).episodes(2))  # Its group is smaller.
-    batch = poca._take_buffer()
+    batch = poca.take_buffer()
     before = poca.losses(batch, 9, 0).parts
     batch.continuous += 1
     assert poca.losses(batch, 9, 0).parts["Losses/Baseline Loss"] == before["Losses/Baseline Loss"]
-    poca._table.actions += 1
+    mates = poca.buffer.mates_of(batch)
+    monkeypatch.setattr(
+        poca.buffer, "mates_of", lambda _: mates._replace(continuous=mates.continuous + 1)
+    )
     after = poca.losses(batch, 9, 0).parts
     assert after["Losses/Value Loss"] == before["Losses/Value Loss"]
     assert torch.equal(after["Losses/Baseline Loss"], before["Losses/Baseline Loss"]) == (not group)

@@ -3,11 +3,11 @@ import onnxruntime
 import pytest
 import torch
 
-from simherd.learning.export import export_onnx
-from simherd.learning.normalizer import Normalizer, RunningMoments
-from simherd.learning.normalizer_repair import NormalizerRepair
-from simherd.learning.policy import Policy
-from tests.learning.builders import ACTIONS, new_learner, spec_of
+from simherd.networks.export import export_onnx
+from simherd.networks.normalizer import Normalizer, RunningMoments
+from simherd.networks.normalizer_repair import NormalizerRepair
+from simherd.rollouts.policy import Policy
+from tests.learning.builders import ACTIONS, new_algorithm, spec_of
 
 FLOAT_MAX = float(np.finfo(np.float32).max)
 
@@ -52,13 +52,13 @@ def test_any_offset_and_scale_is_standardized(offset, scale, constant_at_first):
 
 
 def test_torch_numpy_and_the_export_act_alike_at_extreme_scales():
-    ppo = new_learner(spec_of(ACTIONS["continuous"], sizes=(4,)))
+    ppo = new_algorithm(spec_of(ACTIONS["continuous"], sizes=(4,)))
     rows = (noise((200, 4)) * [1e-8, 1e25, 1, 1e-3] + [0, 0, 1e6, 0]).astype(np.float32)
     rows[::3, 3] = FLOAT_MAX
     ppo.actor.normalizer.update([torch.from_numpy(rows)])
     (scaled,) = ppo.actor.normalizer([torch.from_numpy(rows)])
     assert (scaled[1::3].std(0) > 0.7).all()
-    expected = ppo.actor.head.continuous.mean(ppo.actor.body([scaled])).detach().numpy() / 3
+    expected = ppo.actor.head.continuous.mean(ppo.actor.body([scaled])[0]).detach().numpy() / 3
     policy = Policy("B", ppo.actor, 0, deterministic=True)
     for count in (8, 200):  # In NumPy alone, and with torch's layers.
         acted = policy.choose([rows[:count]], np.zeros((count, 0), bool)).scaled
@@ -113,7 +113,7 @@ def test_a_reward_signal_without_normalize_stays_finite_on_a_sentinel():
 
 def test_a_stored_normalizer_that_is_blind_is_named_and_faded_in_where_that_is_safe(said):
     spec = spec_of(ACTIONS["continuous"], sizes=(4,))
-    ppo, count = new_learner(spec), 10_000
+    ppo, count = new_algorithm(spec), 10_000
     # After one outlier of 1e12; healthy and large; healthy but at rest; far from its values.
     mean, deviation = torch.tensor([[1e8, 0, 0, 1e6], [1e10, 1e4, 10, 1e6]])
     stored = {

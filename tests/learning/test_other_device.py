@@ -10,12 +10,12 @@ from mlagents_envs.base_env import BehaviorSpec, ObservationSpec, ObservationTyp
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from simherd.learning.algorithms import LEARNERS
-from simherd.learning.batch import Demonstrations, Transitions
-from simherd.learning.export import export_onnx
+from simherd.checkpoints.format import detached
+from simherd.networks.export import export_onnx
+from simherd.registries import ALGORITHMS
+from simherd.rollouts.batches import Demonstrations, Transitions
 from simherd.settings import BehaviorSettings
-from simherd.training.checkpoint_format import detached
-from tests.learning.builders import ACTIONS, Scene, new_learner, spec_of
+from tests.learning.builders import ACTIONS, Scene, new_algorithm, spec_of
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type"}
@@ -102,22 +102,22 @@ EVERYTHING = {
     ids=["dense ppo", "ppo", "poca", "sac"],
 )
 def test_acting_learning_saving_and_export(trainer_type, spec, others):
-    expert = Scene(new_learner(spec, network_settings=SMALL)).episodes(3)
+    expert = Scene(new_algorithm(spec, network_settings=SMALL)).episodes(3)
     demos = {"demo": Demonstrations(Transitions.of(expert, CPU, False), expert.lengths)}
     hyper = {"batch_size": 16} | (
         {"steps_per_update": 16} if trainer_type == "sac" else {"num_epoch": 1}
     )
     settings = {"trainer_type": trainer_type, "hyperparameters": hyper} | others
     with PretendedCuda():
-        learner = LEARNERS[trainer_type](spec, BehaviorSettings(**settings), 0, CUDA, demos)
-        rollout = Scene(learner, agents=4, time_horizon=3, group=1).episodes(5, reward=1e9)
+        algorithm = ALGORITHMS[trainer_type](spec, BehaviorSettings(**settings), 0, CUDA, demos)
+        rollout = Scene(algorithm, agents=4, time_horizon=3, group=1).episodes(5, reward=1e9)
         rollout.observations[-1][:] *= 1e9
-        learner.add(rollout)
-        assert np.isfinite(list(learner.update(0, lambda: False).means().values())).all()
-        assert learner.optimizer.weights.device == CUDA
-        assert all(optimizer.steps for optimizer in learner.optimizers.values())
-        weights = detached(learner.networks.state_dict())
+        algorithm.add(rollout)
+        assert np.isfinite(list(algorithm.update(0, lambda: False).means().values())).all()
+        assert algorithm.optimizer.weights.device == CUDA
+        assert all(optimizer.steps for optimizer in algorithm.optimizers.values())
+        weights = detached(algorithm.networks.state_dict())
         assert {each.device for each in weights.values()} == {CPU}
-        learner.load(weights, detached({"main": learner.optimizer.state()}))
-        assert learner.is_sound()
-        assert export_onnx(learner.actor)
+        algorithm.load(weights, detached({"main": algorithm.optimizer.state()}))
+        assert algorithm.is_finite()
+        assert export_onnx(algorithm.actor)

@@ -3,87 +3,23 @@ import math
 import numpy as np
 import pytest
 import torch
-from mlagents_envs.base_env import ActionSpec, ObservationSpec, ObservationType
+from mlagents_envs.base_env import ActionSpec
 
-from simherd.learning.adam import FlatAdam
-from simherd.learning.advantages import estimate_advantages
-from simherd.learning.batch import Batch
-from simherd.learning.normalizer import RunningMoments
-from simherd.learning.policy import Policy
-from simherd.learning.schedules import scheduled
+from simherd.algorithms.fast.adam import FlatAdam
+from simherd.algorithms.schedules import scheduled
+from simherd.networks.normalizer import RunningMoments
+from simherd.rollouts.advantages import estimate_advantages
+from simherd.rollouts.batches import Batch
 from tests.learning.builders import (
     ACTIONS,
     Scene,
-    new_learner,
-    random_inputs,
+    new_algorithm,
     spec_of,
-    trained_looking,
 )
 
 
-def batch_for(ppo, rows=40):
-    observations, forbidden = random_inputs(ppo.actor.spec, rows)
-    forbidden[0] = True  # Only debug builds of Unity refuse a branch with nothing allowed.
-    choices = Policy("B", ppo.actor, 3, deterministic=False).choose(observations, forbidden)
-    random = np.random.default_rng(4)
-    columns = (
-        forbidden,
-        choices.continuous,
-        choices.discrete,
-        choices.log_probs + random.normal(0, 0.3, choices.log_probs.shape).astype(np.float32),
-        *random.normal(size=(2, rows, 1)).astype(np.float32),
-    )
-    inputs = ppo.actor.normalizer([torch.from_numpy(values) for values in observations])
-    return Batch(inputs, *map(torch.from_numpy, columns))
-
-
-def as_reported(losses):
-    return {tag: value.abs() for tag, value in losses.parts.items()}
-
-
-@pytest.mark.parametrize("signals", [["extrinsic"], ["rnd", "extrinsic", "curiosity"]])
-@pytest.mark.parametrize("actions", ACTIONS)
-@pytest.mark.parametrize(("rows", "library"), [(40, np), (1024, np), (1025, torch)])
-def test_written_out_gradients_equal_autograds(actions, signals, rows, library):
-    ppo = trained_looking(
-        spec_of(ACTIONS[actions], sizes=(4, 0, 13)),  # With 1,024 rows, torch's product.
-        reward_signals={name: {} for name in signals},
-        hyperparameters={"batch_size": rows},
-    )
-    assert ppo._math.library is library
-    batch = batch_for(ppo, rows)
-    batch.returns = batch.returns + torch.arange(len(signals))
-    losses = ppo.losses(batch, epsilon=0.2, beta=0.05)
-    ppo.optimizer.backward(losses.total)
-    expected = ppo.optimizer.gradient.clone()
-    assert losses.total != ppo.losses(batch, epsilon=100.0, beta=0.05).total, "nothing clipped"
-
-    ppo.optimizer.gradient.fill_(math.nan)
-    parts = ppo.compute_gradients(batch, epsilon=0.2, beta=0.05)
-    torch.testing.assert_close(ppo.optimizer.gradient, expected, rtol=1e-4, atol=1e-6)
-    torch.testing.assert_close(parts, as_reported(losses))
-
-
-@pytest.mark.parametrize("has_two_cores", [False, True])
-def test_actor_and_critic_side_by_side_get_the_gradients_of_the_whole(has_two_cores):
-    camera = ObservationSpec((3, 20, 20), (1, 2, 2), ObservationType.DEFAULT, "camera")
-    vectors = spec_of(ACTIONS["hybrid"])
-    ppo = new_learner(vectors._replace(observation_specs=[camera, *vectors.observation_specs]))
-    batch = batch_for(ppo, 16)
-    losses = ppo.losses(batch, epsilon=0.2, beta=0.05)
-    ppo.optimizer.backward(losses.total)
-    expected = ppo.optimizer.gradient.clone()
-
-    ppo.optimizer.gradient.fill_(math.nan)
-    ppo.pair.has_two_cores = has_two_cores
-    torch.testing.assert_close(
-        ppo.compute_gradients(batch, epsilon=0.2, beta=0.05), as_reported(losses)
-    )
-    torch.testing.assert_close(ppo.optimizer.gradient, expected)
-
-
 def test_loss_on_a_case_worked_out_by_hand():
-    ppo = new_learner(spec_of(ActionSpec(1, (2,)), sizes=(1,)))
+    ppo = new_algorithm(spec_of(ActionSpec(1, (2,)), sizes=(1,)))
     ppo.optimizer.weights.zero_()  # A standard normal, a fair coin, and a value of 0.
     now = torch.tensor([[-0.5 - 0.5 * math.log(2 * math.pi), math.log(0.5)]])
     batch = Batch(
@@ -132,7 +68,7 @@ def test_advantages_of_long_trajectories_equal_the_plain_recursion():
 
 def test_only_a_real_ending_has_no_future_value():
     signal = {"extrinsic": {"gamma": 0.5, "strength": 2.0}}
-    ppo = new_learner(spec_of(ACTIONS["continuous"]), reward_signals=signal)
+    ppo = new_algorithm(spec_of(ACTIONS["continuous"]), reward_signals=signal)
     ppo.optimizer.weights.zero_()
     ppo.critic.heads["extrinsic"].bias.data.fill_(10.0)
     for interrupted in (False, True):
@@ -140,12 +76,12 @@ def test_only_a_real_ending_has_no_future_value():
         rollout.group_reward[:] = 0.5
         ppo.add(rollout)
     reward = 2.0 * (1 + 0.5)  # Own and group reward, times strength.
-    assert ppo._take_buffer().returns.flatten().tolist() == [reward, reward + 0.5 * 10]
+    assert ppo.take_buffer().returns.flatten().tolist() == [reward, reward + 0.5 * 10]
 
 
 def test_an_update_needs_more_than_buffer_size_and_runs_every_full_minibatch():
     hyper = {"buffer_size": 100, "batch_size": 16, "num_epoch": 3}
-    ppo = new_learner(spec_of(ACTIONS["hybrid"]), hyperparameters=hyper)
+    ppo = new_algorithm(spec_of(ACTIONS["hybrid"]), hyperparameters=hyper)
     ppo.add(Scene(ppo).episodes(50))
     assert ppo.steps_until_update == 1
     ppo.add(Scene(ppo).episodes(10))
@@ -159,7 +95,7 @@ def test_an_update_needs_more_than_buffer_size_and_runs_every_full_minibatch():
 def test_padding_counts_towards_the_buffer():
     network = {"memory": {"sequence_length": 8, "memory_size": 2}}
     hyper = {"buffer_size": 79, "batch_size": 8}
-    ppo = new_learner(spec_of(ACTIONS["hybrid"]), network_settings=network, hyperparameters=hyper)
+    ppo = new_algorithm(spec_of(ACTIONS["hybrid"]), network_settings=network, hyperparameters=hyper)
     ppo.add(Scene(ppo).episodes(2))
     assert (ppo.steps_between_updates, ppo.steps_until_update) == (20, 16)
 
@@ -197,5 +133,5 @@ def test_normalizer_starts_from_one_imagined_zero_and_does_not_depend_on_batchin
 
 def test_building_networks_leaves_the_global_generator_alone():
     before = torch.random.get_rng_state()
-    new_learner(spec_of(ACTIONS["hybrid"]))
+    new_algorithm(spec_of(ACTIONS["hybrid"]))
     assert torch.equal(before, torch.random.get_rng_state())

@@ -7,20 +7,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlagents_envs.base_env import ActionSpec
 
-from simherd.learning.batch import Transitions
-from simherd.learning.export import export_onnx
-from simherd.learning.policy import Policy
-from simherd.learning.replay import ReplayBuffer
-from simherd.training.replay_file import load_replay, save_replay
-from tests.learning.builders import ACTIONS, Scene, new_learner, random_inputs, spec_of
-from tests.learning.test_policy import run_model
-from tests.learning.test_trajectories import Driver
+from simherd.checkpoints.replay_file import load_replay, save_replay
+from simherd.networks.export import export_onnx
+from simherd.rollouts.batches import Transitions
+from simherd.rollouts.policy import Policy
+from simherd.rollouts.replay import ReplayBuffer
+from tests.learning.builders import ACTIONS, Driver, Scene, new_algorithm, random_inputs, spec_of
+from tests.learning.onnx_models import run_model
 
 CPU = torch.device("cpu")
 
 
 def new_sac(actions=ACTIONS["hybrid"], memory=None, **hyper):
-    return new_learner(
+    return new_algorithm(
         spec_of(actions),
         trainer_type="sac",
         hyperparameters=hyper,
@@ -43,7 +42,7 @@ def test_losses_on_a_case_worked_out_by_hand(interrupted, future):
         layer.weight.data.zero_()
     sac.add(Scene(sac, agents=1).episodes(1, reward=2, interrupted=interrupted))
     batch = sac.replay.sample(1, torch.Generator(), CPU)
-    batch.forbidden[:], batch.discrete[:] = torch.tensor([False, False, True]), 0
+    batch.action_mask[:], batch.discrete[:] = torch.tensor([False, False, True]), 0
     bonus = 0.5 * math.log(2)  # A fair coin between the two that are allowed.
     assert [loss.item() for loss in sac.losses(batch)] == pytest.approx(
         [
@@ -60,12 +59,12 @@ def test_padding_does_not_count():
     sac = new_sac(memory={"sequence_length": 4, "memory_size": 4})
     sac.add(Scene(sac).episodes(5, reward=1))
     batch = sac.replay.sample(32, torch.Generator().manual_seed(0), CPU)
-    assert (len(sac.replay), batch.real.all().item()) == (16, False)
-    state = sac._generator.get_state()
+    assert (len(sac.replay), batch.valid.all().item()) == (16, False)
+    state = sac.generator.get_state()
     before = sac.losses(batch)
     for column in (batch.observations[0], batch.next_observations[0], batch.reward):
-        column[~batch.real] = 99
-    sac._generator.set_state(state)
+        column[~batch.valid] = 99
+    sac.generator.set_state(state)
     assert sac.losses(batch) == before
 
 
@@ -83,7 +82,7 @@ def test_no_entropy_at_all_stays_finite():
     sac = new_sac(batch_size=4, init_entcoef=0)
     sac.add(Scene(sac).episodes(10))
     assert sac.update(0, lambda: False).means()["Policy/Continuous Entropy Coeff"] == 0
-    assert sac.is_sound()
+    assert sac.is_finite()
 
 
 def test_the_export_samples_as_the_policy_does():
@@ -91,11 +90,11 @@ def test_the_export_samples_as_the_policy_does():
     actor.head.continuous.mean.bias.data += torch.tensor([0, 1, -2])
     actor.head.continuous.log_std.bias.data += torch.tensor([-1, 0, 5])
     observations = [values.repeat(8000, 0) for values in random_inputs(actor.spec, 1)[0]]
-    forbidden = np.zeros((8000, 0), bool)
-    exported = run_model(export_onnx(actor), observations, forbidden)["continuous_actions"]
-    acted = Policy("B", actor, 0, False).choose(observations, forbidden).scaled
-    hidden = actor.body([torch.from_numpy(values) for values in observations])
-    learned = actor.head.continuous.sample(hidden, torch.Generator().manual_seed(0)).detach()
+    action_mask = np.zeros((8000, 0), bool)
+    exported = run_model(export_onnx(actor), observations, action_mask)["continuous_actions"]
+    acted = Policy("B", actor, 0, False).choose(observations, action_mask).scaled
+    hidden, _ = actor.body([torch.from_numpy(values) for values in observations])
+    learned = actor.head.continuous.rsample(hidden, torch.Generator().manual_seed(0)).detach()
     for other in (acted, learned.numpy()):
         for moment in (np.mean, np.std):
             np.testing.assert_allclose(moment(exported, 0), moment(other, 0), atol=0.05)
@@ -134,11 +133,24 @@ def test_the_buffer_has_the_newest_steps_and_each_observation_once(horizon, size
     held = set(zip(now, following, strict=True))
     assert held == set(added[-len(held) :])
     assert len(held) >= min(len(added), math.ceil(size / length))
-    pool = replay._pool
-    assert len(set(pool._free)) == len(pool._free)
-    in_use = np.delete(pool.columns["sensor 0"][:, 0], [0, *pool._free]).tolist()
-    assert len(in_use) == len(set(in_use))
-    assert len(in_use) <= len({*now, *following}) + 2  # Each agent may have one waiting.
+    state = replay.state()
+    rows = np.union1d(state["observation_row"], state["next_observation_row"])
+    assert len(rows) == len(set(state["sensor 0"][rows, 0]))
+
+
+def test_a_full_buffer_takes_no_more_memory():
+    driver, replay, sizes = Driver(time_horizon=2), ReplayBuffer(8, 2), set()
+    for step in range(1, 900):
+        driver.decide(0, {0: step, 1: step})
+        if step % 5 == 0:
+            driver.end(0, {0: step})
+        if step % 3 == 0:
+            driver.assembler.cut_off(0)
+        if driver.assembler.ready_steps:
+            rollout = driver.assembler.take()
+            replay.add(rollout, Transitions.of(rollout, CPU, False), None)
+            sizes.add(len(replay.state()["sensor 0"]))
+    assert len(sizes) == 1
 
 
 def test_frames_stay_bytes():
@@ -161,7 +173,7 @@ def test_a_saved_buffer_continues_at_any_size_and_a_bad_one_is_named(tmp_path, c
         load_replay(other, tmp_path)
         assert set(everything_in(other.replay).reward.tolist()) == rewards
         assert other.steps_until_update == 16
-        assert size > 8 or other.replay._pool.capacity == 1 + 8 + 2
+        assert size > 8 or len(other.replay.state()["sensor 0"]) == 1 + 8 + 2
         other.add(Scene(other).episodes(200))  # It must be able to grow.
 
     load_replay(new_sac(memory={"sequence_length": 2}), tmp_path)

@@ -1,53 +1,9 @@
-import numpy as np
+import pickle
+
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simherd.learning.policy import Choices
-from simherd.learning.trajectories import Arrivals, TrajectoryAssembler, agent_keys
-
-
-class Driver:
-    """An entry's observation is a number, and its reward and action are that number too."""
-
-    def __init__(self, time_horizon):
-        self.assembler = TrajectoryAssembler(time_horizon)
-
-    def arrivals(self, worker, entries):
-        numbers = np.array(list(entries.values()), np.float32)
-        keys = agent_keys(worker, np.array(list(entries), np.int32))
-        return Arrivals(keys, [numbers[:, None]], numbers, numbers / 2)
-
-    def decide(self, worker, entries):
-        arrivals, rows = self.arrivals(worker, entries), len(entries)
-        numbers, zeros = arrivals.observations[0], np.zeros(rows, np.int32)
-        choices = Choices(numbers, numbers, np.zeros((rows, 0), np.int64), numbers, numbers[:, 0])
-        self.assembler.record(arrivals, np.zeros((rows, 0), bool), choices, zeros, zeros, 7)
-
-    def end(self, worker, entries, interrupted=False):
-        self.assembler.end_episodes(
-            self.arrivals(worker, entries), np.full(len(entries), interrupted)
-        )
-
-    def take(self):
-        """Trajectories as (observations, rewards, final observation, terminated), and episodes."""
-        ready = self.assembler.ready_steps
-        if not ready:
-            return [], []
-        rollout = self.assembler.take()
-        assert len(rollout) == ready
-        np.testing.assert_array_equal(rollout.continuous, rollout.observations[0])
-        np.testing.assert_array_equal(rollout.group_reward, rollout.reward / 2)
-        assert set(rollout.policy_version) == {7}
-        cuts = rollout.lengths.cumsum()[:-1]
-        trajectories = zip(
-            [part.tolist() for part in np.split(rollout.observations[0][:, 0], cuts)],
-            [part.tolist() for part in np.split(rollout.reward, cuts)],
-            rollout.final_observations[0][:, 0].tolist(),
-            rollout.terminated.tolist(),
-            strict=True,
-        )
-        episodes = zip(rollout.episodes.reward, rollout.episodes.length, strict=True)
-        return list(trajectories), list(episodes)
+from tests.learning.builders import Driver
 
 
 def test_a_reward_belongs_to_the_action_before_it_and_the_first_to_none():
@@ -81,13 +37,15 @@ def test_a_failure_keeps_completed_transitions_and_spares_other_workers():
 
 
 def test_ever_new_ids_take_no_more_memory():
-    driver = Driver(time_horizon=64)
+    driver, sizes = Driver(time_horizon=64), []
     for agent in range(2000):
         driver.decide(0, {agent: 1})
         driver.end(0, {agent: 2})
         driver.take()
-    assert driver.assembler._pool.capacity == 257
-    assert not driver.assembler._last_row
+        if agent in (0, 1999):
+            driver.assembler.cut_off(0)  # It remembers each agent's next lesson, up to a limit.
+            sizes.append(len(pickle.dumps(driver.assembler)))
+    assert sizes[1] < 1.05 * sizes[0]
 
 
 ACTS = st.tuples(

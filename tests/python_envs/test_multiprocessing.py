@@ -4,6 +4,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -16,6 +17,7 @@ import pytest
 
 from simherd import EnvExitedError, UsageError
 from simherd.adapters.gymnasium import HerdVectorEnv
+from simherd.python_envs.pickling import pickle_anything
 from tests.python_envs.envs import Scripted
 
 SPAWN = multiprocessing.get_context("spawn")
@@ -156,3 +158,11 @@ def test_a_scripts_code_can_go_to_the_environments_own_children(tmp_path):
     command = [sys.executable, "script.py"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert (result.stdout, result.stderr) == ("[(True, 42), (True, 42)] True\n", "")
+
+
+def test_a_missing_internal_of_multiprocessing_is_named_and_costs_only_sharing(monkeypatch):
+    monkeypatch.delattr(multiprocessing.context, "set_spawning_popen")
+    count = multiprocessing.RawValue("i", 0)
+    with pytest.raises(EnvExitedError, match=r"`set_spawning_popen`, which .* lacks\. Upgrade"):
+        HerdVectorEnv([lambda: count])
+    assert pickle.loads(pickle_anything(lambda: 7, "f"))() == 7

@@ -3,12 +3,14 @@ import pickle
 import socket
 import sys
 import threading
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 
+import cloudpickle
 import pytest
 
 from simherd import EnvExitedError, EnvManager
-from simherd.hosts.python.pickling import Unpicklable, pickle_anything
+from simherd.python_envs.pickling import Unpicklable, pickle_anything
+from tests.herd.driving import python_output
 
 
 class Node:
@@ -77,3 +79,32 @@ def test_a_culprit_at_great_depth_gets_a_short_path():
     nodes[-1].lock = threading.Lock()
     with pytest.raises(Unpicklable, match=r"^f -> .neighbours\[0\].{,200} more.{,200}\.lock is a"):
         pickle_anything(nodes[0], "f")
+
+
+def test_without_the_private_pickler_an_error_still_says_why():
+    said = python_output("""
+import pickle, threading, cloudpickle
+del pickle._Pickler
+from simherd.python_envs.pickling import Unpicklable, pickle_anything
+lock = threading.Lock()
+print(pickle.loads(pickle_anything(lambda: 7, "f"))())
+try:
+    pickle_anything(lambda: lock, "f")
+except Unpicklable as error:
+    print(error)
+""")
+    assert said.splitlines() == ["7", "f is a function (cannot pickle '_thread.lock' object)"]
+
+
+def test_a_cloudpickle_without_code_in_its_dispatch_table_still_works(monkeypatch):
+    reduce_code = cloudpickle.Pickler.dispatch_table[CodeType]
+    reduce_others = cloudpickle.Pickler.reducer_override
+
+    def reduce(pickler, value):
+        return reduce_code(value) if type(value) is CodeType else reduce_others(pickler, value)
+
+    monkeypatch.setattr(cloudpickle.Pickler, "reducer_override", reduce)
+    table = dict(cloudpickle.Pickler.dispatch_table)
+    del table[CodeType]
+    monkeypatch.setattr(cloudpickle.Pickler, "dispatch_table", table)
+    assert pickle.loads(pickle_anything(lambda: 7, "f"))() == 7

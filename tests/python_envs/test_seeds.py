@@ -101,3 +101,14 @@ def test_a_vector_adapter_in_process_shares_the_callers_generators():
     with contextlib.closing(HerdVectorEnv([dice()], in_process=True)) as envs:
         random.seed(9)
         assert envs.reset(seed=1)[0][0, 0] == np.float32(random.Random(9).random())
+
+
+def test_a_seed_repeats_under_a_gymnasium_that_keeps_its_generator_elsewhere(monkeypatch):
+    def reset(env, *, seed=None, options=None):
+        env.np_random = np.random.default_rng(seed)
+
+    for name in ("_np_random", "np_random"):
+        monkeypatch.delattr(gymnasium.Env, name)
+    monkeypatch.setattr(gymnasium.Env, "reset", reset)
+    first, again = (draws(dice(), seed=3, in_process=True) for _ in range(2))
+    assert np.array_equal(first, again)

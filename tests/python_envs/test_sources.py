@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from simherd import ActionTuple, EnvExitedError, EnvManager, EventKind, Outcome, UnityPlayer
 from simherd.errors import UsageError
-from simherd.hosts.python.gym_spaces import Actuator, sensors_of
+from simherd.python_envs.gym_spaces import Actuator, sensors_of
 from tests.python_envs.envs import Counter, Pair
 
 
@@ -93,7 +93,7 @@ def test_a_failure_in_step_is_named_and_restarted(trouble, code, evidence):
     assert (event.cause.code, event.cause.phase) == (code, "step")
     assert event.outcome is Outcome.RESTARTING
     assert [text for text in evidence if text not in str(event.cause)] == []
-    assert "hosts/python" not in str(event.cause)
+    assert "simherd/python_envs" not in str(event.cause)
 
 
 def test_a_first_reset_that_raises_is_refused():

@@ -92,6 +92,7 @@ def test_typed_another_way_it_reads_the_same_with_one_warning(load, typed, warni
         (BALL + "<<<<<<< HEAD\n    max_steps: 5\n", ":4: .*merge conflict"),
         (BALL + "    max_steps: {{steps}}\n", ":4: .*template"),
         (BALL + "    max_steps: *steps\n", ":4: .*&steps"),
+        (BALL + "    self_play: &loop {<<: *loop}\n", ":4: .*&loop before it"),
         (BALL + "    max_steps: !!python/name:os.getcwd\n", ":4: .*tag .* is not supported"),
         (BALL + "---\n" + BALL, ":4: starts a second YAML document"),
         (BALL + "    max_step: 5\n", ":4: behaviors.Ball.max_step: .*Did you mean `max_steps`"),
@@ -128,6 +129,14 @@ def test_anchors_and_merge_keys_share_settings(load):
         (7, 9),
     ]
     assert loaded.warnings == []
+
+
+def test_an_anchor_can_be_redefined_from_its_earlier_value(load):
+    loaded = load(
+        "behaviors:\n  A: &a {max_steps: 7}\n  B: &a {<<: *a, time_horizon: 9}\n  C: *a\n"
+    )
+    last = loaded.settings.behaviors["C"]
+    assert (last.max_steps, last.time_horizon, loaded.warnings) == (7, 9, [])
 
 
 def test_a_colon_inside_a_value_is_left_alone(load):

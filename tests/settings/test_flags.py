@@ -28,6 +28,7 @@ def test_every_option_has_a_flag_whose_help_gives_its_default():
         if isinstance(section, dict)
         for key, value in section.items()
     }
+    del options["simherd.recipe_keeps"]  # On the command line, `--set` fills it.
     assert options.keys() == FLAG_FOR_PATH.keys() - {"debug", "deterministic"}
     for path, default in options.items():
         if default:

@@ -25,6 +25,12 @@ def test_a_behavior_inherits_key_by_key(load):
     assert run.for_behavior("Unlisted") == run.default_settings
 
 
+def test_an_empty_value_inherits_unless_its_key_can_be_null(load):
+    defaults = "default_settings: {max_steps: 7, init_path: a.pt}\n"
+    a = load(defaults + "behaviors: {A: {max_steps: , init_path: }}").settings.for_behavior("A")
+    assert (a.max_steps, a.init_path) == (7, None)
+
+
 def test_without_default_settings_listed_signals_replace_extrinsic(load):
     run = load("behaviors: {A: {reward_signals: {curiosity: {encoding_size: 9}}}}").settings
     ((name, signal),) = run.for_behavior("A").reward_signals.items()
@@ -64,6 +70,13 @@ def test_without_a_file_every_behavior_gets_the_defaults_also_from_its_record(lo
     again = load(dump_yaml(run))
     assert (again.settings, again.warnings) == (run, [])
     assert again.settings.for_behavior("Any") == BehaviorSettings()
+
+
+def test_the_record_lists_hyperparameters_in_the_order_of_mlagents_learn(load):
+    record = load("behaviors: {A: {}, B: {trainer_type: sac}}").settings.to_dict()
+    ppo, sac = (" ".join(each["hyperparameters"]) for each in record["behaviors"].values())
+    assert "learning_rate beta epsilon lambd num_epoch learning_rate_schedule beta_schedule" in ppo
+    assert sac.startswith("learning_rate learning_rate_schedule batch_size buffer_size ")
 
 
 def test_settings_are_frozen():

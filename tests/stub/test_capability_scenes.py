@@ -1,29 +1,15 @@
 """Each capability scene gives its answer away through that capability, and in no other way."""
 
-import io
-import struct
 from collections import Counter, defaultdict
 from statistics import fmean
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from simherd.unity.messages import communicator_pb2 as pb
+from tests.stub.games import Game, announced, pixels, start
 from tests.stub.harness import entries
-from tests.stub.test_steps import Game, announced
 from unity_stub import baselines
-from unity_stub.side_channels import PARAMETERS
-
-
-def start(scene, **parameters):
-    game = Game(scene)
-    for key, value in parameters.items():
-        payload = struct.pack(f"<i{len(key)}sif", len(key), key.encode(), 0, value)
-        game.academy.channels.receive(
-            PARAMETERS.bytes_le + struct.pack("<i", len(payload)) + payload
-        )
-    return game
 
 
 def decisions(game, count):
@@ -53,10 +39,6 @@ def best_accuracy(pairs):
 
 def floats(observation):
     return np.frombuffer(observation.float_data.data, "<f4").reshape(observation.shape)
-
-
-def pixels(observation):
-    return np.asarray(Image.open(io.BytesIO(observation.compressed_data)))
 
 
 @pytest.mark.parametrize(

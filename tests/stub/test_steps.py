@@ -1,51 +1,17 @@
 """The C# habits of stepping, with the academy run in this process."""
 
-import io
 import struct
 from collections import Counter
 
 import pytest
 
 from simherd.unity.messages import communicator_pb2 as pb
-from tests.stub.harness import ALL_CAPABILITIES, entries, input_of, vector
-from unity_stub.academy import Academy
-from unity_stub.options import parse_options
-from unity_stub.player_log import PlayerLog, UnityException
-from unity_stub.report import Report
+from tests.stub.games import Game, announced
+from tests.stub.harness import entries, vector
+from unity_stub.player_log import UnityException
 from unity_stub.scenes import SCENES
-from unity_stub.side_channels import SideChannels
-from unity_stub.trainer_brain import TrainerBrain
-from unity_stub.versions import Release
 
 TEAM_0, TEAM_1 = "Probe?team=0", "Probe?team=1"
-
-
-class Game:
-    def __init__(self, scene_name, *, package="3.0.0", seed=1, lacking=None, flags=""):
-        options = parse_options(["--scene", scene_name, *flags.split()])
-        log = PlayerLog(None, io.StringIO())
-        channels = SideChannels(Report(None), log.write)
-        able = pb.Capabilities(**{flag: flag != lacking for flag in ALL_CAPABILITIES})
-        names = options.behavior_names
-        brain = TrainerBrain(self._exchange, channels, log, Release.claim(package), able, names)
-        scene = options.scene_type
-        self.academy = Academy(scene, brain, channels, seed=seed, agents=options.agents)
-        self.requests = []
-
-    def _exchange(self, request, decisions):
-        self.requests.append(request)
-        return self._answer
-
-    def next(self, answered=True, **rl_input):
-        """The next step message, which is answered with `rl_input`."""
-        self._answer = input_of(rl_input) if answered else None
-        sent = len(self.requests)
-        while len(self.requests) == sent:
-            self.academy.step()
-        return pb.UnityMessage.FromString(self.requests[-1])
-
-    def run(self, count, **rl_input):
-        return [self.next(**rl_input) for _ in range(count)]
 
 
 def actions(*values, key=TEAM_0):
@@ -55,10 +21,6 @@ def actions(*values, key=TEAM_0):
 
 def echoed(message):
     return [vector(entry)[2] for entry in entries(message, TEAM_0) if not entry.done]
-
-
-def announced(message):
-    return list(message.unity_output.rl_initialization_output.brain_parameters)
 
 
 @pytest.mark.parametrize("scene", SCENES)

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from simherd.unity.messages import communicator_pb2 as pb
+from tests.stub.games import Game, announced, pixels, start
 from tests.stub.harness import entries, vector
-from tests.stub.test_capability_scenes import pixels, start
-from tests.stub.test_steps import Game, announced
 from unity_stub import baselines
 from unity_stub.scenes import maze
 

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import psutil
 import torch
@@ -19,6 +20,7 @@ from simherd.training.watchers import Watchers
 from tests.support import free_ports, is_gone, read_jsonl, wait_until
 
 FOREVER = 10**9
+CONFIGS = Path(__file__).parents[2] / "config" / "ppo"
 
 
 class Project:
@@ -70,9 +72,9 @@ class Project:
             done.set()
 
     @contextlib.contextmanager
-    def command(self, *flags, environment=None, prefix=(), **options):
+    def command(self, *flags, environment=None, prefix=(), name="learn", **options):
         """`simherd learn` in a session of its own. Nothing of it may be left afterwards."""
-        words = [*prefix, sys.executable, "-m", "simherd", "learn"]
+        words = [*prefix, sys.executable, "-m", "simherd", name]
         command = Command(words + self.arguments(*flags, **options), self.folder, environment)
         try:
             yield command
@@ -144,10 +146,14 @@ class Command:
         self.process.wait()
 
 
-def settings_of(arguments):
+def parsed_flags(arguments):
     parser = argparse.ArgumentParser()
     add_flags(parser)
-    return settings_from_flags(parser.parse_args(arguments)).settings
+    return parser.parse_args(arguments)
+
+
+def settings_of(arguments):
+    return settings_from_flags(parsed_flags(arguments)).settings
 
 
 def snapshot(folder):

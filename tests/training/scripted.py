@@ -9,14 +9,15 @@ import numpy as np
 from mlagents_envs import base_env
 
 from simherd import EnvManager
-from simherd.learning.rollout import join
+from simherd.rollouts.rollout import join
 from simherd.settings import RunSettings
-from simherd.training.collector import Seat, SeatPlan
+from simherd.training.collector import PolicyId, PolicyPlan
+from simherd.training.curriculum import ParameterSender
 from simherd.training.local_collector import LocalCollector
-from simherd.training.parameters import Parameters
-from tests.learning.builders import new_learner
+from simherd.training.simulators import Simulators
+from tests.learning.builders import new_algorithm
 
-SEAT = Seat("A")
+POLICY = PolicyId("A")
 
 
 class Step(NamedTuple):
@@ -105,20 +106,29 @@ class Collecting:
 
     def __init__(self, herd, envs, time_horizon, settings):
         self.herd, self.envs, self.rollouts, self.exits = herd, envs, [], []
-        self.collector = LocalCollector(herd, [], Parameters(RunSettings(), 0), 60)
-        (newcomer,) = self.collector.collect({}).newcomers
-        self.learner = new_learner(newcomer.spec, **settings)
+        simulators = Simulators(herd, [], ParameterSender(RunSettings(), 0))
+        self.collector = LocalCollector(simulators, longest_collect_s=60)
+        (new_behavior,) = self.collector.collect({}).new_behaviors
+        self.algorithm = new_algorithm(new_behavior.spec, **settings)
         tracks_groups = settings.get("trainer_type") == "poca"
-        plan = SeatPlan(self.learner.actor, 0, 0, False, time_horizon, tracks_groups, True)
-        self.collector.add_seat(SEAT, plan)
+        plan = PolicyPlan(
+            actor=self.algorithm.actor,
+            version=0,
+            seed=0,
+            deterministic=False,
+            time_horizon=time_horizon,
+            tracks_groups=tracks_groups,
+            is_on_policy=True,
+        )
+        self.collector.add_policy(POLICY, plan)
 
     def until(self, condition):
         """Goes step by step."""
         while not condition():
             with mock.patch.object(self.herd, "poll", self._poll_once):
-                harvest = self.collector.collect({SEAT: 1})
-            self.rollouts += harvest.rollouts.values()
-            self.exits += harvest.exits
+                result = self.collector.collect({POLICY: 1})
+            self.rollouts += result.rollouts.values()
+            self.exits += result.exits
         return self
 
     def until_step(self, t):
@@ -129,8 +139,9 @@ class Collecting:
         return join(self.rollouts)
 
     def _poll_once(self, timeout):
-        self.collector._woken = True
-        return EnvManager.poll(self.herd, timeout)
+        events = EnvManager.poll(self.herd, timeout)
+        self.collector.wake()
+        return events
 
 
 @contextlib.contextmanager

@@ -1,11 +1,16 @@
+from dataclasses import replace
+
+import cloudpickle
 import numpy as np
 import pytest
 
-from simherd.learning.carryover import EpisodeSums
-from simherd.learning.rollout import PARTIAL
+from simherd.rollouts.carryover import EpisodeSums
+from simherd.rollouts.rollout import PARTIAL
+from simherd.rollouts.row_pool import RowPool
 from simherd.settings.parameters import Sampler
-from simherd.training.parameters import stamp_of
-from tests.training.scripted import SEAT, Step, collecting, train
+from simherd.training.curriculum import stamp_of
+from tests.learning.builders import new_algorithm
+from tests.training.scripted import POLICY, Step, collecting, train
 
 MEMORY = {"hidden_units": 8, "memory": {"sequence_length": 2, "memory_size": 4}}
 
@@ -20,9 +25,9 @@ def trajectories(rollout):
 @pytest.mark.parametrize("trainer_type", ["ppo", "sac"])
 def test_the_simulator_gets_the_actions_that_are_learned_from_at_its_own_scale(trainer_type):
     with collecting(lambda t, _: [Step(0, [0.5])], 50, trainer_type=trainer_type) as run:
-        weights = run.learner.actor.state_dict()
+        weights = run.algorithm.actor.state_dict()
         weights.get("head.continuous.log_std", np.zeros(1))[:] = 1
-        run.collector.load_weights(SEAT, weights, 1)
+        run.collector.load_weights(POLICY, weights, 1)
         learned = run.until_step(50).all.continuous[:, 0]
     sent = np.concatenate(run.envs[0].actions)[:50]
     if trainer_type == "ppo":
@@ -52,7 +57,7 @@ def test_a_reset_cuts_trajectories(by_the_trainer):
     with collecting(lambda t, _: [Step(0, [t], 1)]) as run:
         run.until_step(3)
         if by_the_trainer:
-            assert trajectories(run.collector.restart_episodes()[SEAT]) == [[0, 1, 2, 3]]
+            assert trajectories(run.collector.restart_episodes()[POLICY]) == [[0, 1, 2, 3]]
         else:
             run.herd.reset()
         *before, after = trajectories(run.until_step(13).all)
@@ -82,6 +87,10 @@ def test_an_episode_is_of_the_lesson_that_the_simulator_had_when_it_began():
     assert episodes.began_under(stamp_of({})).sum() == 8 + 5
 
 
+def size_of(value):
+    return len(cloudpickle.dumps(value))
+
+
 def vanishing(decisions, at_once, group=0):
     """Ever new agents, each of which decides so often and is never heard of again."""
 
@@ -102,30 +111,43 @@ def vanishing(decisions, at_once, group=0):
     ],
     ids=["within a trajectory", "at a horizon", "replay", "groups"],
 )
-def test_vanished_agents_leave_their_steps_and_nothing_else(settings, decisions, at_once, said):
+def test_vanished_agents_leave_their_steps_and_nothing_else(
+    settings, decisions, at_once, said, monkeypatch
+):
+    capacities, claim = [], RowPool.claim
+
+    def noting_capacity(pool, count):
+        rows = claim(pool, count)
+        capacities.append(pool.capacity)
+        return rows
+
+    monkeypatch.setattr(RowPool, "claim", noting_capacity)
     script = vanishing(decisions, at_once, group=int(at_once == 1))
     with collecting(script, time_horizon=2, **settings) as run:
         run.until_step(1400)
-    assembler, sums = run.collector._assemblers[SEAT], EpisodeSums()
-    born = 1400 // decisions * at_once
-    waited_for = len(assembler._last_row)
-    assert waited_for < 0.45 * born
-    assert assembler._pool.capacity < 0.65 * born * decisions
-    rollout = run.all
-    assert len(rollout) >= (born - waited_for) * (decisions - 1)
+    rollout, born = run.all, 1400 // decisions * at_once
+    given_up = {*rollout.agent[~rollout.continues].tolist(), *rollout.abandoned}
+    assert len(given_up) > 0.55 * born
+    assert max(capacities) < 0.65 * born * decisions
+    assert len(rollout) >= len(given_up) * (decisions - 1)
     assert not rollout.terminated.any()
     assert said.text.count("agents of behavior A have stopped deciding") == 1
-
-    sums.add(rollout, rollout.reward)
-    assert len(sums._so_far._kept) <= waited_for
     if rollout.mates:
         assert rollout.mates.of_rows.shape[1] < 0.45 * born
-    else:
-        run.learner.add(rollout)
-    if "network_settings" in settings:
-        assert 0 < len(run.learner._memory._kept._kept) <= waited_for
-    if settings.get("trainer_type") == "sac":
-        assert 0 < len(run.learner.replay._awaited) <= waited_for
+
+    # What is carried over between an agent's trajectories must go when the agent is given up.
+    as_if_all_go_on = replace(rollout, continues=np.ones_like(rollout.continues), abandoned=())
+    sums = EpisodeSums(), EpisodeSums()
+    sums[0].add(rollout, rollout.reward)
+    sums[1].add(as_if_all_go_on, rollout.reward)
+    assert size_of(sums[0]) < 0.5 * size_of(sums[1])
+    if rollout.abandoned:
+        other = new_algorithm(run.algorithm.actor.spec, **settings)
+        run.algorithm.add(rollout)
+        other.add(as_if_all_go_on)
+        # SAC keeps only an agent's id and a row number, which pickle to at most three bytes each.
+        bytes_per_agent = 5 if run.algorithm.replay is not None else 8
+        assert size_of(other) - size_of(run.algorithm) > bytes_per_agent * len(given_up)
 
 
 @pytest.mark.slow

@@ -4,29 +4,10 @@ import numpy as np
 import pytest
 
 from simherd.errors import SettingsError
-from simherd.settings import RunSettings
-from simherd.training.curriculum import Curriculum
-from tests.learning.builders import ACTIONS, Scene, new_learner, spec_of
+from tests.learning.builders import ACTIONS, Scene, new_algorithm, spec_of
 from tests.support import stub_reports
+from tests.training.curricula import curriculum, lessons
 from tests.training.runs import FOREVER
-
-
-def lessons(*criteria, behavior="3DBall"):
-    """Lesson n has the value 10 + n."""
-    return {
-        "curriculum": [
-            {
-                "name": f"Lesson{number}",
-                "value": {"sampler_type": "constant", "sampler_parameters": {"value": 10 + number}},
-                **({"completion_criteria": {"behavior": behavior, **each}} if each else {}),
-            }
-            for number, each in enumerate([*criteria, None])
-        ]
-    }
-
-
-def curriculum(**parameters):
-    return Curriculum(RunSettings.model_validate({"environment_parameters": parameters}))
 
 
 def after(course, rewards, progress=0.0, steps=100):
@@ -79,7 +60,7 @@ def test_one_outlier_ends_no_lesson_but_high_rewards_do(length):
 
 
 def finished(own, group, lesson):
-    rollout = Scene(new_learner(spec_of(ACTIONS["one branch"])), group=1).episodes(1, own)
+    rollout = Scene(new_algorithm(spec_of(ACTIONS["one branch"])), group=1).episodes(1, own)
     paid = np.full(2, group)
     episodes = replace(rollout.episodes, group_reward=paid, lesson=np.full(2, lesson))
     return replace(rollout, group_reward=paid, episodes=episodes)

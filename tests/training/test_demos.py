@@ -5,7 +5,7 @@ from mlagents_envs.base_env import ActionSpec, BehaviorSpec
 
 from simherd.errors import SettingsError
 from simherd.settings import BehaviorSettings
-from simherd.training.collector import Newcomer
+from simherd.training.collector import NewBehavior
 from simherd.training.demos import load_demos
 from simherd.unity.demo import read_demo
 from tests.unity import wire
@@ -15,7 +15,7 @@ from unity_stub.scenes import maze
 
 def load(path, spec):
     settings = BehaviorSettings(behavioral_cloning={"demo_path": str(path)})
-    return load_demos(Newcomer("B", 0, spec, [], "3.0.0"), settings, "auto")[str(path)]
+    return load_demos(NewBehavior("B", 0, spec, [], "3.0.0"), settings, "auto")[str(path)]
 
 
 def test_each_observation_is_paired_with_the_action_taken_there(tmp_path):

@@ -111,8 +111,8 @@ def test_an_input_that_is_large_from_its_start_is_never_capped_and_gets_its_unit
         rollout = run.until_step(12).all
     sent = np.float32([value_at(t, None) for t in range(1, 13)])
     assert rollout.final_observations[0][::4, -1].tolist() == sent.tolist()
-    run.learner.add(rollout)
-    assert run.learner.actor.body.stack.dense[0].weight[:, -1].abs().max() < 10 / size
+    run.algorithm.add(rollout)
+    assert run.algorithm.actor.body.stack.dense[0].weight[:, -1].abs().max() < 10 / size
     assert said.text.count("not normalized") == 1
 
 

@@ -1,5 +1,4 @@
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -7,19 +6,18 @@ import pytest
 import torch
 from mlagents_envs.base_env import ActionSpec
 
-from simherd.diagnosis.evidence import Finding
+from simherd.algorithms.ppo import PPO
+from simherd.checkpoints.format import read_checkpoint
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import RunError, SettingsError
-from simherd.learning.export import export_onnx
-from simherd.learning.ppo import PPO
+from simherd.networks.export import export_onnx
 from simherd.settings import BehaviorSettings
-from simherd.training.first_contact import check_behavior
-from tests.learning.builders import new_learner, spec_of
+from simherd.training.behavior_checks import check_behavior
+from tests.learning.builders import new_algorithm, spec_of
 from tests.support import stub_reports
-from tests.training.runs import FOREVER
+from tests.training.runs import CONFIGS, FOREVER
 from unity_stub.baselines import measure
 from unity_stub.record import record_demo
-
-CONFIGS = Path(__file__).parents[2] / "config" / "ppo"
 
 
 @pytest.mark.slow
@@ -82,7 +80,7 @@ def test_a_diverged_policy_never_replaces_good_weights(project, monkeypatch):
 
 
 def test_a_broken_exporter_is_found_before_the_first_step(project, monkeypatch):
-    monkeypatch.setitem(sys.modules, "simherd.learning.export", None)
+    monkeypatch.setitem(sys.modules, "simherd.networks.export", None)
     with pytest.raises(RunError) as raised:
         project.train()
     assert raised.value.cause.code == "onnx-export"
@@ -90,8 +88,8 @@ def test_a_broken_exporter_is_found_before_the_first_step(project, monkeypatch):
 
 
 def test_an_export_that_fails_later_costs_no_weights(project, monkeypatch):
-    models = iter([export_onnx(new_learner(spec_of(ActionSpec(2, ()), (8,))).actor)])
-    monkeypatch.setattr("simherd.learning.export.export_onnx", lambda *_: next(models))
+    models = iter([export_onnx(new_algorithm(spec_of(ActionSpec(2, ()), (8,))).actor)])
+    monkeypatch.setattr("simherd.networks.export.export_onnx", lambda *_: next(models))
     with pytest.raises(RunError, match="cannot be exported"):
         project.train()
     assert project.checkpoint()["step"] > 1000
@@ -112,7 +110,7 @@ def test_a_behavior_that_the_config_lacks_is_refused_with_both_names(project):
     ],
 )
 def test_unusable_behaviors_are_refused_at_first_contact(actions, sizes, message):
-    with pytest.raises(Finding, match=message) as raised:
+    with pytest.raises(KnownFailure, match=message) as raised:
         check_behavior("B", spec_of(actions, sizes), BehaviorSettings())
     assert raised.value.code == "bad-behavior"
 
@@ -158,9 +156,22 @@ def test_every_feature_composes_with_every_trainer(project, trainer_type, said):
         project.train("--resume-if-exists", scene="probe")
     optimizers = project.checkpoint("Probe")["optimizers"]
     assert {name for name, state in optimizers.items() if state["steps"]} == {
-        *("main", "curiosity", "rnd", "gail", "cloning")
+        "main",
+        "curiosity",
+        "rnd",
+        "gail",
+        "cloning",
     }
     assert "afresh" not in said.text
+    # The runs in tests/released have all other names that differ between a file and the source.
+    stored = project.checkpoint("Probe")["weights"]
+    read = read_checkpoint(project.run / "Probe" / "checkpoint.pt").weights
+    for in_file, in_source in (
+        ("signals.gail.verdict.weight", "signals.gail.discriminator.weight"),
+        ("signals.curiosity.continuous.weight", "signals.curiosity.continuous_head.weight"),
+    ):
+        assert torch.equal(stored[in_file], read[in_source])
+    assert "verdict.weight" in optimizers["gail"]["mean"]
     assert ("The replay buffer continues with 40 steps" in said.text) == bool(sac)
     onnxruntime.InferenceSession(project.run / "Probe.onnx")
 

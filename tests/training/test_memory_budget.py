@@ -10,9 +10,9 @@ from mlagents_envs.base_env import ActionSpec, BehaviorSpec, ObservationSpec, Ob
 
 from simherd.errors import SettingsError
 from simherd.settings import BehaviorSettings
-from simherd.training import memory_budget
-from simherd.training.collector import Newcomer
-from simherd.training.memory_budget import MemoryBudget
+from simherd.training import behavior_checks
+from simherd.training.behavior_checks import MemoryBudget
+from simherd.training.collector import NewBehavior
 
 GIB = 2**30
 FRAME = 3 * 128 * 128
@@ -20,7 +20,7 @@ FRAME = 3 * 128 * 128
 
 @pytest.fixture(autouse=True)
 def _memory_of_16_gib_and_a_card_of_2(monkeypatch):
-    monkeypatch.setattr(memory_budget, "memory_limit", lambda: 16 * GIB)
+    monkeypatch.setattr(behavior_checks, "memory_limit", lambda: 16 * GIB)
     card = SimpleNamespace(total_memory=2 * GIB)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
 
@@ -28,7 +28,7 @@ def _memory_of_16_gib_and_a_card_of_2(monkeypatch):
 def behavior(shape=(3, 128, 128), dtype=np.uint8):
     sensor = ObservationSpec(shape, (1,) * len(shape), ObservationType.DEFAULT, "")
     spec = BehaviorSpec([sensor], ActionSpec(2, ()))
-    return Newcomer("B", 0, spec, [np.zeros((1, *shape), dtype)], None)
+    return NewBehavior("B", 0, spec, [np.zeros((1, *shape), dtype)], None)
 
 
 def settings(buffer_size, batch_size=128, **others):

@@ -12,8 +12,8 @@ import pytest
 
 from simherd.errors import RunError
 from tests.support import free_ports, stub_reports
+from tests.training.curricula import lessons
 from tests.training.runs import Project, snapshot
-from tests.training.test_curriculum import lessons
 from unity_stub.record import record_demo
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("mlagents")]

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import simherd
+from simherd.algorithms.base import Algorithm
 from simherd.errors import RunError
-from simherd.learning.learner import Learner
 from tests.support import free_ports, wait_until
 from tests.training.runs import FOREVER, same_weights, snapshot
 
@@ -171,7 +171,7 @@ def test_when_the_device_fails_the_weights_of_the_last_update_are_saved(project,
 
     def lose_the_device(summary):
         if summary.step == 750:
-            monkeypatch.setattr(Learner, "is_sound", lost)
+            monkeypatch.setattr(Algorithm, "is_finite", lost)
 
     with pytest.raises(RunError, match="unspecified launch failure"):
         train(project, on_stats=lose_the_device)

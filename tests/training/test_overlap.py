@@ -4,16 +4,16 @@ import threading
 
 import pytest
 
+from simherd.algorithms.ppo import PPO
 from simherd.errors import RunError
-from simherd.learning.ppo import PPO
-from simherd.reporting.time_advice import TimeSpent, describe_time
+from simherd.reporting.timers import TimeSpent, describe_time
 from simherd.training.behavior import BehaviorTrainer
 from tests.training.runs import FOREVER
 
 
 def test_collecting_goes_on_during_an_update_but_only_for_one_buffer(project, monkeypatch):
     arrived, lags, overlapped = threading.Event(), set(), []
-    update, add, absorb = PPO.update, PPO.add, BehaviorTrainer.absorb
+    update, add, enqueue = PPO.update, PPO.add, BehaviorTrainer.enqueue
 
     def held_up(self, *arguments):
         arrived.clear()
@@ -33,7 +33,7 @@ def test_collecting_goes_on_during_an_update_but_only_for_one_buffer(project, mo
     monkeypatch.setattr(PPO, "updates", 0, raising=False)
     monkeypatch.setattr(PPO, "update", counted)
     monkeypatch.setattr(PPO, "add", noting_lag)
-    monkeypatch.setattr(BehaviorTrainer, "absorb", lambda *given: (absorb(*given), arrived.set()))
+    monkeypatch.setattr(BehaviorTrainer, "enqueue", lambda *given: (enqueue(*given), arrived.set()))
     project.configure(threaded=True, time_horizon=1, max_steps=3000, summary_freq=FOREVER)
     project.train()
     assert any(overlapped)
@@ -47,11 +47,11 @@ def test_collecting_goes_on_during_an_update_but_only_for_one_buffer(project, mo
 def test_an_update_that_fails_on_its_thread_ends_the_run_with_good_weights(project, monkeypatch):
     def failing(self, *_):
         self.optimizer.weights[0] = float("nan")
-        raise OverflowError("in the learner")
+        raise OverflowError("in the update")
 
     monkeypatch.setattr(PPO, "update", failing)
     project.configure(threaded=True, max_steps=FOREVER)
-    with pytest.raises(RunError, match="OverflowError: in the learner"):
+    with pytest.raises(RunError, match="OverflowError: in the update"):
         project.train()
     assert not list(project.run.glob("*/*.pt"))
 

@@ -6,7 +6,7 @@ import pytest
 
 from simherd import EnvManager
 from simherd.errors import RunError, SettingsError
-from simherd.training.python_envs import factory_for
+from simherd.training.simulators import factory_for
 from tests.training.runs import same_weights
 
 

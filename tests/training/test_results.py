@@ -8,10 +8,11 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from simherd.api import run_training
+from simherd.checkpoints.behavior_files import file_name
+from simherd.checkpoints.results import open_run_folder
 from simherd.errors import RunError, SettingsError
-from simherd.reporting.stats import StatsBook, Summary
+from simherd.reporting.stats import StatsAccumulator, Summary
 from simherd.reporting.tensorboard import TensorBoardWriter
-from simherd.training.results import file_name, open_run_folder
 from simherd.training.stop import Stop
 from simherd.training.watchers import Watchers
 from tests.support import free_ports, stub_reports
@@ -25,7 +26,11 @@ def test_results_folder_has_ml_agents_layout(first_run):
     assert [step // 300 for step in steps] == [2, 3, 3]
     assert 1000 < steps[-1] == status["3DBall"]["final_checkpoint"]["steps"]
     assert set(records[0]) == {
-        *("steps", "file_path", "reward", "creation_time", "auxillary_file_paths")
+        "steps",
+        "file_path",
+        "reward",
+        "creation_time",
+        "auxillary_file_paths",
     }
     numbered = {path.name for path in (run / "3DBall").glob("3DBall-*")}
     assert numbered == {f"3DBall-{step}.{end}" for step in steps for end in ("pt", "onnx")}
@@ -36,13 +41,24 @@ def test_results_folder_has_ml_agents_layout(first_run):
     assert first_run.checkpoint()["format_version"] == 1
 
 
-def test_tensorboard_has_ml_agents_tags(first_run):
+def test_tensorboard_has_ml_agents_tags_and_the_diagnostics(first_run):
     events = EventAccumulator(str(first_run.run / "3DBall")).Reload()
     assert set(events.Tags()["scalars"]) == {
-        *("Environment/Cumulative Reward", "Environment/Episode Length", "Policy/Entropy"),
-        *("Policy/Learning Rate", "Policy/Extrinsic Reward", "Policy/Extrinsic Value Estimate"),
-        *("Policy/Epsilon", "Policy/Beta", "Losses/Policy Loss", "Losses/Value Loss"),
+        "Environment/Cumulative Reward",
+        "Environment/Episode Length",
+        "Policy/Entropy",
+        "Policy/Learning Rate",
+        "Policy/Extrinsic Reward",
+        "Policy/Extrinsic Value Estimate",
+        "Policy/Epsilon",
+        "Policy/Beta",
+        "Losses/Policy Loss",
+        "Losses/Value Loss",
         "Balance/Fall Speed",
+        "Policy/Approximate KL",
+        "Policy/Clip Fraction",
+        "Policy/Explained Variance",
+        "Speed/Steps per Second",
     }
     assert events.Tags()["histograms"] == ["Environment/Cumulative Reward_hist"]
     assert events.Tags()["tensors"] == ["Hyperparameters/text_summary"]
@@ -150,7 +166,7 @@ def test_a_folder_that_cannot_exist_is_bad_settings(project, flags):
 
 
 def test_a_huge_stat_does_not_end_the_run(tmp_path):
-    book, writer = StatsBook(), TensorBoardWriter(tmp_path, 0, "")
+    book, writer = StatsAccumulator(), TensorBoardWriter(tmp_path, 0, "")
     book.add("Distance", np.finfo(np.float32).max, "histogram")
     writer.write(Summary("Agent", 10, 1.0, True, book.take()))
     writer.close()
@@ -158,7 +174,7 @@ def test_a_huge_stat_does_not_end_the_run(tmp_path):
 
 
 def test_stats_under_ever_new_names_are_bounded_and_crowd_out_no_reward(said):
-    book = StatsBook()
+    book = StatsAccumulator()
     for number in range(6000):
         book.add(f"Enemy {number}", 1.0)
     book.add("Environment/Cumulative Reward", 2.0)

@@ -150,7 +150,7 @@ def test_a_run_that_starts_from_other_weights_saves_them_at_once(trained, monkey
     def killed(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("simherd.training.behavior.BehaviorTrainer.save", killed)
+    monkeypatch.setattr("simherd.training.checkpointer.Checkpointer.save", killed)
     with pytest.raises(KeyboardInterrupt):
         trained.train("--run-id", "next", "--initialize-from", "ppo")
     assert trained.checkpoint(run=trained.results / "next")["updates"] == 0

@@ -3,12 +3,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from simherd.learning.rollout import Episodes
+from simherd.checkpoints.format import Checkpoint
+from simherd.rollouts.rollout import Episodes
 from simherd.settings.run import SimherdSettings
-from simherd.training.checkpoint_format import Checkpoint
-from simherd.training.scores import Scores
-from tests.learning.builders import ACTIONS, Scene, new_learner, spec_of
-from tests.training.test_curriculum import curriculum, lessons
+from simherd.training.metrics import Scores
+from tests.learning.builders import ACTIONS, Scene, new_algorithm, spec_of
+from tests.training.curricula import curriculum, lessons
 
 
 def played(scores, step, reward, episodes=100, rating=None, lesson=None, elo=None, group_share=0.5):
@@ -22,7 +22,7 @@ def played(scores, step, reward, episodes=100, rating=None, lesson=None, elo=Non
         lesson=lesson and np.full(episodes, lesson),
     )
     scores.note(SimpleNamespace(episodes=ended, stayed_to_the_end=np.ones(episodes, bool)))
-    scores.judge(checkpoint(step=step, self_play={"elo": elo} if elo else {}), rating)
+    scores.update_best(checkpoint(step=step, self_play={"elo": elo} if elo else {}), rating)
     return scores.best and scores.best.step
 
 
@@ -56,7 +56,7 @@ def test_a_plateau_needs_later_weights_that_did_no_better():
 
 
 def test_a_member_that_left_its_group_early_does_not_count():
-    scene = Scene(new_learner(spec_of(ACTIONS["one branch"])), group=1)
+    scene = Scene(new_algorithm(spec_of(ACTIONS["one branch"])), group=1)
     scene.step()
     scene.step(reward=0, ended=[0], absent=[0])
     scene.step(reward=1, ended=[1], absent=[0, 1])

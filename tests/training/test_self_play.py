@@ -2,20 +2,20 @@ import itertools
 
 import pytest
 
-from simherd.learning.policy import Policy
+from simherd.rollouts.policy import Policy
 from simherd.settings.behavior import SelfPlaySettings
-from simherd.training.collector import Seat
-from simherd.training.self_play import League, SelfPlay, scores
-from tests.learning.builders import ACTIONS, Scene, new_learner, spec_of
+from simherd.training.collector import PolicyId
+from simherd.training.self_play import League, SelfPlay, game_results
+from tests.learning.builders import ACTIONS, Scene, new_algorithm, spec_of
 from tests.support import stub_reports
 from tests.training.runs import same_weights
 from tests.training.scripted import Step, train
 
-LEARNER = new_learner(spec_of(ACTIONS["one branch"]))
+ALGORITHM = new_algorithm(spec_of(ACTIONS["one branch"]))
 
 
 def games(reward, steps=1, interrupted=False):
-    return Scene(LEARNER, agents=1).episodes(steps, reward, interrupted)
+    return Scene(ALGORITHM, agents=1).episodes(steps, reward, interrupted)
 
 
 def league(**settings):
@@ -34,28 +34,28 @@ def self_play(*members):
 
 
 def test_only_a_game_played_to_its_end_by_the_whole_group_has_a_score():
-    assert [scores(games(reward)).tolist() for reward in (0.1, 0, -5)] == [[1], [0.5], [0]]
-    assert not len(scores(games(1, interrupted=True)))
-    scene = Scene(LEARNER, agents=2, group=1)
+    assert [game_results(games(reward)).tolist() for reward in (0.1, 0, -5)] == [[1], [0.5], [0]]
+    assert not len(game_results(games(1, interrupted=True)))
+    scene = Scene(ALGORITHM, agents=2, group=1)
     scene.step()
     scene.step(reward=1, ended=[0], absent=[0])
     scene.step(reward=1, absent=[0])
     scene.assembler.cut_off(0)  # A crash.
-    assert not len(scores(scene.assembler.take()))
+    assert not len(game_results(scene.assembler.take()))
 
 
 def test_a_rating_moves_by_the_surprise_and_the_opponents_by_as_much():
     own = league(play_against_latest_model_ratio=0)
     play = self_play(("A", own, 0), ("A", own, 1))
     own.latest.rating = 1600
-    play.note_learner(Seat("A", 0), games(-1))
+    play.note_learning_team(PolicyId("A", 0), games(-1))
     assert own.latest.rating == pytest.approx(1600 - 10 / 11)
     assert own.snapshots[0].rating == pytest.approx(1200 + 10 / 11)
 
 
 def test_beating_ones_own_latest_weights_proves_nothing():
     own = league(play_against_latest_model_ratio=1)
-    self_play(("A", own, 0), ("A", own, 1)).note_learner(Seat("A", 0), games(1))
+    self_play(("A", own, 0), ("A", own, 1)).note_learning_team(PolicyId("A", 0), games(1))
     assert own.latest.rating == 1200
 
 
@@ -66,9 +66,9 @@ def test_snapshots_swaps_and_turns_come_after_more_than_their_steps():
     play = self_play(("A", own, 0), ("A", own, 1))
     turns = []
     for _ in range(8):
-        play.note_learner(Seat("A", 0), games(0))
-        play.note_opponent(Seat("A", 1), games(0))
-        turns.append((play.next_team(["A"]), [seat.team for seat, _ in play.swaps()]))
+        play.note_learning_team(PolicyId("A", 0), games(0))
+        play.note_opponent(PolicyId("A", 1), games(0))
+        turns.append((play.next_team(["A"]), [policy_id.team for policy_id, _ in play.swaps()]))
     assert turns == [*[(None, [])] * 3, (None, [1]), *[(None, [])] * 3, (1, [1])]
     assert [snapshot.weights for snapshot in own.snapshots] == [1, 2]
 
@@ -77,15 +77,15 @@ def test_a_team_that_has_finished_hands_over_for_good():
     play = self_play(("A", league(team_change=1), 0), ("B", league(team_change=1), 1))
     assert play.next_team(["B"]) == 1
     play.change_team(1)
-    play.note_learner(Seat("B", 1), games(0, steps=5))
+    play.note_learning_team(PolicyId("B", 1), games(0, steps=5))
     assert play.next_team(["B"]) is None
 
 
 def play_rounds(play, own_reward, other_reward, rounds=100):
     own, other = games(own_reward), games(other_reward)
     for _ in range(rounds):
-        play.note_learner(Seat("A", 0), own)
-        play.note_opponent(Seat("A", 1), other)
+        play.note_learning_team(PolicyId("A", 0), own)
+        play.note_opponent(PolicyId("A", 1), other)
     play.next_team(["A"])
 
 
@@ -128,11 +128,17 @@ def test_opponents_act_with_one_snapshot_after_another(project, monkeypatch):
         )
 
     acted, choose = {0: [], 1: []}, Policy.choose
+    loaded, load = {}, Policy.load
+
+    def note_weights(policy, weights, *rest, **options):
+        loaded[policy] = bias(weights)
+        load(policy, weights, *rest, **options)
 
     def spy(policy, observations, *rest):
-        acted[int(observations[0][0, 0])].append(tuple(policy._head_bias.tolist()))
+        acted[int(observations[0][0, 0])].append(loaded[policy])
         return choose(policy, observations, *rest)
 
+    monkeypatch.setattr(Policy, "load", note_weights)
     monkeypatch.setattr(Policy, "choose", spy)
     league = {"save_steps": 100, "swap_steps": 30, "team_change": 10**6, "window": 50}
     league["play_against_latest_model_ratio"] = 0
@@ -143,9 +149,9 @@ def test_opponents_act_with_one_snapshot_after_another(project, monkeypatch):
     ]
     assert len(set(snapshots)) == len(snapshots) > 5
     assert set(acted[1]) <= set(snapshots) <= set(acted[0]) | {snapshots[-1]}
-    fielded = [snapshots.index(each) for each in acted[1]]
-    assert len(set(fielded)) > 3
-    assert fielded != sorted(fielded), "older ones get their turns too"
+    opponents = [snapshots.index(each) for each in acted[1]]
+    assert len(set(opponents)) > 3
+    assert opponents != sorted(opponents), "older ones get their turns too"
     assert not set(acted[0]) <= set(snapshots), "the learning team acts with its latest weights"
 
 

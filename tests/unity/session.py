@@ -4,20 +4,20 @@ import contextlib
 
 import pytest
 
-from simherd.diagnosis.evidence import Finding
-from simherd.hosts import agent_codec
-from simherd.unity.conversation import Conversation, parse
+from simherd import agent_codec
+from simherd.diagnosis.evidence import KnownFailure
+from simherd.unity.communicator import Communicator, parse
 from tests.unity import wire
 
 
 class Session:
     def __init__(self, package="3.0.0", communicator="1.5.0", brains=None, **options):
-        self.talk = Conversation(parse(wire.hello(package, communicator)), **options)
+        self.communicator = Communicator(parse(wire.hello(package, communicator)), **options)
         self.codec = agent_codec.AgentCodec()
         self._unannounced = [wire.brain(continuous=2)] if brains is None else brains
 
     def receive(self, message):
-        step = self.talk.read_step(parse(message))
+        step = self.communicator.read_step(parse(message))
         header, raw = agent_codec.write_step(step.entries, step.new_specs)
         steps, self.superseded = self.codec.read_step(header, memoryview(b"".join(raw)))
         return steps
@@ -33,7 +33,9 @@ class Session:
 
     def act(self, actions):
         header, raw = self.codec.write_actions(actions)
-        return self.talk.act(agent_codec.read_actions(header, memoryview(b"".join(raw))), [])
+        return self.communicator.act(
+            agent_codec.read_actions(header, memoryview(b"".join(raw))), []
+        )
 
     @property
     def spec(self):
@@ -41,8 +43,8 @@ class Session:
 
 
 @contextlib.contextmanager
-def finding(code, *words):
-    with pytest.raises(Finding) as caught:
+def raises_failure(code, *words):
+    with pytest.raises(KnownFailure) as caught:
         yield caught
     assert caught.value.code == code, caught.value.summary
     for word in words:

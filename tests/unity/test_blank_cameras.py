@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.unity import wire
-from tests.unity.session import Session, finding
+from tests.unity.session import Session, raises_failure
 
 UNITY_GREY = 205
 SCENERY = np.arange(60, dtype=np.uint8).reshape(3, 4, 5)
@@ -38,7 +38,9 @@ def show(session, *pictures, steps=1, compressed=True):
 )
 def test_unitys_grey_without_graphics_is_refused_at_once(picture, compressed, image_format):
     session = Session(no_graphics=True, image_format=image_format)
-    with finding("blank-camera", wire.BEHAVIOR, "sensor 1 (Eye)", "0.804", "without graphics"):
+    with raises_failure(
+        "blank-camera", wire.BEHAVIOR, "sensor 1 (Eye)", "0.804", "without graphics"
+    ):
         show(session, picture, picture, compressed=compressed)
 
 
@@ -50,7 +52,7 @@ def test_a_likely_blank_is_refused_after_twenty_steps_in_a_row(no_graphics, leve
     show(session, grey(level), steps=19)
     show(session, grey(0))
     show(session, grey(level), steps=19)
-    with finding("blank-camera", "20 steps", words):
+    with raises_failure("blank-camera", "20 steps", words):
         show(session, grey(level))
 
 

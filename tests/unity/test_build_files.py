@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from simherd.unity.build_files import is_cut_short, scripting_backend
+from simherd.unity.build_files import is_cut_short, script_facts, scripting_backend
 from simherd.unity.preflight import resolve_command
-from simherd.unity.wrapper_scripts import script_facts
-from tests.unity.session import finding
+from tests.unity.session import raises_failure
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 15000\n"
 MAC = "Game.app/Contents"
@@ -60,7 +59,7 @@ def test_the_scripting_backend(tmp_path, executable, files, backend):
 def test_an_lfs_pointer_in_place_of_a_needed_file_is_refused(tmp_path, executable, pointer):
     write(tmp_path / executable)
     write(tmp_path / pointer, POINTER)
-    with finding("build-damaged", Path(pointer).name, "Git LFS pointer"):
+    with raises_failure("build-damaged", Path(pointer).name, "Git LFS pointer"):
         resolve_command(tmp_path / executable)
 
 
@@ -78,12 +77,12 @@ def test_a_program_that_is_cut_short(tmp_path, name, size):
     game = write(tmp_path / "Game", whole)
     assert resolve_command(game) == ((str(game),), ())
     write(tmp_path / name, whole[:size])
-    with finding("build-damaged", f"{name} is cut short"):
+    with raises_failure("build-damaged", f"{name} is cut short"):
         resolve_command(game)
 
 
 def test_an_empty_program(tmp_path):
-    with finding("build-damaged", "empty"):
+    with raises_failure("build-damaged", "empty"):
         resolve_command(write(tmp_path / "Game", b""))
 
 
@@ -108,7 +107,7 @@ def test_a_windows_program_is_measured_by_its_sections(tmp_path):
     ],
 )
 def test_a_script_that_cannot_start(tmp_path, start, words):
-    with finding("missing-lib", words):
+    with raises_failure("missing-lib", words):
         resolve_command(write(tmp_path / "run.sh", start))
 
 

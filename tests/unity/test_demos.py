@@ -51,7 +51,7 @@ def test_recorded_demos_read_as_ml_agents_reads_them(corpus):
         assert len(demo.reward) == records["steps"]
         assert demo.steps_in_header == records["steps_in_header"]
         assert demo.done.sum() == records["episodes_done"]
-        assert demo.forbidden.sum() == records["masked_actions"]
+        assert demo.action_mask.sum() == records["masked_actions"]
         assert demo.reward.sum(dtype=float) == pytest.approx(records["reward_sum"])
         check_action(demo, 0, records["first_action"])
         check_action(demo, -1, records["last_action"])
@@ -90,7 +90,7 @@ def test_actions_of_actuator_components_are_kept(read):
 def test_masks_are_read(read):
     records = [(agent(0, vector(0), mask=mask), action([], [1])) for mask in ([], [1, 0])]
     demo = read(wire.demo(records, announced=wire.brain(branches=[2])))
-    assert demo.forbidden.tolist() == [[False, False], [True, False]]
+    assert demo.action_mask.tolist() == [[False, False], [True, False]]
 
 
 @pytest.mark.parametrize(("chw", "expected"), [(False, [0, 2, 1, 3]), (True, [0, 1, 2, 3])])

@@ -155,8 +155,8 @@ def test_a_client_as_old_as_unitys_shakes_hands_steps_and_leaves(peers, free_por
             decisions, _ = event.steps[BEHAVIOR]
             herd.act(event, {BEHAVIOR: ActionTuple(-decisions.obs[0])})
         assert next_event(herd, EventKind.ENV_EXITED).cause.phase == "step"
-        welcome, *rest = replies()
-    assert wire.blob(2, b"1.5.0") in welcome
+        handshake_reply, *rest = replies()
+    assert wire.blob(2, b"1.5.0") in handshake_reply
     assert rest == [
         wire.reply({}, command=1),
         wire.reply({BEHAVIOR: [wire.action([-1, -2])]}),

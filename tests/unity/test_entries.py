@@ -6,7 +6,7 @@ from mlagents_envs.base_env import ActionSpec, DimensionProperty, ObservationTyp
 
 from simherd.specs import split_behavior_key
 from tests.unity import wire
-from tests.unity.session import Session, finding
+from tests.unity.session import Session, raises_failure
 from tests.unity.wire import BEHAVIOR, agent, vector
 
 
@@ -94,10 +94,12 @@ def test_fields_of_a_later_package_are_skipped():
 @pytest.mark.parametrize("done", [False, True])
 def test_a_value_that_is_not_finite_is_located(value, shown, done):
     healthy = agent(3, vector(0), vector(0, 0, 0))
-    with finding("nan-data", f"Agent 8 sent {shown} at index 2", BEHAVIOR, "sensor 1 (Speed)"):
+    with raises_failure(
+        "nan-data", f"Agent 8 sent {shown} at index 2", BEHAVIOR, "sensor 1 (Speed)"
+    ):
         Session().step(agent(8, vector(0), vector(0, 0, value), done=done), healthy)
     for field, words in (("reward", "the reward"), ("shared", "the group reward")):
-        with finding("nan-data", f"Agent 8 sent {shown} as {words}", BEHAVIOR):
+        with raises_failure("nan-data", f"Agent 8 sent {shown} as {words}", BEHAVIOR):
             Session().step(
                 agent(8, vector(0), vector(0, 0, 0), done=done, **{field: value}), healthy
             )
@@ -115,24 +117,24 @@ def test_a_value_that_is_not_finite_is_located(value, shown, done):
 def test_a_changed_size_is_located(sensors, words):
     session = Session()
     session.step(agent(0, vector(1, 2)))
-    with finding("obs-size", BEHAVIOR, words):
+    with raises_failure("obs-size", BEHAVIOR, words):
         session.step(agent(0, vector(1, 2)), agent(6, *sensors))
 
 
 @pytest.mark.parametrize("shape", [[], [-1], [2**20, 2**20], [1] * 70])
 def test_an_impossible_shape_is_refused(shape):
-    with finding("bad-message", BEHAVIOR, "shape"):
+    with raises_failure("bad-message", BEHAVIOR, "shape"):
         Session().observe(wire.observation(shape, [1]))
 
 
 @pytest.mark.parametrize("actions", [{"continuous": -1}, {"branches": [-2]}, {"branches": [2**30]}])
 def test_an_impossible_action_spec_is_refused(actions):
-    with finding("bad-behavior", BEHAVIOR):
+    with raises_failure("bad-behavior", BEHAVIOR):
         Session(brains=[wire.brain(**actions)]).observe(vector(0))
 
 
 def test_agents_need_brain_parameters():
-    with finding("bad-message", BEHAVIOR, "brain parameters"):
+    with raises_failure("bad-message", BEHAVIOR, "brain parameters"):
         Session(brains=[]).observe(vector(0))
 
 

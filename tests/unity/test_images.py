@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tests.unity import wire
-from tests.unity.session import Session, finding
+from tests.unity.session import Session, raises_failure
 from tests.unity.wire import BEHAVIOR, agent, observation, png
 
 HEIGHT, WIDTH = 4, 5
@@ -100,7 +100,7 @@ def test_agents_of_one_behavior_may_differ_in_compression(image_format, scale):
     decisions, _ = session.step(compressed, agent(1, image(3, floats=floats)))
     assert_allclose(decisions.obs[0], [RGB / scale] * 2, atol=1e-6)
     floats[WIDTH + 2] = np.nan
-    with finding("nan-data", "Agent 1 sent NaN at index 0, 1, 2", "sensor 0 (Eye)"):
+    with raises_failure("nan-data", "Agent 1 sent NaN at index 0, 1, 2", "sensor 0 (Eye)"):
         session.step(compressed, agent(1, image(3, floats=floats)))
 
 
@@ -146,17 +146,17 @@ def test_other_color_types(row, depth, color, expected):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_image_is_located(code, words, sent):
-    with finding(code, BEHAVIOR, "sensor 0", "agent 7", words):
+    with raises_failure(code, BEHAVIOR, "sensor 0", "agent 7", words):
         Session().observe(sent)
 
 
 def test_many_small_pngs_that_would_fill_the_memory_are_refused_undecoded():
     bomb = observation([3, 4096, 4096], png=wire.png_file(4096, 4096, []))
-    with finding("bad-message", BEHAVIOR, "6 agents", "in one step"):
+    with raises_failure("bad-message", BEHAVIOR, "6 agents", "in one step"):
         Session().step(*(agent(number, bomb) for number in range(6)))
 
 
 def test_a_float_image_with_swapped_sides_is_refused():
     turned = observation([3, WIDTH, HEIGHT], RGB.ravel())
-    with finding("obs-size", "agent 1 sent shape [3, 5, 4], not [3, 4, 5]"):
+    with raises_failure("obs-size", "agent 1 sent shape [3, 5, 4], not [3, 4, 5]"):
         Session().step(agent(0, image(3, floats=RGB.ravel())), agent(1, turned))

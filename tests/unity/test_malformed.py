@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simherd import side_channels
-from simherd.diagnosis.evidence import Finding
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import SideChannelError
-from simherd.unity import side_frames
+from simherd.unity.communicator import pack_side_messages, unpack_side_messages
 from simherd.unity.demo import DemoError, read_demo
 from tests.unity import wire
 from tests.unity.session import Session
@@ -60,7 +60,7 @@ def attempt(read, refusal):
 
 def check_step(data, image_format="float32"):
     session = Session(image_format=image_format)
-    for name, halves in (attempt(lambda: session.receive(data), Finding) or {}).items():
+    for name, halves in (attempt(lambda: session.receive(data), KnownFailure) or {}).items():
         sensors = session.codec.specs[name].observation_specs
         for steps in halves:
             assert [values.shape[1:] for values in steps.obs] == [one.shape for one in sensors]
@@ -119,8 +119,8 @@ def test_nonsense_chunks_with_valid_checksums(kind, body, depth, color, place):
 
 @given(damaged(wire.frame(STATS, STAT) * 2))
 def test_damaged_frames(data):
-    frames = attempt(lambda: side_frames.unpack(data), Finding)
-    assert frames is None or side_frames.pack(frames) == data
+    frames = attempt(lambda: unpack_side_messages(data), KnownFailure)
+    assert frames is None or pack_side_messages(frames) == data
 
 
 @given(damaged(STAT) | st.binary(max_size=12))

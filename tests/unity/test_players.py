@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from simherd.unity.players import find_player, player_arguments, users_log_file
-from tests.unity.session import finding
+from tests.unity.session import raises_failure
 
 MAC = "Game.app/Contents/MacOS"
 
@@ -45,7 +45,7 @@ def test_a_relative_path_becomes_absolute(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("given", "words"), [("Build/Gaem", "no player"), ("Build", "a folder")])
 def test_a_miss_lists_what_was_tried_and_what_is_near(tmp_path, given, words):
     build(tmp_path, "Build/Game.x86_64", "Build/notes.txt")
-    with finding("exe-not-found", words, f"{tmp_path / given}.x86_64") as caught:
+    with raises_failure("exe-not-found", words, f"{tmp_path / given}.x86_64") as caught:
         find_player(tmp_path / given, "linux")
     assert caught.value.fix.endswith(f"Nearby: {tmp_path / 'Build' / 'Game.x86_64'}")
 

@@ -33,7 +33,7 @@ def play(corpus, tmp_path, free_port, said):
 
 def outline(reply):
     """All of a reply that the client relies on, less the values of the actions."""
-    welcome, step = reply.unity_input.rl_initialization_input, reply.unity_input.rl_input
+    handshake_reply, step = reply.unity_input.rl_initialization_input, reply.unity_input.rl_input
     actions = {
         behavior: [(len(one.continuous_actions), len(one.discrete_actions)) for one in agents.value]
         for behavior, agents in step.agent_actions.items()
@@ -41,8 +41,8 @@ def outline(reply):
     }
     return (
         reply.header.status,
-        welcome.communication_version,
-        welcome.capabilities,
+        handshake_reply.communication_version,
+        handshake_reply.capabilities,
         step.command,
         actions,
     )

@@ -8,16 +8,16 @@ import pytest
 from simherd import side_channels
 from simherd.errors import SideChannelError
 from simherd.side_channels import IncomingMessage, OutgoingMessage
-from simherd.unity import side_frames
-from simherd.unity.side_channels import builtin
+from simherd.unity.communicator import pack_side_messages, unpack_side_messages
+from tests.herd import internals
 from tests.unity import channel_script, wire
 from tests.unity.channel_script import KEY, RAW
-from tests.unity.session import finding
+from tests.unity.session import raises_failure
 
 
 def test_every_built_in_channel_equals_the_official_one(peers):
     def pack(channel):
-        return side_frames.pack((channel.channel_id.int, one) for one in channel.message_queue)
+        return pack_side_messages((channel.channel_id.int, one) for one in channel.message_queue)
 
     command = [peers / "mlagents" / "bin" / "python", channel_script.__file__]
     official = subprocess.run(command, capture_output=True, text=True, timeout=120)
@@ -27,7 +27,7 @@ def test_every_built_in_channel_equals_the_official_one(peers):
 
 def test_frames_are_split_with_ids_in_dotnet_order():
     data = bytes.fromhex("33221100 5544 7766 8899aabbccddeeff 00000000") + wire.frame(RAW, b"abc")
-    assert side_frames.unpack(data) == [(RAW.int, b""), (RAW.int, b"abc")]
+    assert unpack_side_messages(data) == [(RAW.int, b""), (RAW.int, b"abc")]
 
 
 @pytest.mark.parametrize(
@@ -35,8 +35,8 @@ def test_frames_are_split_with_ids_in_dotnet_order():
     [(b"", "inside a frame header"), (b"\xff" * 4, "claims -1 bytes"), (b"\2\0\0\0a", "1 follow")],
 )
 def test_a_broken_frame_is_refused(tail, words):
-    with finding("bad-message", words):
-        side_frames.unpack(RAW.bytes_le + tail)
+    with raises_failure("bad-message", words):
+        unpack_side_messages(RAW.bytes_le + tail)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ class TestChannelsThatNobodyReads:
 
     @pytest.fixture(autouse=True)
     def _small_bound(self, monkeypatch):
-        monkeypatch.setattr(builtin, "_MOST_HELD_BYTES", self.BOUND)
+        internals.limit_what_side_channels_hold(monkeypatch, self.BOUND)
 
     def fill(self, channel, payloads, caplog):
         tracemalloc.start()

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unity_stub.academy import Academy
+from unity_stub.academy import Academy, Scene
 from unity_stub.agent import Action, Agent, Behavior
-from unity_stub.scenes.base import Scene
 from unity_stub.sensors import Reading, Vector
 
 _LAST_CELL = 10
@@ -18,6 +17,8 @@ _STRIDES = {_LEFT: -1, _RIGHT: 1}
 
 @dataclass
 class _Walk:
+    """The state of one agent's episode."""
+
     cell: int
     door: int
     key: int  # from 1, as in the second branch

@@ -6,9 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from unity_stub.academy import Academy
+from unity_stub.academy import Academy, Scene
 from unity_stub.agent import Action, Agent, Behavior
-from unity_stub.scenes.base import Scene
 from unity_stub.scenes.grid import MOVES, Cell, distance, moved
 from unity_stub.sensors import Reading, Vector
 
@@ -22,6 +21,8 @@ _TEAM_0 = Behavior("Duel", sensors=(Vector("VectorSensor_size8", 8),), branches=
 
 @dataclass
 class _Match:
+    """The state of one game between two players."""
+
     cells: list[Cell] = field(default_factory=list)  # by team
     coin: Cell = _CENTRE
     lead: int = 0  # of team 0, in coins
@@ -60,10 +61,10 @@ class Duel(Scene):
 
     def reset(self) -> None:
         for match in self._matches:
-            self._deal(match)
+            self._start_match(match)
 
     def begin_episode(self, agent: Agent) -> None:
-        pass  # the state is the match's
+        pass  # the match holds the state
 
     def observe(self, agent: Agent) -> Sequence[Reading]:
         match, team = self._matches[agent.slot // 2], agent.behavior.team
@@ -90,7 +91,7 @@ class Duel(Scene):
         match = self._matches[agent.slot // 2]
         return Action(discrete=(_towards(match.cells[agent.behavior.team], match.coin),))
 
-    def _deal(self, match: _Match) -> None:
+    def _start_match(self, match: _Match) -> None:
         row, column = _BOARD[self.random.integers(len(_BOARD))]
         match.cells = [(row, column), (-row, -column)]
         match.lead = match.clock = 0
@@ -115,7 +116,7 @@ class Duel(Scene):
             for player, reward in zip(players, (result, -result), strict=True):
                 player.reward += reward
                 self.academy.end_episode(player)
-            self._deal(match)
+            self._start_match(match)
 
     def _mediocre_move(self, match: _Match) -> int:
         if self.random.random() < _BLUNDER_RATE:
@@ -124,6 +125,8 @@ class Duel(Scene):
 
 
 class _AsymmetricDuel(Duel):
+    """The duel with a different behavior for each team."""
+
     behaviors = (_TEAM_0, replace(_TEAM_0, name="Rival", team=1))
 
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unity_stub.academy import Academy
+from unity_stub.academy import Academy, Scene
 from unity_stub.agent import Action, Agent, Behavior
-from unity_stub.scenes.base import Scene
 from unity_stub.sensors import Reading, Vector
 
 _FLAGS = 3
@@ -35,6 +34,8 @@ _CRANE = Behavior(
 
 @dataclass
 class _Voyage:
+    """The state of one tug's episode. Positions are complex numbers, x + iy."""
+
     position: complex
     berth: complex
     cargo: int
@@ -42,6 +43,8 @@ class _Voyage:
 
 @dataclass
 class _Lift:
+    """The state of one crane's episode."""
+
     hook: float
     load: float
     drift: float

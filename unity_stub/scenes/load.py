@@ -1,4 +1,4 @@
-"""A scene of any shape that costs next to nothing, for benchmarks and for playing any config."""
+"""A scene of any shape that costs next to nothing, for benchcorrect and for playing any config."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,9 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from unity_stub.academy import Academy
+from unity_stub.academy import Academy, Scene
 from unity_stub.agent import Action, Agent, Behavior
-from unity_stub.scenes.base import Scene
 from unity_stub.sensors import Image, Reading, Sensor, Vector
 
 _VECTORS = 251  # prime, so that the cycle does not fall in step with episodes or pictures
@@ -19,7 +18,7 @@ _FLOOR_RGB = (60, 64, 72)
 
 @dataclass(frozen=True)
 class Shape:
-    """Each field is the flag of the same name."""
+    """The observations, actions and agents of the scene `load`. Each field is also a flag."""
 
     observations: int = 8
     continuous: int = 2

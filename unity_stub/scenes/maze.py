@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unity_stub.academy import Academy
+from unity_stub.academy import Academy, Scene
 from unity_stub.agent import Action, Agent, Behavior
-from unity_stub.scenes.base import Scene
 from unity_stub.scenes.grid import MOVES, Cell, moved
 from unity_stub.sensors import Reading, Vector
 

@@ -7,9 +7,8 @@ from uuid import UUID
 
 import numpy as np
 
-from unity_stub.academy import Academy
+from unity_stub.academy import Academy, Scene
 from unity_stub.agent import Action, Agent, Behavior
-from unity_stub.scenes.base import Scene
 from unity_stub.sensors import Entities, Image, Reading, Vector
 from unity_stub.side_channels import FLOAT_PROPERTIES
 

@@ -10,7 +10,6 @@ from unity_stub.sensors import Vector
 
 _DOORS = 3
 _DECISIONS = 4
-_CLOCK = clock(_DECISIONS)
 _CUES = one_hots(_DOORS)
 _NO_CUE = np.zeros(_DOORS, np.float32)
 
@@ -19,6 +18,7 @@ class Recall(Quiz):
     """The first of 4 decisions shows one of 3 doors. Choosing it at the last gives 1.
 
     Observed: the clock; the door as one-hot, or zeros. Without memory the best mean is 1/3.
+    The parameter `decisions`, read for each episode, makes the wait longer.
     """
 
     behaviors = (
@@ -27,10 +27,11 @@ class Recall(Quiz):
 
     def draw_questions(self) -> Sequence[Question]:
         door = int(self.random.integers(_DOORS))
+        decisions = max(2, int(self.academy.channels.parameter("decisions", _DECISIONS)))
         return [
             Question((time, _NO_CUE if turn else _CUES[door]), door)
-            for turn, time in enumerate(_CLOCK)
+            for turn, time in enumerate(clock(decisions))
         ]
 
-    def reward(self, marks: Sequence[bool], questions: int) -> float:
-        return float(len(marks) == questions and marks[-1])
+    def reward(self, correct: Sequence[bool], questions: int) -> float:
+        return float(len(correct) == questions and correct[-1])

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from unity_stub.academy import Academy
+from unity_stub.academy import Academy, Scene
 from unity_stub.agent import Action, Agent, Behavior, Episode
-from unity_stub.scenes.base import Scene
 from unity_stub.sensors import Reading, Vector
 
 _SIZE = 3
 _DECISIONS = 5
-_CHANCES = 2  # only the first decisions can be fatal, so the reward always comes well after
+_FATAL_DECISIONS = 2  # only the first decisions can be fatal, so the reward always comes well after
 _WAIT, _GIVE_UP = range(2)
 _LIVING_REWARD = 0.01
 _REWARD_BY_LOSSES = {1: 1.0, 2: 0.5}
@@ -20,11 +19,13 @@ _RESCUE = Behavior("Rescue", sensors=(Vector("VectorSensor_size3", 3),), branche
 
 
 @dataclass
-class _Party:
-    group: int
+class _Group:
+    """The state of one group's episode."""
+
+    id: int
     slots: range
     members: dict[int, Agent] = field(default_factory=dict)  # the living, by slot
-    is_short: bool = True  # the last slot is still to join
+    awaits_latecomer: bool = True  # the last slot is still to join
     lever: int = 0  # a slot
     clock: int = 0
     is_open: bool = False
@@ -47,8 +48,8 @@ class Rescue(Scene):
 
     def __init__(self, academy: Academy, agents: int, areas: int) -> None:
         super().__init__(academy, agents, areas)
-        self._parties = [
-            _Party(academy.new_group(), range(first, first + _SIZE))
+        self._groups = [
+            _Group(academy.new_group(), range(first, first + _SIZE))
             for first in range(0, self.slots, _SIZE)
         ]
 
@@ -56,64 +57,64 @@ class Rescue(Scene):
         self.reset()
 
     def reset(self) -> None:
-        for party in self._parties:
-            self._set_out(party)
+        for group in self._groups:
+            self._start_episode(group)
 
     def begin_episode(self, agent: Agent) -> None:
-        pass  # the state is the party's
+        pass  # the group holds the state
 
     def observe(self, agent: Agent) -> Sequence[Reading]:
-        party = self._parties[agent.slot // _SIZE]
-        seen = party.clock / _DECISIONS, party.is_open, agent.slot == party.lever
+        group = self._groups[agent.slot // _SIZE]
+        seen = group.clock / _DECISIONS, group.is_open, agent.slot == group.lever
         return (np.array(seen, np.float32),)
 
     def act(self, decided: Sequence[Agent]) -> None:
         if decided:  # all of them or none
-            for party in self._parties:
-                self._advance(party)
+            for group in self._groups:
+                self._advance(group)
 
     def expert(self, agent: Agent) -> Action:
-        at_lever = agent.slot == self._parties[agent.slot // _SIZE].lever
+        at_lever = agent.slot == self._groups[agent.slot // _SIZE].lever
         return Action(discrete=(_GIVE_UP if at_lever else _WAIT,))
 
-    def _set_out(self, party: _Party) -> None:
-        party.lever = party.slots[self.random.integers(_SIZE)]
-        party.clock, party.is_open, party.losses = 0, False, 0
-        party.is_short = party.slots[-1] not in party.members  # a RESET disables nobody
-        for slot in party.slots[:-1]:
-            if slot not in party.members:
-                self._join(party, slot)
+    def _start_episode(self, group: _Group) -> None:
+        group.lever = group.slots[self.random.integers(_SIZE)]
+        group.clock, group.is_open, group.losses = 0, False, 0
+        group.awaits_latecomer = group.slots[-1] not in group.members  # a RESET disables nobody
+        for slot in group.slots[:-1]:
+            if slot not in group.members:
+                self._join(group, slot)
 
-    def _join(self, party: _Party, slot: int) -> None:
-        party.members[slot] = self.academy.spawn(_RESCUE, slot)
-        party.members[slot].group = party.group
+    def _join(self, group: _Group, slot: int) -> None:
+        group.members[slot] = self.academy.spawn(_RESCUE, slot)
+        group.members[slot].group = group.id
 
-    def _advance(self, party: _Party) -> None:
+    def _advance(self, group: _Group) -> None:
         lost = [
             slot
-            for slot, agent in party.members.items()
-            if party.clock < _CHANCES and agent.action.discrete[0] == _GIVE_UP
+            for slot, agent in group.members.items()
+            if group.clock < _FATAL_DECISIONS and agent.action.discrete[0] == _GIVE_UP
         ]
         # Before anyone leaves, so that terminal observations show what the step did.
-        party.clock += 1
-        party.is_open |= party.lever in lost
-        party.losses += len(lost)
+        group.clock += 1
+        group.is_open |= group.lever in lost
+        group.losses += len(lost)
         for slot in lost:
-            self.academy.remove(party.members.pop(slot))
-        for agent in party.members.values():
+            self.academy.remove(group.members.pop(slot))
+        for agent in group.members.values():
             agent.reward += _LIVING_REWARD
-        if party.is_short:
-            party.is_short = False
-            self._join(party, party.slots[-1])
-        if party.clock == _DECISIONS or not party.members:
-            self._finish(party)
+        if group.awaits_latecomer:
+            group.awaits_latecomer = False
+            self._join(group, group.slots[-1])
+        if group.clock == _DECISIONS or not group.members:
+            self._finish(group)
 
-    def _finish(self, party: _Party) -> None:
-        reward = _REWARD_BY_LOSSES.get(party.losses, 0.0) if party.is_open else 0.0
-        for agent in party.members.values():
+    def _finish(self, group: _Group) -> None:
+        reward = _REWARD_BY_LOSSES.get(group.losses, 0.0) if group.is_open else 0.0
+        for agent in group.members.values():
             agent.group_reward += reward
             self.academy.end_episode(agent)
-        if latecomer := party.members.pop(party.slots[-1], None):
+        if latecomer := group.members.pop(group.slots[-1], None):
             self.academy.remove(latecomer)  # sends nothing: its episode has just ended
-        self.academy.on_episode(Episode(_RESCUE, reward, party.clock))
-        self._set_out(party)
+        self.academy.on_episode(Episode(_RESCUE, reward, group.clock))
+        self._start_episode(group)

@@ -36,7 +36,7 @@ class Vault(Quiz):
             for time, digit in zip(_CLOCK[-length:], code, strict=True)
         ]
 
-    def reward(self, marks: Sequence[bool], questions: int) -> float:
-        if len(marks) < questions or not all(marks):
+    def reward(self, correct: Sequence[bool], questions: int) -> float:
+        if len(correct) < questions or not all(correct):
             return 0.0
         return 1.0 if questions == _FULL_LENGTH else _PRACTICE_REWARD

@@ -15,9 +15,10 @@ from simherd.specs import Array, describe_actions
 
 
 class AgentSpaces:
-    """One sensor is a Box, and several are a Dict of `obs_0`, `obs_1`, as in the .onnx.
+    """Describes a behavior as Gymnasium spaces, and converts observations and actions.
 
-    Actions are a Box, a Discrete, a MultiDiscrete, or a Dict of `continuous` and `discrete`.
+    One sensor is a Box, and several are a Dict of `obs_0`, `obs_1`, as in the .onnx. Actions are a
+    Box, a Discrete, a MultiDiscrete, or a Dict of `continuous` and `discrete`.
     """
 
     def __init__(self, name: str, spec: BehaviorSpec, sample: Sequence[Array]) -> None:
@@ -49,12 +50,12 @@ class AgentSpaces:
         self.action_space = spaces.Dict(parts) if len(parts) > 1 else parts[self._parts[0]]
 
     def observation(self, sensors: Sequence[Array], rows: int | slice = slice(None)) -> Any:
-        """A copy, of one agent's or of a batch."""
+        """Returns a copy of one agent's observation, or of a batch of them."""
         copies = [values[rows].copy() for values in sensors]
         return copies[0] if len(copies) == 1 else dict(zip(self._keys, copies, strict=True))
 
     def allowed(self, decisions: DecisionSteps) -> Array:
-        """[agents, sum of branch sizes], 1 = allowed."""
+        """Returns the action masks as [agents, sum of branch sizes], in which 1 allows."""
         width = sum(self._actions.discrete_branches)
         masks = decisions.action_mask or [np.zeros((len(decisions), width), np.bool_)]
         return (~np.concatenate(masks, axis=1)).astype(np.int8)
@@ -67,7 +68,7 @@ class AgentSpaces:
         return {"continuous": None, "discrete": mask} if len(self._parts) > 1 else mask
 
     def neutral(self, allowed: Array) -> ActionTuple:
-        """For agents that the caller does not steer: zeros, and each first allowed choice."""
+        """Returns actions for agents that nobody steers: zeros, and the first allowed choices."""
         actions = self._actions.empty_action(len(allowed))
         bounds = itertools.accumulate(self._actions.discrete_branches, initial=0)
         for branch, (start, end) in enumerate(itertools.pairwise(bounds)):
@@ -75,7 +76,7 @@ class AgentSpaces:
         return actions
 
     def actions(self, each: Sequence[Any]) -> ActionTuple:
-        """From one action of `action_space` for each agent."""
+        """Converts one action of `action_space` for each agent into an `ActionTuple`."""
         actions = self._actions.empty_action(len(each))
         for part in self._parts:
             target = getattr(actions, part)

@@ -6,15 +6,16 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
+import gymnasium
 import numpy as np
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space, iterate
 
 from simherd.adapters.open_batch import open_batch, require_equal_spaces
-from simherd.errors import ActionError, UsageError
+from simherd.errors import ActionError, SimherdError, UsageError
 from simherd.herd.slot import WorkerInfo
-from simherd.hosts.python import requests
+from simherd.python_envs import requests
 from simherd.specs import Array
 
 __all__ = ["HerdVectorEnv"]
@@ -49,6 +50,12 @@ class HerdVectorEnv(VectorEnv[Any, Any, Any]):
         behavior: str | None = None,
         **options: Any,
     ) -> None:
+        # Gymnasium's own vector environments batch infos with this, and it has no public form.
+        if not hasattr(VectorEnv, "_add_info"):
+            raise SimherdError(
+                f"HerdVectorEnv needs VectorEnv._add_info, which Gymnasium {gymnasium.__version__} "
+                "lacks. Upgrade simherd, or install an earlier Gymnasium."
+            )
         if context not in (None, "spawn"):
             warnings.warn("context has no effect: workers are never forked.", stacklevel=2)
         self.autoreset_mode = AutoresetMode(autoreset_mode)
@@ -59,9 +66,9 @@ class HerdVectorEnv(VectorEnv[Any, Any, Any]):
             raise UsageError(
                 f'observation_mode is "same" or "different", not {observation_mode!r}.'
             )
-        self._supervision, self._batch = open_batch(sources, behavior, options)
+        self._supervisor, self._batch = open_batch(sources, behavior, options)
         descriptions = self._batch.descriptions
-        require_equal_spaces(self._supervision, descriptions, observation_mode == "same")
+        require_equal_spaces(self._supervisor, descriptions, observation_mode == "same")
         if self.autoreset_mode is AutoresetMode.DISABLED and not self._batch.resets_singly:
             self.close()
             raise UsageError("Agents begin their next episode by themselves; autoreset stays on.")
@@ -85,7 +92,7 @@ class HerdVectorEnv(VectorEnv[Any, Any, Any]):
 
     @property
     def workers(self) -> list[WorkerInfo]:
-        return self._supervision.herd.workers
+        return self._supervisor.herd.workers
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -135,17 +142,17 @@ class HerdVectorEnv(VectorEnv[Any, Any, Any]):
             )
         same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
         self._batch.start_step(actions, self._ended, same_step)
-        stepped = self._batch.finish_step()
+        result = self._batch.finish_step()
         if not same_step:
-            self._ended = set((stepped.terminated | stepped.truncated).nonzero()[0].tolist())
+            self._ended = set((result.terminated | result.truncated).nonzero()[0].tolist())
         infos: dict[str, Any] = {}
-        for index, info in enumerate(stepped.infos):
-            if index in stepped.finals:
-                final = dict(zip(("final_obs", "final_info"), stepped.finals[index], strict=True))
+        for index, info in enumerate(result.infos):
+            if index in result.finals:
+                final = dict(zip(("final_obs", "final_info"), result.finals[index], strict=True))
                 infos = self._add_info(infos, final, index)
             if info:
                 infos = self._add_info(infos, info, index)
-        return stepped.observations, stepped.rewards, stepped.terminated, stepped.truncated, infos
+        return result.observations, result.rewards, result.terminated, result.truncated, infos
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
@@ -165,8 +172,8 @@ class HerdVectorEnv(VectorEnv[Any, Any, Any]):
         self._batch.apply(requests.set_innermost, arguments, is_setter=True)
 
     def close_extras(self, **kwargs: Any) -> None:
-        if hasattr(self, "_supervision"):  # The constructor may have raised.
-            self._supervision.close()
+        if hasattr(self, "_supervisor"):  # The constructor may have raised.
+            self._supervisor.close()
 
     def _one_each(self, given: Sequence[Any], what: str) -> Sequence[Any]:
         if len(given) != self.num_envs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
@@ -19,7 +20,7 @@ from simherd.adapters.open_batch import open_batch, require_equal_spaces
 from simherd.adapters.supervision import CAUSE_KEY
 from simherd.errors import ActionError
 from simherd.herd.slot import WorkerInfo
-from simherd.hosts.python import requests
+from simherd.python_envs import requests
 
 __all__ = ["HerdVecEnv"]
 
@@ -47,25 +48,38 @@ class HerdVecEnv(VecEnv):
     ) -> None:
         if start_method not in (None, "spawn"):
             warnings.warn("start_method has no effect: workers are never forked.", stacklevel=2)
-        self._supervision, self._batch = open_batch(sources, behavior, options)
+        self._supervisor, self._batch = open_batch(sources, behavior, options)
         first, *_ = descriptions = self._batch.descriptions
-        require_equal_spaces(self._supervision, descriptions, same_bounds=False)
+        require_equal_spaces(self._supervisor, descriptions, same_bounds=False)
         super().__init__(len(descriptions), first.observation_space, first.action_space)
         self.metadata = first.metadata
+        self._forget_reset_arguments()
 
     @property
     def workers(self) -> list[WorkerInfo]:
-        return self._supervision.herd.workers
+        return self._supervisor.herd.workers
+
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        """Sets the seeds for the next `reset`."""
+        self._next_seeds = super().seed(seed)
+        return self._next_seeds
+
+    def set_options(self, options: list[dict[str, Any]] | dict[str, Any] | None = None) -> None:
+        """Sets the options for the next `reset`: one dict for all environments, or one for each."""
+        if options is None or isinstance(options, dict):
+            options = [options or {}] * self.num_envs
+        self._next_options = copy.deepcopy(options)
 
     def reset(self) -> VecEnvObs:
         arguments = {
             index: {"seed": seed} | ({"options": options} if options else {})
-            for index, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True))
+            for index, (seed, options) in enumerate(
+                zip(self._next_seeds, self._next_options, strict=True)
+            )
         }
         observations, infos = self._batch.reset(arguments)
         self.reset_infos = [infos[index] for index in arguments]
-        self._reset_seeds()
-        self._reset_options()
+        self._forget_reset_arguments()
         return cast(VecEnvObs, observations)
 
     def step_async(self, actions: Any) -> None:
@@ -76,21 +90,21 @@ class HerdVecEnv(VecEnv):
         self._batch.start_step(actions, resetting=(), same_step=True)
 
     def step_wait(self) -> VecEnvStepReturn:
-        stepped = self._batch.finish_step()
-        infos = stepped.infos
-        for index, (observation, info) in stepped.finals.items():
+        result = self._batch.finish_step()
+        infos = result.infos
+        for index, (observation, info) in result.finals.items():
             self.reset_infos[index] = infos[index]
             self.reset_infos[index].pop(CAUSE_KEY, None)  # The step's own info has it.
             infos[index] = info | {"terminal_observation": observation}
         for info, cut_off in zip(
-            infos, (stepped.truncated & ~stepped.terminated).tolist(), strict=True
+            infos, (result.truncated & ~result.terminated).tolist(), strict=True
         ):
             info["TimeLimit.truncated"] = cut_off
-        dones = stepped.terminated | stepped.truncated
-        return stepped.observations, stepped.rewards.astype(np.float32), dones, infos
+        dones = result.terminated | result.truncated
+        return result.observations, result.rewards.astype(np.float32), dones, infos
 
     def close(self) -> None:
-        self._supervision.close()
+        self._supervisor.close()
 
     def get_images(self) -> Sequence[Any]:
         if self.render_mode != "rgb_array":
@@ -125,13 +139,20 @@ class HerdVecEnv(VecEnv):
         indices: VecEnvIndices = None,
     ) -> list[bool]:
         # By name: sending the class would make every worker import Stable-Baselines3, and torch.
-        name = (wrapper_class.__module__, wrapper_class.__name__)
-        return self._apply(requests.is_wrapped_by, indices, *name)
+        module, name = wrapper_class.__module__, wrapper_class.__name__
+        return self._apply(requests.is_wrapped_by, indices, module, name)
+
+    def _forget_reset_arguments(self) -> None:
+        self._next_seeds = [None] * self.num_envs
+        self.set_options(None)
 
     def _apply(
         self, function: Callable[..., Any], indices: VecEnvIndices, *given: Any
     ) -> list[Any]:
-        chosen = [range(self.num_envs)[index] for index in self._get_indices(indices)]
+        all_envs = range(self.num_envs)
+        if isinstance(indices, int):
+            indices = [indices]
+        chosen = [all_envs[index] for index in (all_envs if indices is None else indices)]
         arguments = dict.fromkeys(chosen, given)
         values = self._batch.apply(function, arguments, function is requests.set_outermost)
         by_index = dict(zip(arguments, values, strict=True))

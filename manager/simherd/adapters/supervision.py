@@ -13,11 +13,13 @@ from simherd.herd.events import Event, Outcome
 from simherd.reporting.failures import FailureReports
 
 CAUSE_KEY = "env_exited"
-"""In `info`, where a restart has truncated an episode: the `Cause`."""
+"""The key in `info` that holds the `Cause` when a restart has truncated an episode."""
 _log = logging.getLogger(__name__)
 
 
-class Supervision:
+class Supervisor:
+    """Owns an adapter's herd, reports its failures, and resets or reseeds its simulators."""
+
     def __init__(self, sources: Iterable[Any], options: dict[str, Any], as_agents: bool) -> None:
         # An adapter steps all its environments together, so a delayed restart would stall all.
         options.setdefault("restarts_rate_limit_n", -1)
@@ -25,8 +27,8 @@ class Supervision:
         self._reports = FailureReports()
         self._warned: set[str] = set()
 
-    def absorb_exit(self, event: Event) -> Cause:
-        """Raises if no replacement is coming, since an adapter cannot do without one."""
+    def handle_exit(self, event: Event) -> Cause:
+        """Reports an exit and returns its cause. Raises if no replacement is coming."""
         assert event.cause
         if event.outcome in (Outcome.FATAL, Outcome.RETIRED):
             self.close()
@@ -43,7 +45,7 @@ class Supervision:
             _log.warning("%s", text)
 
     def restart_episodes(self, seed: int | None, options: Any, is_untouched: bool) -> bool:
-        """For agents. Returns False if the steps at hand are the wanted first ones already."""
+        """Resets all agents. Returns False if the current steps are the wanted ones already."""
         if options:
             self.warn_once("reset(options=...) has no effect on agents; use a side channel.")
         if seed is None:

@@ -17,34 +17,35 @@ from mlagents_envs.base_env import (
     TerminalSteps,
 )
 
-from simherd.adapters.supervision import Supervision
-from simherd.adapters.vanished import ADVICE, OpenEpisodes
+from simherd import defaults
+from simherd.adapters.agent_tracking import VANISHED_ADVICE, SilenceWatch
+from simherd.adapters.supervision import Supervisor
+from simherd.agent_codec import checked_actions
 from simherd.cause import Cause
 from simherd.errors import ActionError, EnvExitedError, SimherdError
 from simherd.herd.events import Event, EventKind
 from simherd.herd.slot import WorkerInfo
-from simherd.herd.source import Mailbox
-from simherd.hosts.agent_codec import checked_actions
-from simherd.hosts.unity_sources import UnityEditor, UnityPlayer
+from simherd.herd.source import SideChannelLike
 from simherd.specs import Array, Steps
+from simherd.unity.sources import UnityEditor, UnityPlayer
 from simherd.unity.versions import COMMUNICATOR_VERSION
 
 
 # Each is also the exception that such scripts catch for that failure.
 class _Stopped(EnvExitedError, exception.UnityCommunicatorStoppedException):
-    pass
+    """The simulator quit."""
 
 
 class _TimedOut(EnvExitedError, exception.UnityTimeOutException):
-    pass
+    """The simulator did not connect or answer in time."""
 
 
 class _BadObservation(EnvExitedError, exception.UnityObservationException):
-    pass
+    """An observation did not have its declared size."""
 
 
 class _NotLoaded(SimherdError, exception.UnityEnvironmentException):
-    pass
+    """The environment was used after it was closed."""
 
 
 _ERRORS: dict[str, type[EnvExitedError]] = {
@@ -55,6 +56,8 @@ _ERRORS: dict[str, type[EnvExitedError]] = {
 
 
 class _LastDecision(NamedTuple):
+    """Keeps an agent's latest decision, to make its terminal step from after a restart."""
+
     observations: list[Array]
     group_id: int
 
@@ -67,8 +70,8 @@ class UnityEnv(BaseEnv):
     """
 
     API_VERSION = COMMUNICATOR_VERSION
-    DEFAULT_EDITOR_PORT = 5004
-    BASE_ENVIRONMENT_PORT = 5005
+    DEFAULT_EDITOR_PORT = defaults.EDITOR_PORT
+    BASE_ENVIRONMENT_PORT = defaults.BASE_PORT
 
     def __init__(
         self,
@@ -78,11 +81,11 @@ class UnityEnv(BaseEnv):
         seed: int = 0,
         no_graphics: bool = False,
         no_graphics_monitor: bool = False,
-        timeout_wait: float = 60,
+        timeout_wait: float = defaults.TIMEOUT_WAIT,
         additional_args: Sequence[str] | None = None,
-        side_channels: Sequence[Mailbox] | None = None,
+        side_channels: Sequence[SideChannelLike] | None = None,
         log_folder: str | os.PathLike[str] | None = None,
-        num_areas: int = 1,
+        num_areas: int = defaults.NUM_AREAS,
         *,
         max_restarts: int = 0,
     ) -> None:
@@ -112,16 +115,16 @@ class UnityEnv(BaseEnv):
         }
         self.last_cause: Cause | None = None
         self._may_restart = max_restarts != 0
-        self._turn: Event | None = None
+        self._open_step: Event | None = None
         self._steps: Steps = {}
         self._actions: dict[str, ActionTuple] = {}
         self._open: dict[str, dict[int, _LastDecision]] = {}
-        self._episodes = OpenEpisodes()
+        self._episodes = SilenceWatch()
         self._is_reset = False
         self._is_closed = False
-        self._supervision = Supervision([source], options, as_agents=True)
+        self._supervisor = Supervisor([source], options, as_agents=True)
         try:
-            self._supervision.herd.await_handshakes()
+            self._supervisor.herd.await_handshakes()
         except EnvExitedError as error:
             self._fail(error.cause)
         except BaseException:
@@ -130,16 +133,16 @@ class UnityEnv(BaseEnv):
 
     @property
     def workers(self) -> list[WorkerInfo]:
-        return self._supervision.herd.workers
+        return self._supervisor.herd.workers
 
     @property
     def behavior_specs(self) -> Mapping[str, BehaviorSpec]:
-        return self._supervision.herd.specs
+        return self._supervisor.herd.specs
 
     def reset(self) -> None:
         self._require_open()
-        self._supervision.herd.reset()
-        self._open, self._episodes = {}, OpenEpisodes()
+        self._supervisor.herd.reset()
+        self._open, self._episodes = {}, SilenceWatch()
         self._is_reset = True
         self._receive()
 
@@ -148,8 +151,8 @@ class UnityEnv(BaseEnv):
         if not self._is_reset:
             self.reset()
             return
-        if self._turn:
-            self._supervision.herd.act(self._turn, self._actions)
+        if self._open_step:
+            self._supervisor.herd.act(self._open_step, self._actions)
         self._receive()
 
     def get_steps(self, behavior_name: str) -> tuple[DecisionSteps, TerminalSteps]:
@@ -177,7 +180,7 @@ class UnityEnv(BaseEnv):
 
     def close(self) -> None:
         self._is_closed = True
-        self._supervision.close()
+        self._supervisor.close()
 
     def __enter__(self) -> Self:
         return self
@@ -191,13 +194,13 @@ class UnityEnv(BaseEnv):
         self.close()
 
     def _receive(self) -> None:
-        self._turn, self._actions = None, {}
+        self._open_step, self._actions = None, {}
         events: list[Event] = []
         while not events:
-            events = self._supervision.herd.poll()
-        event = events[-1]  # A step that its simulator did not outlive is of no use.
+            events = self._supervisor.herd.poll()
+        event = events[-1]  # If an exit follows a step, that step cannot be answered.
         if event.kind is EventKind.STEP:
-            self._turn, self._steps = event, event.steps
+            self._open_step, self._steps = event, event.steps
             if self._may_restart:
                 self._follow_episodes()
             return
@@ -206,7 +209,7 @@ class UnityEnv(BaseEnv):
         if not self._may_restart:
             self._fail(event.cause)
         try:
-            self._supervision.absorb_exit(event)
+            self._supervisor.handle_exit(event)
         except EnvExitedError:
             self._fail(event.cause)
         self._steps = {
@@ -214,7 +217,7 @@ class UnityEnv(BaseEnv):
             for name, agents in self._open.items()
             if agents
         }
-        self._open, self._episodes = {}, OpenEpisodes()
+        self._open, self._episodes = {}, SilenceWatch()
         if not self._steps:
             self._receive()
 
@@ -231,9 +234,9 @@ class UnityEnv(BaseEnv):
             self._episodes.note(name, ended, deciding)
         for name, agent_id in self._episodes.end_step():
             del self._open[name][agent_id]
-            self._supervision.warn_once(
+            self._supervisor.warn_once(
                 "Agents have stopped deciding with no terminal step. They are forgotten, and get "
-                f"none after a restart. {ADVICE}"
+                f"none after a restart. {VANISHED_ADVICE}"
             )
 
     def _spec(self, name: str) -> BehaviorSpec:

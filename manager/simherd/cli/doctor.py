@@ -10,8 +10,8 @@ import textwrap
 from typing import TYPE_CHECKING
 
 from simherd.cli import exit_codes
+from simherd.cli.doctor_checks.check import Check
 from simherd.diagnosis.logs import printable
-from simherd.doctor.check import Check
 from simherd.settings.flags import add_flags, settings_from_flags
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from simherd.doctor.examine import examine
+    from simherd.cli.doctor_checks.examine import examine
 
     checks = []
     for check in examine(lambda: _settings(args), args.config is not None):
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _settings(args: argparse.Namespace) -> LoadedSettings:
-    from simherd.training.stored_program import check_stored_program, names_env, run_holding
+    from simherd.training.settings_checks import check_stored_program, names_env, run_holding
 
     loaded = settings_from_flags(args)
     is_named = names_env(args.env_path, args.assignments)

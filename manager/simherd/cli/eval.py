@@ -1,4 +1,4 @@
-"""Play episodes with a run's model or any .onnx, and print the reward with its uncertainty."""
+"""Play episodes with runs' models or any .onnx, and print each reward with its uncertainty."""
 
 from __future__ import annotations
 
@@ -21,20 +21,27 @@ if TYPE_CHECKING:
     from simherd.settings import RunSettings
 
 _ONLY_FOR_TRAINING = (
-    *("behaviors", "default_settings", "checkpoint_settings", "torch_settings"),
-    *(
-        "simherd.stop_",
-        "simherd.resume_",
-        "simherd.checkpoint_",
-        "simherd.ray",
-        "simherd.collectors",
-    ),
+    "behaviors",
+    "default_settings",
+    "checkpoint_settings",
+    "torch_settings",
+    "simherd.stop_",
+    "simherd.resume_",
+    "simherd.checkpoint_",
+    "simherd.recipe",
+    "simherd.ray",
+    "simherd.collectors",
 )
 _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("played", metavar="RUN_OR_ONNX", help="a run's folder or id, or an .onnx")
+    parser.add_argument(
+        "played",
+        nargs="+",
+        metavar="RUN_OR_ONNX",
+        help="a run's folder or id, or an .onnx; several are compared with the first",
+    )
     parser.add_argument(
         "--episodes", type=int, default=100, metavar="N", help="for each team (default: 100)"
     )
@@ -54,31 +61,54 @@ def run(args: argparse.Namespace) -> int:
             figures = _figures(args)
         print(json.dumps(figures, indent=2))
     else:
-        for key, own in _figures(args)["behaviors"].items():
-            _log.info("%s", _described(key, own))
+        _print(_figures(args))
     return exit_codes.DONE
 
 
 def _figures(args: argparse.Namespace) -> dict[str, Any]:
-    from simherd.evaluation.contenders import model_file, models_of_run
-    from simherd.evaluation.evaluate import evaluate
-    from simherd.training.stored_runs import find_run
+    from simherd.checkpoints.results import find_run
+    from simherd.cli.evaluation.evaluate import evaluate
+    from simherd.cli.evaluation.sources import model_file, models_of_run
 
-    if args.played.lower().endswith(".onnx"):
-        if args.best or args.step is not None:
-            raise SettingsError("--best and --step choose from a run, but this is one model.")
-        settings = _settings(args, None)
-        contenders = model_file(Path(args.played).expanduser(), args.behavior)
-    else:
-        folder = find_run(args.played, args.runs_folder)
-        settings = _settings(args, folder)
-        contenders = models_of_run(folder, args.step, args.best, args.behavior)
-    return evaluate(contenders, settings, args.episodes, bool(args.deterministic))
+    folders = {
+        name: find_run(name, args.runs_folder)
+        for name in args.played
+        if not name.lower().endswith(".onnx")
+    }
+    if not folders and (args.best or args.step is not None):
+        raise SettingsError("--best and --step choose from a run, but this is one model.")
+    if len(folders) > 1 and not args.config:
+        _log.info("All play with the settings and lessons of %s.", next(iter(folders)))
+    settings = _settings(args, next(iter(folders.values()), None))
+    played = [
+        (name, models_of_run(folders[name], args.step, args.best, args.behavior))
+        if name in folders
+        else (name, model_file(Path(name).expanduser(), args.behavior))
+        for name in args.played
+    ]
+    return evaluate(played, settings, args.episodes, bool(args.deterministic))
+
+
+def _print(figures: dict[str, Any]) -> None:
+    from simherd.cli.evaluation.compare import describe_comparison
+
+    for result in figures.get("results", [figures]):
+        prefix = f"{result['name']}, " if "name" in result else ""
+        for key, own in result["behaviors"].items():
+            _log.info("%s", _described(prefix + key, own))
+    for comparison in figures.get("comparisons", ()):
+        _log.info("%s", describe_comparison(comparison))
+    if figures.get("comparisons") == []:
+        _log.warning("These models play different behaviors, so none can be compared.")
 
 
 def _settings(args: argparse.Namespace, folder: Path | None) -> RunSettings:
-    from simherd.training.stored_program import check_stored_program, names_env, run_holding
-    from simherd.training.support import check_supported
+    from simherd.training.settings_checks import (
+        check_stored_program,
+        check_supported,
+        names_env,
+        run_holding,
+    )
 
     assignments = args.assignments or []
     for key in (each.partition("=")[0].strip() for each in assignments):
@@ -87,6 +117,7 @@ def _settings(args: argparse.Namespace, folder: Path | None) -> RunSettings:
     is_given = args.config is not None
     is_users_own = is_given or assignments
     undone = ["simherd.stop_at_reward=null", "simherd.stop_on_plateau=null"]
+    undone += ["simherd.recipe=none", "simherd.recipe_keeps=[]"]
     if folder and not args.config and os.path.lexists(folder / CONFIGURATION_FILE):
         args.config = folder / CONFIGURATION_FILE
         if not os.path.isfile(args.config):  # Reading a pipe would never end.
@@ -110,7 +141,7 @@ def _settings(args: argparse.Namespace, folder: Path | None) -> RunSettings:
 
 
 def _off_ray(settings: RunSettings, num_envs: int | None) -> RunSettings:
-    """A cluster's worth of simulators must not start on one machine."""
+    """Takes the settings off Ray, so that a cluster's worth of simulators does not start here."""
     _log.info("eval plays on this machine, not on Ray, with --num-envs %d.", num_envs or 1)
     return settings.model_copy(
         update={

@@ -21,5 +21,5 @@ def report_error(error: SimherdError) -> int:
 
 
 def after_signal(number: int) -> int:
-    """Ctrl-C is the usual way to end a run, so as in mlagents-learn it counts as success."""
+    """Returns the exit code for a stop. As in mlagents-learn, Ctrl-C counts as success."""
     return DONE if signal.Signals(number).name in ("SIGINT", "SIGBREAK") else 128 + number

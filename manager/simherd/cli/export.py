@@ -31,12 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from simherd.training.stored_runs import find_run
+    from simherd.checkpoints.results import find_run
 
     folder, is_file = find_run(args.run, args.runs_folder), names_a_file(args.out, ".onnx")
     if args.package is not None:
         _check_package(args.package)
-    from simherd.training.exports import export_run  # After those, as torch takes seconds.
+    from simherd.checkpoints.export import export_run  # After those, as torch takes seconds.
 
     exports = export_run(folder, args.step, args.best, args.behavior, args.package)
     if is_file and len(exports) > 1:
@@ -44,9 +44,10 @@ def run(args: argparse.Namespace) -> int:
         raise SettingsError(
             f"--out names one file, but the run has {names}. Add --behavior, or name a folder."
         )
-    for (checkpoint, _), model, usual, _ in exports:
+    for export in exports:
+        checkpoint, usual = export.saved.checkpoint, export.usual_path
         path = args.out if is_file else (args.out or usual.parent) / usual.name
-        write_output(path, model)
+        write_output(path, export.model)
         _log.info(
             "Exported %s at step %d to %s%s",
             checkpoint.behavior,

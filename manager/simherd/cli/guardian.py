@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import IO
 
 from simherd.cause import Cause
-from simherd.cli import exit_codes, signals, ward
+from simherd.checkpoints.status import TrainingStatus
+from simherd.cli import exit_codes, guardian_link, signals
 from simherd.diagnosis.diagnose import diagnose
 from simherd.diagnosis.evidence import Evidence
 from simherd.diagnosis.logs import read_log
@@ -24,7 +25,6 @@ from simherd.herd import system
 from simherd.herd.system.process_limit import start_thread
 from simherd.herd.vitals import MemoryWatch
 from simherd.training import ending
-from simherd.training.status import TrainingStatus
 
 _KEPT_STDERR = 64 * 1024
 _SAMPLE_S = 0.5
@@ -34,6 +34,8 @@ _log = logging.getLogger(__name__)
 
 
 class Guardian:
+    """Runs the trainer as a child, says why it died if it does, and may resume it."""
+
     def __init__(self, argv: Sequence[str], auto_resume: int) -> None:
         self._argv = list(argv)
         self._resumes_left = auto_resume
@@ -43,6 +45,7 @@ class Guardian:
         self._forced = False
 
     def run(self) -> int:
+        """Returns the command's exit code, once the last trainer has ended."""
         signals.handle_stop_signals(self._on_signal)
         while True:
             with tempfile.TemporaryDirectory(prefix="simherd-", ignore_cleanup_errors=True) as tmp:
@@ -67,14 +70,15 @@ class Guardian:
     def _will_resume(self, cause: Cause | None) -> bool:
         return bool(cause and cause.restartable and self._resumes_left and self._signal is None)
 
-    def _attempt(self, folder: Path) -> tuple[ward.Notes, int]:
+    def _attempt(self, folder: Path) -> tuple[guardian_link.TrainerNotes, int]:
+        """Runs one trainer to its end, and returns its notes and the exit code."""
         command = [sys.executable, "-P", "-m", "simherd", *self._argv]
-        environment = os.environ | {ward.FOLDER_VARIABLE: str(folder)}
-        environment[ward.TERMINAL_VARIABLE] = "1" if sys.stderr.isatty() else ""
+        environment = os.environ | {guardian_link.FOLDER_VARIABLE: str(folder)}
+        environment[guardian_link.TERMINAL_VARIABLE] = "1" if sys.stderr.isatty() else ""
         with contextlib.ExitStack() as stack:
             with signals.stop_signals_held():
                 if self._signal is not None:
-                    return ward.Notes(), exit_codes.after_signal(self._signal)
+                    return guardian_link.TrainerNotes(), exit_codes.after_signal(self._signal)
                 trainer = self._trainer = stack.enter_context(system.ward(command, environment))
                 assert trainer.stderr
                 relay = _StderrRelay(trainer.stderr)
@@ -86,7 +90,7 @@ class Guardian:
                     trainer.wait(_SAMPLE_S)
             relay.ended(_DRAIN_S)
 
-        notes = ward.read_notes(folder)
+        notes = guardian_link.read_notes(folder)
         if notes.exit_code is not None:
             return notes, notes.exit_code
         if self._signal is not None and self._was_stopped_by_us(trainer.returncode):
@@ -94,7 +98,7 @@ class Guardian:
                 TrainingStatus(notes.run / LOG_FOLDER).record_end(signal.Signals(self._signal).name)
                 _log.warning("Stopped before it could save. %s", ending.how_to_continue(notes.run))
             return notes, exit_codes.after_signal(self._signal)
-        output = relay.foreign_text() + read_log(folder / ward.STACK_FILE)
+        output = relay.foreign_text() + read_log(folder / guardian_link.STACK_FILE)
         notes.cause = self._report_death(trainer.returncode, output, memory, notes)
         # As a shell would have shown it without the guardian.
         code = trainer.returncode
@@ -104,7 +108,7 @@ class Guardian:
         return self._forced or -returncode in signals.STOP_SIGNALS or sys.platform == "win32"
 
     def _report_death(
-        self, returncode: int, output: str, memory: MemoryWatch, notes: ward.Notes
+        self, returncode: int, output: str, memory: MemoryWatch, notes: guardian_link.TrainerNotes
     ) -> Cause:
         run = notes.run
         evidence = Evidence(
@@ -147,11 +151,14 @@ class _StderrRelay:
         return not self._thread.is_alive()
 
     def foreign_text(self) -> str:
+        """Returns the kept lines that the trainer's logger did not write, such as a library's."""
         lines = self._tail.decode(errors="replace").split("\n")
-        return "".join(f"{line}\n" for line in lines if line and ward.OWN_LINE_MARK not in line)
+        return "".join(
+            f"{line}\n" for line in lines if line and guardian_link.OWN_LINE_MARK not in line
+        )
 
     def _relay(self, pipe: IO[bytes]) -> None:
-        mark = ward.OWN_LINE_MARK.encode()
+        mark = guardian_link.OWN_LINE_MARK.encode()
         with pipe:
             while chunk := pipe.read(1 << 16):
                 self._tail = (self._tail + chunk)[-_KEPT_STDERR:]

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from simherd.cli import exit_codes, signals
 from simherd.cli.guardian import Guardian
+from simherd.cli.guardian_link import GuardianLink
 from simherd.cli.output import output_that_never_blocks
-from simherd.cli.ward import Ward
 from simherd.errors import RunError, SettingsError, SimherdError
 from simherd.reporting.console import log_to_console
 from simherd.settings.flags import add_flags, settings_from_flags
@@ -46,44 +46,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> int:
+def check_guardian_flags(args: argparse.Namespace) -> None:
     if args.auto_resume < 0:
         raise SettingsError(f"--auto-resume must be 0 or more, not {args.auto_resume}.")
-    is_unguarded = args.no_guardian or args.in_process
-    if args.auto_resume and is_unguarded:
+    if args.auto_resume and (args.no_guardian or args.in_process):
         raise SettingsError(
             "--auto-resume needs the guardian. Remove --no-guardian or --in-process."
         )
-    ward = Ward.from_environment()
+
+
+def run(args: argparse.Namespace) -> int:
+    check_guardian_flags(args)
+    guardian = GuardianLink.from_environment()
     with output_that_never_blocks():
-        if ward.is_guarded or is_unguarded:
-            return _run_trainer(args, ward)
+        if guardian.is_guarded or args.no_guardian or args.in_process:
+            return _run_trainer(args, guardian)
         with _with_config_handed_on(args.argv, args.config) as argv:
             return Guardian(argv, args.auto_resume).run()
 
 
-def _run_trainer(args: argparse.Namespace, ward: Ward) -> int:
+def _run_trainer(args: argparse.Namespace, guardian: GuardianLink) -> int:
     stop = Stop()
     signals.handle_stop_signals(lambda number: stop.request(signal.Signals(number).name))
     threading.excepthook = lambda failed: stop.request("failed", failed.exc_value)
     cause = None
-    log_to_console(bool(args.debug), ward.own_line_mark)
+    log_to_console(bool(args.debug), guardian.own_line_mark)
     try:
-        code = _train(args, stop, ward)
+        code = _train(args, stop, guardian)
     except SimherdError as error:
         code = exit_codes.report_error(error)
         cause = error.cause if isinstance(error, RunError) else None
     except Exception as error:  # From before the run had a folder, such as a broken install.
         cause = explain(error, "launch", Path())
         code = exit_codes.report_error(RunError(cause))
-    ward.note_end(code, cause)
+    guardian.note_end(code, cause)
     signals.ignore_stop_signals()
     return code
 
 
 @contextlib.contextmanager
 def _with_config_handed_on(argv: list[str], config: Path | None) -> Iterator[list[str]]:
-    """`learn <(make-config)` names a descriptor that only the guardian has. It makes a copy."""
+    """Copies the config of `learn <(make-config)`, whose descriptor only the guardian has."""
     if not config or config.parent not in _DESCRIPTOR_FOLDERS or not config.exists():
         yield argv
         return
@@ -97,20 +100,20 @@ def _with_config_handed_on(argv: list[str], config: Path | None) -> Iterator[lis
         yield [str(copy) if Path(word) == config else word for word in argv]
 
 
-def _train(args: argparse.Namespace, stop: Stop, ward: Ward) -> int:
+def _train(args: argparse.Namespace, stop: Stop, guardian: GuardianLink) -> int:
     # Imports make many objects that all stay, and sweeping those again and again delays the start.
     gc.disable()
     from simherd.api import run_training
-    from simherd.training.stored_program import check_stored_program, names_env, run_holding
+    from simherd.training.settings_checks import check_stored_program, names_env, run_holding
     from simherd.training.watchers import Watchers
 
     def on_first_step() -> None:
         gc.freeze()
         gc.enable()
-        ward.note_first_step()
+        guardian.note_first_step()
 
     loaded = settings_from_flags(args)
-    log_to_console(loaded.settings.debug, ward.own_line_mark)
+    log_to_console(loaded.settings.debug, guardian.own_line_mark)
     for warning in loaded.warnings:
         _log.warning("%s", warning)
     env = loaded.settings.env_settings
@@ -121,9 +124,9 @@ def _train(args: argparse.Namespace, stop: Stop, ward: Ward) -> int:
         if sys.stdout.isatty() and not (args.no_live_view or loaded.settings.simherd.in_process):
             from simherd.reporting.live import live_view
 
-            view = stack.enter_context(live_view(ward.stderr_is_terminal))
+            view = stack.enter_context(live_view(guardian.stderr_is_terminal))
         watchers = Watchers(
-            on_start=lambda folder: ward.note_run(
+            on_start=lambda folder: guardian.note_run(
                 None if folder.read_only else folder.path,
                 env.env_path,
                 is_on_ray=bool(loaded.settings.simherd.ray),

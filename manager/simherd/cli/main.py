@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-_COMMANDS = ("learn", "check", "doctor", "eval", "export", "report")
+_COMMANDS = ("learn", "sweep", "check", "doctor", "eval", "export", "report")
 """Each is a module here, with `add_arguments` and `run`. Its docstring is its help."""
 _INTERRUPTED = 130
 
@@ -54,7 +54,7 @@ def _run(argv: list[str]) -> int:
 
 
 def _fill_closed_streams() -> None:
-    """After `>&-`, the next file opened would get that descriptor, and with it stray output."""
+    """Opens the null device for a closed stream, or the next file opened would get its output."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             descriptor = os.open(os.devnull, os.O_RDWR)  # The lowest free one: the stream's own.

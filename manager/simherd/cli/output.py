@@ -22,7 +22,7 @@ _GAP = b"\n[simherd dropped older output here, since nobody was reading it]\n"
 
 @contextlib.contextmanager
 def output_that_never_blocks() -> Iterator[None]:
-    """For `| less`, a stalled ssh, Ctrl-S, and a parent that does not read its pipe."""
+    """Keeps a run going under `| less`, a stalled ssh, Ctrl-S, or a parent that does not read."""
     with contextlib.ExitStack() as stack:
         for name in ("stdout", "stderr"):
             stream = getattr(sys, name)
@@ -42,7 +42,7 @@ def _may_block(stream: Any) -> bool:
 
 
 class _QueuedOutput(io.RawIOBase):
-    """A thread does the writing. Callers wait for it, and so stay in order, unless it is stuck.
+    """Writes on a thread. Callers wait for that, and so stay in order, unless it is stuck.
 
     While it is stuck the newest output is kept, since that says how the run ended.
     """
@@ -86,7 +86,7 @@ class _QueuedOutput(io.RawIOBase):
         return len(content)
 
     def wait_until_written(self, patience_s: float) -> None:
-        """Gives up once a single write has lasted that long."""
+        """Waits for the queue to empty, but gives up once one write has lasted `patience_s`."""
         with self._changed:
             while self._waiting or self._busy_since is not None:
                 busy_for = time.monotonic() - (self._busy_since or time.monotonic())

@@ -15,21 +15,27 @@ _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or its id")
+    parser.add_argument(
+        "runs",
+        nargs="+",
+        metavar="RUN",
+        help="a run's folder or id, or a folder of runs such as a sweep",
+    )
     add_results_dir(parser)
     parser.add_argument(
         "--out",
         type=Path,
         metavar="FILE",
-        help="a file or a folder (default: report.html in the run, or for several, here)",
+        help="a file or a folder (default: report.html in RUN, or for several, here)",
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    from simherd.training.stored_runs import find_run
+    from simherd.checkpoints.results import find_runs
 
-    folders = list(dict.fromkeys(find_run(name, args.runs_folder) for name in args.runs))
-    home = args.out or (folders[0] if len(folders) == 1 else Path())
+    found = dict(find_runs(name, args.runs_folder) for name in args.runs)
+    folders = list(dict.fromkeys(run for runs in found.values() for run in runs))
+    home = args.out or (next(iter(found)) if len(found) == 1 else Path())
     path = args.out if names_a_file(args.out, ".html") else home / "report.html"
     if not importlib.util.find_spec("matplotlib"):
         raise SettingsError("A report needs simherd's extra `report`: pip install matplotlib")
@@ -37,9 +43,15 @@ def run(args: argparse.Namespace) -> int:
     from simherd.reporting.page import render_page
 
     names = [folder.absolute().name for folder in folders]
+    if len(found) == 1 and folders != [given := next(iter(found))]:
+        names = [folder.relative_to(given).as_posix() for folder in folders]
     if len(set(names)) < len(names):
         names = list(map(str, folders))
-    page = render_page([read_history(*pair) for pair in zip(folders, names, strict=True)])
+    runs = dict(zip(folders, names, strict=True))
+    page = render_page(
+        [read_history(folder, name) for folder, name in runs.items()],
+        may_join={name for folder, name in runs.items() if folder not in found},
+    )
     write_output(path, page.encode(errors="replace"))
     _log.info("Wrote %s", path)
     return exit_codes.DONE

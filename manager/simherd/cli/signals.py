@@ -1,4 +1,4 @@
-"""The signals that mean: save, export and leave."""
+"""The signals that ask a run to save, export and end."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ STOP_SIGNALS = tuple(getattr(signal, name) for name in _NAMES if hasattr(signal,
 
 
 def handle_stop_signals(on_signal: Callable[[int], None]) -> None:
-    """For the rest of the process: a late duplicate must not end it in the middle of its exit."""
+    """Installs the handler for good, since a late duplicate must not cut the exit short."""
     for number in STOP_SIGNALS:
         under_nohup = number.name == "SIGHUP" and signal.getsignal(number) is signal.SIG_IGN
         if not under_nohup:
@@ -22,14 +22,14 @@ def handle_stop_signals(on_signal: Callable[[int], None]) -> None:
 
 
 def ignore_stop_signals() -> None:
-    """Python restores the default actions as it shuts down, but leaves ignored signals ignored."""
+    """Call it before exiting. Python restores default actions then, but not for ignored signals."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
 @contextlib.contextmanager
 def stop_signals_held() -> Iterator[None]:
-    """A child started in here receives them only once it has called `handle_stop_signals`."""
+    """Blocks the signals. A child started in here gets them after its `handle_stop_signals`."""
     if sys.platform == "win32":
         yield
     else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from simherd import defaults
 from simherd.errors import SettingsError
 from simherd.files import write_atomically
 
@@ -12,10 +13,10 @@ from simherd.files import write_atomically
 def add_results_dir(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--results-dir",
-        default="results",
+        default=defaults.RESULTS_DIR,
         dest="runs_folder",
         metavar="FOLDER",
-        help="where to look for a run id (default: results)",
+        help="where to look for a run id (default: %(default)s)",
     )
 
 
@@ -30,7 +31,7 @@ def add_checkpoint_choice(parser: argparse.ArgumentParser) -> None:
 
 
 def names_a_file(out: Path | None, suffix: str) -> bool:
-    """Else --out is absent, or names a folder, which need not exist yet."""
+    """Whether --out names a file. Otherwise it is absent or a folder, which need not exist yet."""
     if out is None or out.is_dir() or not (out.suffix or out.exists()):
         return False
     if out.suffix.lower() != suffix:

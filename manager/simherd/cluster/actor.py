@@ -1,4 +1,4 @@
-"""What runs on a node: a `LocalCollector` that takes its orders through Ray."""
+"""What runs on a node: a `LocalCollector` that takes its requests through Ray."""
 
 from __future__ import annotations
 
@@ -16,55 +16,67 @@ import torch
 
 from simherd.cause import Cause, Phase
 from simherd.cluster.authentication import hide_token_from_children
-from simherd.cluster.messages import Assignment, Delivery, Greeting, News, Orders, Seating, Weights
+from simherd.cluster.messages import (
+    Assignment,
+    BroadcastItem,
+    CollectReply,
+    CollectRequest,
+    Greeting,
+    NewPolicy,
+    NewWeights,
+)
 from simherd.diagnosis.logs import read_log
 from simherd.herd.events import Event, EventKind, Outcome
-from simherd.side_channels import StatsSideChannel
-from simherd.training.collector import Harvest, Newcomer, Seat
+from simherd.training.collector import CollectResult, NewBehavior, PolicyId
 from simherd.training.ending import explain
 from simherd.training.local_collector import LocalCollector
-from simherd.training.parameters import Parameters
-from simherd.training.simulators import launch_herd
+from simherd.training.simulators import launch_simulators
 from simherd.version import __version__
 
 _LONGEST_COLLECT_S = 0.25
-"""New weights wait for the calls before them, and so may the trainer."""
+"""A call is short, since new weights wait for the calls before them, and so may the trainer."""
 
 
 class Collector:
-    """Ray runs its calls in order, on one thread."""
+    """The Ray actor that collects on a node. Ray runs its calls in order, on one thread.
+
+    Its name and `greet` must stay, so that a node with another release can report its version.
+    """
 
     def __init__(self) -> None:
-        self._herd: _Herd | None = None
-        self._said = _Said()
+        self._herd: _AssignedHerd | None = None
+        self._log_buffer = _LogBuffer()
         hide_token_from_children()
         torch.set_num_threads(1)
         logger = logging.getLogger("simherd")
-        logger.handlers, logger.propagate = [self._said], False
+        logger.handlers, logger.propagate = [self._log_buffer], False
 
     def greet(self) -> Greeting:
         host = f"{socket.gethostname()} ({ray.util.get_node_ip_address()})"
         return Greeting(__version__, host, ray.get_runtime_context().get_node_id(), os.getpid())
 
-    def collect(self, orders: Orders, *news: News) -> Delivery | None:
-        """None if the orders were meant for a process before this one."""
+    def collect(self, request: CollectRequest, *items: BroadcastItem) -> CollectReply | None:
+        """Applies the broadcast `items` and collects. Returns None if it has no assignment yet.
+
+        That happens when the request was meant for the process that this one replaces.
+        """
         try:
-            if orders.assignment:
+            if request.assignment:
                 self.close()
-                self._herd = _Herd(orders.assignment)
+                self._herd = _AssignedHerd(request.assignment)
             if self._herd is None:
                 return None
-            delivery = self._herd.collect(orders.wanted, news)
+            reply = self._herd.collect(request.wanted, items)
         except Exception as error:
             phase: Phase = "step" if self._herd else "launch"
             cause = _for_a_node(explain(error, phase, Path(), "collector"))
-            assignment = self._herd.assignment if self._herd else orders.assignment
+            assignment = self._herd.assignment if self._herd else request.assignment
             assert assignment
             first = assignment.share.worker_ids[0]
             event = Event(EventKind.ENV_EXITED, first, 0, {}, cause=cause, outcome=Outcome.FATAL)
-            delivery = Delivery(Harvest(exits=[event]))
-        delivery.said, self._said.records = self._said.records, []
-        return delivery
+            reply = CollectReply(CollectResult(exits=[event]))
+        reply.log_records, self._log_buffer.records = self._log_buffer.records, []
+        return reply
 
     def close(self) -> None:
         if self._herd:
@@ -72,53 +84,61 @@ class Collector:
             self._herd = None
 
 
-class _Herd:
+class _AssignedHerd:
+    """The simulators of one assignment, with the local collector that steps them."""
+
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
         logging.getLogger("simherd").setLevel(assignment.log_level)
         with contextlib.suppress(OSError):  # Then relative paths are Ray's to resolve.
             os.chdir(assignment.working_folder)
-        settings, share, seed = assignment.settings, assignment.share, assignment.run_seed
-        stats = [StatsSideChannel() for _ in range(share.environments)]
-        parameters = Parameters(settings, seed)
-        own = assignment.own_log_dir
-        log_dir = Path(own) if own and os.access(own.parent, os.W_OK) else None
-        seed += assignment.seed_offset
-        herd = launch_herd(settings, seed, log_dir, stats, parameters, share.worker_ids[0])
-        self.close = herd.close
-        self._collector = LocalCollector(herd, stats, parameters, _LONGEST_COLLECT_S)
-        self._weights: defaultdict[Seat, dict[str, torch.Tensor]] = defaultdict(dict)
-        self._newcomers: list[Newcomer] = []
+        log_dir = assignment.own_log_dir
+        simulators = launch_simulators(
+            assignment.settings,
+            seed=assignment.run_seed,
+            seed_offset=assignment.seed_offset,
+            log_dir=Path(log_dir) if log_dir and os.access(log_dir.parent, os.W_OK) else None,
+            count=assignment.share.environments,
+            first_worker_id=assignment.share.worker_ids[0],
+        )
+        self.close = simulators.herd.close
+        self._collector = LocalCollector(simulators, _LONGEST_COLLECT_S)
+        self._weights: defaultdict[PolicyId, dict[str, torch.Tensor]] = defaultdict(dict)
+        self._new_behaviors: list[NewBehavior] = []
 
-    def collect(self, wanted: Mapping[Seat, int] | None, news: Sequence[News]) -> Delivery:
+    def collect(
+        self, wanted: Mapping[PolicyId, int] | None, items: Sequence[BroadcastItem]
+    ) -> CollectReply:
         collector = self._collector
-        for each in news:
+        for each in items:
             self._apply(each)
         if wanted is None:
-            harvest = Harvest(collector.restart_episodes())
-        elif all(map(collector.has_seat, self._newcomers)):
-            harvest = collector.collect(wanted)
-            harvest.rollouts |= collector.take_rollouts()  # Here they would only grow stale.
-            self._newcomers = harvest.newcomers
-        else:  # These orders left before the trainer had heard of them.
-            harvest = Harvest()
-        paths = [event.cause.log_path for event in harvest.exits if event.cause]
+            result = CollectResult(collector.restart_episodes())
+        elif all(map(collector.has_policy_for, self._new_behaviors)):
+            result = collector.collect(wanted)
+            result.rollouts |= collector.take_rollouts()  # Here they would only grow stale.
+            self._new_behaviors = result.new_behaviors
+        else:  # This request left before the trainer had heard of them.
+            result = CollectResult()
+        paths = [event.cause.log_path for event in result.exits if event.cause]
         logs = {path: read_log(Path(path)) for path in paths if path}
-        return Delivery(harvest, collector.workers(), logs=logs)
+        return CollectReply(result, collector.workers(), logs=logs)
 
-    def _apply(self, news: News) -> None:
-        if isinstance(news, Seating):
-            seed = news.plan.seed + self.assignment.seed_offset
-            self._collector.add_seat(news.seat, news.plan._replace(seed=seed))
-        elif isinstance(news, Weights):
-            weights = self._weights[news.seat]
-            weights |= {name: torch.tensor(values) for name, values in news.changed.items()}
-            self._collector.load_weights(news.seat, weights, news.version)
+    def _apply(self, item: BroadcastItem) -> None:
+        if isinstance(item, NewPolicy):
+            seed = item.plan.seed + self.assignment.seed_offset
+            self._collector.add_policy(item.policy_id, item.plan._replace(seed=seed))
+        elif isinstance(item, NewWeights):
+            weights = self._weights[item.policy_id]
+            weights |= {name: torch.tensor(values) for name, values in item.changed.items()}
+            self._collector.load_weights(item.policy_id, weights, item.version)
         else:
-            self._collector.set_parameters(news.by_name)
+            self._collector.set_parameters(item.by_name)
 
 
-class _Said(logging.Handler):
+class _LogBuffer(logging.Handler):
+    """Keeps a collector's log records until they go to the trainer with the next reply."""
+
     def __init__(self) -> None:
         super().__init__()
         self.records: list[tuple[int, str]] = []

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import grpc
 import ray
 
-from simherd.cluster import manners
-from simherd.diagnosis.evidence import Finding
+from simherd.cluster import ray_patches
+from simherd.diagnosis.evidence import KnownFailure
 
 SET_UP_ADVICE = (
     "Every machine needs the same RAY_AUTH_MODE, and with `token` the same token. "
@@ -61,19 +61,19 @@ def find_token() -> TokenSource:
 @contextlib.contextmanager
 def local_token() -> Iterator[None]:
     """Lends a local Ray a token if the user has none. Ray would write one to the home folder."""
-    if not manners.sends_token() or find_token().token:
+    if not ray_patches.sends_token() or find_token().token:
         yield
         return
     try:
-        with manners.replaced(os.environ, _TOKEN_VARIABLE, secrets.token_hex(32)):
+        with ray_patches.replaced(os.environ, _TOKEN_VARIABLE, secrets.token_hex(32)):
             yield
     finally:
         if not ray.is_initialized():  # A Ray that is still running aborts without its token.
-            manners.forget_token()
+            ray_patches.forget_token()
 
 
 def hide_token_from_children() -> None:
-    """For a collector, where Ray has read it already. A simulator may log its environment."""
+    """Removes the token from a collector's environment, which a simulator may write to its log."""
     if not _kubernetes_gives_tokens():
         os.environ.pop(_TOKEN_VARIABLE, None)
 
@@ -82,10 +82,10 @@ def check_head(address: str) -> None:
     """Raises if this machine and the head disagree. Of a head that speaks TLS it learns nothing."""
     if _kubernetes_gives_tokens():
         return
-    head, sends_token = f"The Ray head at {address}", manners.sends_token()
+    head, sends_token = f"The Ray head at {address}", ray_patches.sends_token()
     without_token = _ask_head(address)
     if without_token is grpc.StatusCode.OK and sends_token:
-        raise Finding(
+        raise KnownFailure(
             "ray-unreachable",
             f"{head} has token authentication turned off, but simherd runs with it turned on.",
             "Set RAY_AUTH_MODE=disabled for simherd too, or start the cluster again with "
@@ -94,7 +94,7 @@ def check_head(address: str) -> None:
     if without_token is not grpc.StatusCode.UNAUTHENTICATED:
         return
     if not sends_token:
-        raise Finding(
+        raise KnownFailure(
             "ray-unreachable",
             f"{head} requires a token, but simherd runs with token authentication turned off.",
             f"Set RAY_AUTH_MODE=token for simherd. {SET_UP_ADVICE}",
@@ -106,14 +106,14 @@ def check_head(address: str) -> None:
     )
     if not source.token:
         summary = f"{head} requires a token, but there is none: {source.place} {source.problem}."
-        raise Finding("ray-unreachable", summary, fix)
+        raise KnownFailure("ray-unreachable", summary, fix)
     if _ask_head(address, source.token) is grpc.StatusCode.UNAUTHENTICATED:
-        raise Finding("ray-unreachable", f"{head} refuses the token in {source.place}.", fix)
+        raise KnownFailure("ray-unreachable", f"{head} refuses the token in {source.place}.", fix)
 
 
 def check_nodes() -> None:
-    """Older releases let a node that requires a token join a head without one. It gets no work."""
-    if manners.sends_token():
+    """Raises if a node requires a token and the head does not, which older releases allow."""
+    if ray_patches.sends_token():
         return
     with contextlib.ExitStack() as stack:
         calls = []
@@ -124,7 +124,7 @@ def check_nodes() -> None:
             calls.append((f"{node['NodeManagerHostname']} ({host})", call))
         for name, call in calls:
             if call.code() is grpc.StatusCode.UNAUTHENTICATED:
-                raise Finding(
+                raise KnownFailure(
                     "node-unfit",
                     f"Node {name} requires a token, but the head has token authentication "
                     "turned off.",

@@ -1,62 +1,75 @@
-"""Many collectors behind the seam of one: keeps them busy, and bounds how stale their steps get."""
+"""The collector for `--ray`, which spreads the work over many collectors on the nodes."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
+import ray
 from torch import Tensor
 
-from simherd.cluster.briefing import Briefing
+from simherd.cluster.broadcast import WeightBroadcast
 from simherd.cluster.fleet import Fleet
-from simherd.cluster.link import Call
-from simherd.learning.rollout import Rollout, join
+from simherd.cluster.handle import PendingCall
+from simherd.cluster.messages import Assignment
+from simherd.cluster.plan import plan_shares
+from simherd.cluster.session import joined_to_ray, run_with_deadline
 from simherd.reporting.progress import WorkerProgress
+from simherd.rollouts.rollout import Rollout, join
+from simherd.settings import RunSettings
 from simherd.settings.parameters import Sampler
-from simherd.training.collector import Harvest, Seat, SeatPlan
+from simherd.training.collector import CollectResult, PolicyId, PolicyPlan
 
 MOST_LAG = 1
-"""Updates between the weights that a collector was told to act with and those that learn."""
+"""The most updates between the weights that a collector acts with and those that learn."""
 _CALLS_IN_FLIGHT = 2
-"""With the next orders already there, simulators never wait for the network."""
-_SMALLEST_ORDER = 32
+"""With the next request already there, simulators never wait for the network."""
+_SMALLEST_REQUEST = 32
 _TAPER = 4
 _LONGEST_COLLECT_S = 1.0
 _PATIENCE_S = 3.0
 _WAKE_S = 0.05
-"""Nothing interrupts a wait in Ray."""
+"""Waits are this short, since nothing can interrupt one in Ray."""
 _LONGEST_COUNTED_WAIT_S = 0.5
 """A longer wait means that the trainer was suspended, for which no collector is to blame."""
 _log = logging.getLogger(__name__)
 
 
 class RayCollector:
-    def __init__(self, fleet: Fleet) -> None:
+    """Makes the collectors on Ray look like one: keeps them busy, and drops stale steps."""
+
+    def __init__(self, fleet: Fleet, patience_s: float = _PATIENCE_S) -> None:
+        """`patience_s` is how long one slow collector may hold up the others."""
+        self._patience_s = patience_s
         self._fleet = fleet
-        self._briefing = Briefing()
-        self._harvest = Harvest()
-        self._rollouts: defaultdict[Seat, list[Rollout]] = defaultdict(list)
-        self._steps: Counter[Seat] = Counter()
+        self._broadcast = WeightBroadcast()
+        self._result = CollectResult()
+        self._rollouts: defaultdict[PolicyId, list[Rollout]] = defaultdict(list)
+        self._steps: Counter[PolicyId] = Counter()
         self._teams: set[tuple[str, int]] = set()
         self._acting_s = self._waiting_s = 0.0
-        """The collectors' own."""
+        """These two add up the times that the collectors have reported."""
         self._held_up_s = 0.0
         self._dropped_steps = 0
         self._woken = False
 
-    def add_seat(self, seat: Seat, plan: SeatPlan) -> None:
+    def add_policy(self, policy_id: PolicyId, plan: PolicyPlan) -> None:
         with self._transporting():
-            self._briefing.add_seat(seat, plan)
+            self._broadcast.add_policy(policy_id, plan)
 
-    def load_weights(self, seat: Seat, weights: Mapping[str, Tensor], version: int) -> None:
+    def load_weights(
+        self, policy_id: PolicyId, weights: Mapping[str, Tensor], version: int
+    ) -> None:
         with self._transporting():
-            self._briefing.set_weights(seat, weights, version)
+            self._broadcast.set_weights(policy_id, weights, version)
 
     def set_parameters(self, samplers: Mapping[str, Sampler]) -> None:
-        self._briefing.set_parameters(samplers)
+        self._broadcast.set_parameters(samplers)
 
     def workers(self) -> list[WorkerProgress]:
         return list(self._fleet.workers())
@@ -64,36 +77,36 @@ class RayCollector:
     def wake(self) -> None:
         self._woken = True
 
-    def collect(self, wanted: Mapping[Seat, int]) -> Harvest:
-        harvest, deadline = self._harvest, time.monotonic() + _LONGEST_COLLECT_S
+    def collect(self, wanted: Mapping[PolicyId, int]) -> CollectResult:
+        result, deadline = self._result, time.monotonic() + _LONGEST_COLLECT_S
         while True:
             is_over = time.monotonic() > deadline or self._woken
-            is_over |= bool(harvest.newcomers or self._fleet.exits)
-            is_enough = any(self._steps[seat] >= steps for seat, steps in wanted.items())
+            is_over |= bool(result.new_behaviors or self._fleet.exits)
+            is_enough = any(self._steps[policy_id] >= steps for policy_id, steps in wanted.items())
             # What is handed over may set off an update, and so make these too old.
             behind = self._calls_behind()
             if is_enough and behind and not is_over:
                 self._wait_for(behind)
                 continue
-            if not (harvest.newcomers or self._woken):
-                self._give_orders(wanted)
+            if not (result.new_behaviors or self._woken):
+                self._send_requests(wanted)
             if is_over or is_enough:
                 break
             self._listen()
         if not behind:
-            harvest.rollouts, self._held_up_s = self._take_rollouts(), 0.0
-        harvest.exits, self._fleet.exits = self._fleet.exits, []
-        if harvest.simulator_steps:
+            result.rollouts, self._held_up_s = self._take_rollouts(), 0.0
+        result.exits, self._fleet.exits = self._fleet.exits, []
+        if result.simulator_steps:
             acting = self._acting_s / (self._acting_s + self._waiting_s)
-            harvest.acting_s = harvest.waiting_s * acting
-            harvest.waiting_s -= harvest.acting_s
-        self._harvest, self._acting_s, self._waiting_s = Harvest(), 0.0, 0.0
+            result.acting_s = result.waiting_s * acting
+            result.waiting_s -= result.acting_s
+        self._result, self._acting_s, self._waiting_s = CollectResult(), 0.0, 0.0
         self._woken = False
-        return harvest
+        return result
 
-    def restart_episodes(self) -> dict[Seat, Rollout]:
-        for link in self._fleet.running:
-            link.order(self._briefing, None)
+    def restart_episodes(self) -> dict[PolicyId, Rollout]:
+        for handle in self._fleet.running:
+            handle.request(self._broadcast, None)
         self._held_up_s = 0.0
         while due := [call for call in self._calls() if not call.is_late]:
             self._wait_for(due)
@@ -106,87 +119,90 @@ class RayCollector:
         if self._dropped_steps:
             _log.info("In all, %s steps came too late to be used.", f"{self._dropped_steps:,}")
 
-    def _calls(self) -> list[Call]:
-        return [call for link in self._fleet.links for call in link.calls]
+    def _calls(self) -> list[PendingCall]:
+        return [call for handle in self._fleet.handles for call in handle.calls]
 
-    def _calls_behind(self) -> list[Call]:
-        latest = self._briefing.learning_versions
+    def _calls_behind(self) -> list[PendingCall]:
+        """Returns the calls that are still waited for, and act with outdated weights."""
+        latest = self._broadcast.learning_versions
         return [
             call
             for call in self._calls()
             if not call.is_late and any(v < latest.get(s, v) for s, v in call.versions.items())
         ]
 
-    def _wait_for(self, calls: list[Call]) -> None:
-        """One slow node must not stop the others for long."""
+    def _wait_for(self, calls: list[PendingCall]) -> None:
+        """Waits a moment for these calls, and marks them late if they hold others up too long."""
         self._held_up_s += min(self._listen(), _LONGEST_COUNTED_WAIT_S)
-        if self._held_up_s > _PATIENCE_S:
+        if self._held_up_s > self._patience_s:
             for call in calls:
                 call.is_late = True
 
-    def _give_orders(self, wanted: Mapping[Seat, int]) -> None:
-        """Orders shrink as `wanted` comes near, so that a buffer is not overfilled by much."""
+    def _send_requests(self, wanted: Mapping[PolicyId, int]) -> None:
+        """Keeps two calls in flight for each. They shrink near `wanted`, to overfill little."""
         with self._transporting():
             running = self._fleet.running
             expected = self._steps.copy()
             for call in self._calls():
                 expected.update(call.wanted or {})
-            for link in running:
-                while len(link.calls) < _CALLS_IN_FLIGHT:
-                    order = {}
-                    for seat, steps in wanted.items():
-                        even, left = (
-                            steps // (_CALLS_IN_FLIGHT * len(running)),
-                            steps - expected[seat],
-                        )
-                        order[seat] = max(_SMALLEST_ORDER, even // _TAPER, min(even, left))
-                    link.order(self._briefing, order)
-                    expected.update(order)
+            for handle in running:
+                while len(handle.calls) < _CALLS_IN_FLIGHT:
+                    request = {}
+                    for policy_id, steps in wanted.items():
+                        even = steps // (_CALLS_IN_FLIGHT * len(running))
+                        left = steps - expected[policy_id]
+                        request[policy_id] = max(_SMALLEST_REQUEST, even // _TAPER, min(even, left))
+                    handle.request(self._broadcast, request)
+                    expected.update(request)
 
     def _listen(self) -> float:
-        """Returns how long it waited."""
+        """Takes in the replies that arrive within a moment, and returns how long it waited."""
         started = time.perf_counter()
         ready = self._fleet.wait(_WAKE_S)
         waited = time.perf_counter() - started
-        self._harvest.waiting_s += waited
+        self._result.waiting_s += waited
         with self._transporting():
-            for link, call, delivery in self._fleet.receive(ready):
-                self._add_rollouts(link.share.number, call, delivery.harvest.rollouts)
-                self._add_figures(delivery.harvest, is_first=[link] == self._fleet.running[:1])
+            for handle, call, reply in self._fleet.receive(ready):
+                self._add_rollouts(handle.share.number, call, reply.result.rollouts)
+                self._add_figures(reply.result, is_first=[handle] == self._fleet.running[:1])
         return waited
 
-    def _add_rollouts(self, collector: int, call: Call, rollouts: Mapping[Seat, Rollout]) -> None:
-        latest = self._briefing.learning_versions
-        for seat, rollout in rollouts.items():
-            version = call.versions.get(seat)
-            is_stale = version is not None and latest.get(seat, version) - version > MOST_LAG
+    def _add_rollouts(
+        self, collector: int, call: PendingCall, rollouts: Mapping[PolicyId, Rollout]
+    ) -> None:
+        latest = self._broadcast.learning_versions
+        for policy_id, rollout in rollouts.items():
+            version = call.versions.get(policy_id)
+            is_stale = version is not None and latest.get(policy_id, version) - version > MOST_LAG
             if not (call.is_void or is_stale):
-                self._rollouts[seat].append(rollout)
-                self._steps[seat] += len(rollout)
+                self._rollouts[policy_id].append(rollout)
+                self._steps[policy_id] += len(rollout)
                 continue
             if not self._dropped_steps:
                 _log.warning(
                     "Collector %d was over %g s behind the others, so %d stale steps are dropped. "
                     "If that recurs, check its node's load and network.",
-                    *(collector, _PATIENCE_S, len(rollout)),
+                    collector,
+                    self._patience_s,
+                    len(rollout),
                 )
             self._dropped_steps += len(rollout)
 
-    def _add_figures(self, part: Harvest, is_first: bool) -> None:
-        harvest = self._harvest
-        for newcomer in part.newcomers:
-            if (team := (newcomer.behavior, newcomer.team)) not in self._teams:
+    def _add_figures(self, part: CollectResult, is_first: bool) -> None:
+        result = self._result
+        for new_behavior in part.new_behaviors:
+            if (team := (new_behavior.behavior, new_behavior.team)) not in self._teams:
                 self._teams.add(team)
-                harvest.newcomers.append(newcomer)
-        harvest.simulator_stats += [s for s in part.simulator_stats if is_first or s[2] != "latest"]
-        harvest.simulator_steps += part.simulator_steps
-        harvest.decisions += part.decisions
+                result.new_behaviors.append(new_behavior)
+        result.simulator_stats += [s for s in part.simulator_stats if is_first or s[2] != "latest"]
+        result.simulator_steps += part.simulator_steps
+        result.decisions += part.decisions
         self._acting_s += part.acting_s
         self._waiting_s += part.waiting_s
 
-    def _take_rollouts(self) -> dict[Seat, Rollout]:
+    def _take_rollouts(self) -> dict[PolicyId, Rollout]:
         with self._transporting():
-            joined = {seat: join(parts) for seat, parts in self._rollouts.items()}
+            joined = {policy_id: join(parts) for policy_id, parts in self._rollouts.items()}
         self._rollouts.clear()
         self._steps.clear()
         return joined
@@ -195,4 +211,39 @@ class RayCollector:
     def _transporting(self) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self._harvest.transport_s += time.perf_counter() - started
+        self._result.transport_s += time.perf_counter() - started
+
+
+@contextlib.contextmanager
+def ray_collector(settings: RunSettings, seed: int, log_dir: Path | None) -> Iterator[RayCollector]:
+    """Joins Ray and starts the run's collectors there. Ends them afterwards."""
+    own = settings.simherd
+    assert own.ray
+    with joined_to_ray(own.ray):
+        cpus = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+        shares = plan_shares(
+            settings.env_settings.num_envs, own.envs_per_worker, own.collectors, cpus
+        )
+        if own.collectors and len(shares) < own.collectors:
+            _log.warning(
+                "--collectors is cut to %d, one for each worker (--num-envs).", len(shares)
+            )
+        assignments = [
+            Assignment(
+                settings=settings,
+                share=share,
+                run_seed=seed,
+                seed_offset=0,
+                working_folder=os.getcwd(),
+                log_dir=str(log_dir.absolute()) if log_dir else None,
+                log_level=_log.getEffectiveLevel(),
+            )
+            for share in shares
+        ]
+        fleet = Fleet(assignments)
+        try:
+            collector = RayCollector(fleet)
+            yield collector
+            collector.report_dropped()
+        finally:
+            run_with_deadline(fleet.close)

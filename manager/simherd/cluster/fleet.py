@@ -1,4 +1,4 @@
-"""All collectors of a run: who is where, who has failed, and what follows from that."""
+"""Watches all collectors of a run, and decides what follows when one fails."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ import ray
 
 from simherd.cause import Cause
 from simherd.cluster.authentication import SET_UP_ADVICE
-from simherd.cluster.link import Call, Link
-from simherd.cluster.messages import Assignment, Delivery
+from simherd.cluster.handle import CollectorHandle, PendingCall
+from simherd.cluster.messages import Assignment, CollectReply
 from simherd.cluster.nodes import NodeWatch
 from simherd.diagnosis.catalogue import BY_CODE
 from simherd.diagnosis.diagnose import cause_of
-from simherd.diagnosis.evidence import Finding
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.diagnosis.logs import read_log
 from simherd.herd.agreement import Agreement
 from simherd.herd.events import Event, EventKind, Outcome
@@ -27,7 +27,7 @@ from simherd.herd.old_logs import archive_log
 from simherd.reporting.progress import WorkerProgress
 
 _LONGEST_TICK_S = 1.0
-"""While the trainer learns or is suspended it does not listen, so that is nobody's silence."""
+"""A longer gap counts as this: the trainer was learning or suspended, and did not listen."""
 _PLACEMENT_WARNING_S = 30.0
 _PLACEMENT_TO_TIMEOUT = 5
 _CLOSE_WAIT_S = 10.0
@@ -35,10 +35,12 @@ _log = logging.getLogger(__name__)
 
 
 class Fleet:
+    """Holds a handle for each collector, and turns their failures into exit events."""
+
     def __init__(self, assignments: Sequence[Assignment]) -> None:
         self.exits: list[Event] = []
-        """For the caller to take."""
-        self.links = [Link(each, len(assignments)) for each in assignments]
+        """The exits so far. The caller takes them and empties the list."""
+        self.handles = [CollectorHandle(each, len(assignments)) for each in assignments]
         settings, log_dir = assignments[0].settings, assignments[0].log_dir
         self._placement_s = settings.simherd.start_timeout or (
             _PLACEMENT_TO_TIMEOUT * settings.env_settings.timeout_wait
@@ -46,70 +48,73 @@ class Fleet:
         # Only the trainer writes this file: appends from several machines tear each other.
         self._journal = Journal(Path(log_dir) if log_dir else None)
         self._agreement = Agreement()
-        self._workers: dict[Link, list[WorkerProgress]] = {}
-        self._latecomers: set[Link] = set()
+        self._workers: dict[CollectorHandle, list[WorkerProgress]] = {}
+        self._latecomers: set[CollectorHandle] = set()
         self._nodes = NodeWatch()
         self._ticked_at = time.monotonic()
 
     @property
-    def running(self) -> list[Link]:
-        return [link for link in self.links if link.takes_orders]
+    def running(self) -> list[CollectorHandle]:
+        return [handle for handle in self.handles if handle.takes_requests]
 
-    def wait(self, timeout: float) -> list[Link]:
-        """Those with something to `receive`."""
-        links = {awaited: link for link in self.links if (awaited := link.awaited)}
-        if not links:
+    def wait(self, timeout: float) -> list[CollectorHandle]:
+        """Waits up to `timeout`, and returns the handles that have something to `receive`."""
+        handles = {awaited: handle for handle in self.handles if (awaited := handle.awaited)}
+        if not handles:
             time.sleep(timeout)  # Only the node watch can have news.
             return []
-        ready, rest = ray.wait(list(links), timeout=timeout)
+        ready, rest = ray.wait(list(handles), timeout=timeout)
         if ready and rest:  # Else the first would starve the others.
             ready += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
-        return [links[each] for each in ready]
+        return [handles[each] for each in ready]
 
-    def receive(self, links: Sequence[Link]) -> Iterator[tuple[Link, Call, Delivery]]:
-        for link in links:
-            if (received := link.receive()) and self._accept(link, received[1]):
-                yield link, *received
+    def receive(
+        self, handles: Sequence[CollectorHandle]
+    ) -> Iterator[tuple[CollectorHandle, PendingCall, CollectReply]]:
+        for handle in handles:
+            if (received := handle.receive()) and self._accept(handle, received[1]):
+                yield handle, *received
         self._check()
 
     def workers(self) -> Iterator[WorkerProgress]:
-        for link in self.links:
+        for handle in self.handles:
             unstarted = [
-                WorkerProgress(id_, "not connected yet", 0, 0) for id_ in link.share.worker_ids
+                WorkerProgress(id_, "not connected yet", 0, 0) for id_ in handle.share.worker_ids
             ]
-            for worker in self._workers.get(link) or unstarted:
-                state = "retired" if link.is_retired else "waiting for a node"
-                restarts = worker.restarts + link.restarts
+            for worker in self._workers.get(handle) or unstarted:
+                state = "retired" if handle.is_retired else "waiting for a node"
+                restarts = worker.restarts + handle.restarts
                 yield worker._replace(
-                    state=worker.state if link.process else state, restarts=restarts
+                    state=worker.state if handle.process else state, restarts=restarts
                 )
 
     def close(self) -> None:
         self._nodes.close()
-        if closing := [asked for link in self.links if (asked := link.ask_to_close())]:
+        if closing := [asked for handle in self.handles if (asked := handle.ask_to_close())]:
             ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_WAIT_S)
-        for link in self.links:
-            link.retire()
+        for handle in self.handles:
+            handle.retire()
 
-    def _accept(self, link: Link, delivery: Delivery) -> bool:
-        assert link.process
-        host, first = link.process.host, link.share.worker_ids[0]
-        self._workers[link] = delivery.workers or self._workers.get(link, [])
-        for level, text in delivery.said:
-            self._journal.notice(first, link.restarts, level, f"On {host}: {text}")
+    def _accept(self, handle: CollectorHandle, reply: CollectReply) -> bool:
+        """Records what a reply reports. Returns False if its build differs from the others."""
+        assert handle.process
+        host, first = handle.process.host, handle.share.worker_ids[0]
+        self._workers[handle] = reply.workers or self._workers.get(handle, [])
+        for level, text in reply.log_records:
+            self._journal.notice(first, handle.restarts, level, f"On {host}: {text}")
         try:
-            for each in delivery.harvest.newcomers:
+            for each in reply.result.new_behaviors:
                 self._agreement.check_specs({each.behavior: each.spec})
                 self._agreement.check_identity(first, {"package": each.package or "none"})
-        except Finding as finding:
-            self._fail(link, replace(cause_of(finding, "simulator", "reset"), host=host))
+        except KnownFailure as failure:
+            self._fail(handle, replace(cause_of(failure, "simulator", "reset"), host=host))
             return False
-        for event in delivery.harvest.exits:
+        for event in reply.result.exits:
             assert event.cause
-            log_path = _keep_log(link.assignment, event.cause.log_path, delivery)
+            log_path = _keep_log(handle.assignment, event.cause.log_path, reply)
             event.cause = replace(event.cause, host=host, log_path=log_path)
             if event.outcome is Outcome.FATAL:
-                event.outcome = self._retire(link, event.cause)
+                event.outcome = self._retire(handle, event.cause)
             self._announce(event)
         return True
 
@@ -117,54 +122,55 @@ class Fleet:
         now = time.monotonic()
         waited, self._ticked_at = min(now - self._ticked_at, _LONGEST_TICK_S), now
         self._nodes.require_head(waited)
-        alive = [link for link in self.links if not link.is_retired]
-        for link in alive:
-            before = link.process
-            if cause := link.check(self._nodes, waited):
-                self._fail(link, cause)
-            elif link.process != before:
-                self._note_placement(link)
-            elif not link.process and link.idle_s > _PLACEMENT_WARNING_S:
-                self._latecomers.add(link)
-                text = (
-                    f"Collector {link.share.number} has yet to start. It needs {_room_for(link)}."
+        alive = [handle for handle in self.handles if not handle.is_retired]
+        for handle in alive:
+            before = handle.process
+            if cause := handle.check(self._nodes, waited):
+                self._fail(handle, cause)
+            elif handle.process != before:
+                self._note_placement(handle)
+            elif not handle.process and handle.idle_s > _PLACEMENT_WARNING_S:
+                self._latecomers.add(handle)
+                number = handle.share.number
+                text = f"Collector {number} has yet to start. It needs {_room_for(handle)}."
+                self._journal.notice(
+                    handle.share.worker_ids[0], handle.restarts, logging.WARNING, text
                 )
-                self._journal.notice(link.share.worker_ids[0], link.restarts, logging.WARNING, text)
         if alive and all(not each.process and each.idle_s > self._placement_s for each in alive):
-            raise Finding(
+            raise KnownFailure(
                 "no-room",
                 f"For {self._placement_s} s, Ray has not found {_room_for(alive[0])}.",
                 f"{BY_CODE['no-room'].fix} A node is missing there if the head has refused its "
                 f"`ray start`. {SET_UP_ADVICE}",
             )
 
-    def _note_placement(self, link: Link) -> None:
-        assert link.process
-        share, host, pid = link.share, link.process.host, link.process.pid
-        self._workers.pop(link, None)
+    def _note_placement(self, handle: CollectorHandle) -> None:
+        assert handle.process
+        share, host, pid = handle.share, handle.process.host, handle.process.pid
+        self._workers.pop(handle, None)
         _log.info("Collector %d runs %s on %s.", share.number, share.workers_in_words, host)
         first = share.worker_ids[0]
         self._journal.record(
-            "PLACED", first, link.restarts, collector=share.number, host=host, pid=pid
+            "PLACED", first, handle.restarts, collector=share.number, host=host, pid=pid
         )
 
-    def _fail(self, link: Link, cause: Cause) -> None:
-        first, generation = link.share.worker_ids[0], max(0, link.restarts - 1)
-        restarts = cause.restartable and cause.process == "collector" and link.may_restart
-        outcome = Outcome.RESTARTING if restarts else self._retire(link, cause)
+    def _fail(self, handle: CollectorHandle, cause: Cause) -> None:
+        first, generation = handle.share.worker_ids[0], max(0, handle.restarts - 1)
+        restarts = cause.restartable and cause.process == "collector" and handle.may_restart
+        outcome = Outcome.RESTARTING if restarts else self._retire(handle, cause)
         specs = self._agreement.specs
         self._announce(
             Event(EventKind.ENV_EXITED, first, generation, specs, cause=cause, outcome=outcome)
         )
 
-    def _retire(self, link: Link, cause: Cause) -> Outcome:
-        """What would end a local run ends this one, but not a latecomer that cannot start."""
-        link.retire()
-        if link.has_stepped:
+    def _retire(self, handle: CollectorHandle, cause: Cause) -> Outcome:
+        """Gives up a collector. The run ends if a local one would, except for a late starter."""
+        handle.retire()
+        if handle.has_stepped:
             ends_run = not cause.restartable
         else:
-            ends_run = not link.restarts and link not in self._latecomers
-        is_last = all(each.is_retired for each in self.links)
+            ends_run = not handle.restarts and handle not in self._latecomers
+        is_last = all(each.is_retired for each in self.handles)
         return Outcome.FATAL if ends_run or is_last else Outcome.RETIRED
 
     def _announce(self, event: Event) -> None:
@@ -172,21 +178,21 @@ class Fleet:
         self.exits.append(event)
 
 
-def _room_for(link: Link) -> str:
-    return f"a node with {link.share.cpus:g} free CPU{'s' * (link.share.cpus > 1)}"
+def _room_for(handle: CollectorHandle) -> str:
+    return f"a node with {handle.share.cpus:g} free CPU{'s' * (handle.share.cpus > 1)}"
 
 
-def _keep_log(assignment: Assignment, path: str | None, delivery: Delivery) -> str | None:
-    """A log on the node's own disk is copied to the run's folder."""
-    if path not in delivery.logs or not assignment.own_log_dir:
+def _keep_log(assignment: Assignment, path: str | None, reply: CollectReply) -> str | None:
+    """Copies a log from the node's own disk to the run's folder, and returns where it is."""
+    if path not in reply.logs or not assignment.own_log_dir:
         return path
     copy = Path(assignment.own_log_dir, PurePath(path).name)
-    if copy == Path(path) and copy.exists() and read_log(copy) == delivery.logs[path]:
+    if copy == Path(path) and copy.exists() and read_log(copy) == reply.logs[path]:
         return path
     with contextlib.suppress(OSError):
         copy.parent.mkdir(exist_ok=True)
         if copy.exists():
             archive_log(copy)
-        copy.write_text(delivery.logs[path], encoding="utf-8")
+        copy.write_text(reply.logs[path], encoding="utf-8")
         return str(copy)
     return path

@@ -12,11 +12,11 @@ from simherd.reporting.progress import WorkerProgress
 from simherd.settings import RunSettings
 from simherd.settings.parameters import Sampler
 from simherd.specs import Array
-from simherd.training.collector import Harvest, Seat, SeatPlan
+from simherd.training.collector import CollectResult, PolicyId, PolicyPlan
 
 
 class Greeting(NamedTuple):
-    """Which process a collector is now. Every release must be able to read it."""
+    """Says which process a collector is now. Every release must be able to read it."""
 
     version: str
     host: str
@@ -25,6 +25,8 @@ class Greeting(NamedTuple):
 
 
 class Assignment(NamedTuple):
+    """What a collector needs in order to launch its part of the run's simulators."""
+
     settings: RunSettings
     share: Share
     run_seed: int
@@ -32,7 +34,7 @@ class Assignment(NamedTuple):
     """Differs for every collector and for each of its successors."""
     working_folder: str
     log_dir: str | None
-    """The run's, which a node may not see."""
+    """The run's log folder, which a node may not be able to see."""
     log_level: int
 
     @property
@@ -40,36 +42,46 @@ class Assignment(NamedTuple):
         return PurePath(self.log_dir, f"collector-{self.share.number}") if self.log_dir else None
 
 
-class Seating(NamedTuple):
-    seat: Seat
-    plan: SeatPlan
+class NewPolicy(NamedTuple):
+    """Tells the collectors to start acting for a policy."""
+
+    policy_id: PolicyId
+    plan: PolicyPlan
 
 
-class Weights(NamedTuple):
-    seat: Seat
+class NewWeights(NamedTuple):
+    """Carries those weights of a policy that have changed."""
+
+    policy_id: PolicyId
     version: int
     changed: dict[str, Array]
 
 
-class Samplers(NamedTuple):
+class NewParameters(NamedTuple):
+    """Carries the environment parameters."""
+
     by_name: Mapping[str, Sampler]
 
 
-News: TypeAlias = Seating | Weights | Samplers
+BroadcastItem: TypeAlias = NewPolicy | NewWeights | NewParameters
 
 
-class Orders(NamedTuple):
+class CollectRequest(NamedTuple):
+    """The trainer's request for one round of collecting."""
+
     assignment: Assignment | None
-    """With a process's first orders."""
-    wanted: Mapping[Seat, int] | None
-    """None to restart all episodes instead."""
+    """Set only in the first request to a process."""
+    wanted: Mapping[PolicyId, int] | None
+    """The steps to collect for each policy, or None to restart all episodes instead."""
 
 
 @dataclass
-class Delivery:
-    harvest: Harvest
+class CollectReply:
+    """A collector's answer to one request."""
+
+    result: CollectResult
     workers: list[WorkerProgress] = field(default_factory=list)
-    said: list[tuple[int, str]] = field(default_factory=list)
-    """Log records: level and text."""
+    log_records: list[tuple[int, str]] = field(default_factory=list)
+    """The level and text of each record that was logged on the node."""
     logs: dict[str, str] = field(default_factory=dict)
-    """Of the simulators that exited, by path."""
+    """The logs of the simulators that exited, by path."""

@@ -1,4 +1,4 @@
-"""Which nodes Ray counts as alive. Asked on a thread: with the head gone, the question blocks."""
+"""Finds out which nodes Ray counts as alive."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import socket
 import threading
 import time
 
-from simherd.cluster.manners import node_records
-from simherd.diagnosis.evidence import Finding
+from simherd.cluster.ray_patches import node_records
+from simherd.diagnosis.evidence import KnownFailure
 
 _PERIOD_S = 0.5
 _DIAL_S = 3.0
@@ -17,10 +17,12 @@ _HEAD_PATIENCE_S = 20.0
 
 
 class NodeWatch:
+    """Keeps asking Ray's head for its nodes, on a thread, since that blocks if the head is gone."""
+
     def __init__(self) -> None:
         self.as_of = time.monotonic()
         self.lost: dict[str, str] = {}
-        """Ray's reasons, by node id."""
+        """Ray's reason for each lost node, by node id."""
         self._addresses: dict[str, tuple[str, int]] = {}
         self._is_closed = threading.Event()
         self._unanswered_s = 0.0
@@ -28,16 +30,17 @@ class NodeWatch:
         self._thread.start()
 
     def require_head(self, waited_s: float) -> None:
+        """Counts `waited_s` as time without an answer, and raises once that is too much."""
         self._unanswered_s += waited_s
         if self._unanswered_s > _HEAD_PATIENCE_S:
-            raise Finding(
+            raise KnownFailure(
                 "ray-unreachable",
                 f"The head of the Ray cluster has not answered for {_HEAD_PATIENCE_S:g} s.",
                 "Check the head's machine and its network, and that `ray status` works there.",
             )
 
     def can_reach(self, node_id: str) -> bool:
-        """Even a node that is too busy to answer accepts a connection."""
+        """Tries to connect to a node. Even one that is too busy to answer accepts a connection."""
         try:
             if address := self._addresses.get(node_id):
                 socket.create_connection(address, _DIAL_S).close()
@@ -55,12 +58,7 @@ class NodeWatch:
             with contextlib.suppress(Exception):  # Any failure counts as no answer.
                 nodes = node_records(_HEAD_PATIENCE_S)
                 self.lost = {
-                    id_: node.death_info.reason_message
-                    for id_, node in nodes.items()
-                    if node.state != node.ALIVE
+                    id_: node.death_reason for id_, node in nodes.items() if not node.is_alive
                 }
-                self._addresses = {
-                    id_: (node.node_manager_address, node.node_manager_port)
-                    for id_, node in nodes.items()
-                }
+                self._addresses = {id_: node.address for id_, node in nodes.items()}
                 self.as_of, self._unanswered_s = asked_at, 0.0

@@ -13,10 +13,12 @@ _CPUS_OF_AN_UNSEEN_NODE = 4
 
 
 class Share(NamedTuple):
+    """The part of a run's workers that one collector runs, and the CPUs that it asks Ray for."""
+
     number: int
     worker_ids: range
     environments: int
-    """As many as workers, unless they share workers."""
+    """The number of environments, which is that of the workers unless they hold several each."""
     cpus: float
 
     @property
@@ -28,7 +30,7 @@ class Share(NamedTuple):
 def plan_shares(
     environments: int, envs_per_worker: int, collectors: int | None, node_cpus: Sequence[float]
 ) -> list[Share]:
-    """At most one for each worker."""
+    """Divides the workers among the collectors. Each collector gets at least one."""
     workers = math.ceil(environments / envs_per_worker)
     node_cpus = [cpus for cpus in node_cpus if cpus > 0]
     if collectors is None and not node_cpus:

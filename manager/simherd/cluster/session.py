@@ -17,8 +17,8 @@ from typing import Any
 import ray
 from ray.exceptions import AuthenticationError
 
-from simherd.cluster import authentication, manners
-from simherd.diagnosis.evidence import Finding
+from simherd.cluster import authentication, ray_patches
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.settings.flags import LOCAL_RAY
 
 _DIAL_S = 10.0
@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def joined_to_ray(address: str) -> Iterator[None]:
-    """A program that has called `ray.init` itself keeps its connection."""
+    """Starts or joins Ray, and leaves it afterwards. A connection that exists already is kept."""
     if ray.is_initialized():
         if address not in (LOCAL_RAY, "auto", ray.get_runtime_context().gcs_address):
             _log.warning(
@@ -37,17 +37,22 @@ def joined_to_ray(address: str) -> Iterator[None]:
             )
         yield
         return
-    with manners.notices_logged(), contextlib.ExitStack() as until_left:
+    with ray_patches.notices_logged(), contextlib.ExitStack() as until_left:
         try:
             _join(address, until_left)
             yield
         finally:
-            if not bounded(ray.shutdown):
+            if not run_with_deadline(ray.shutdown):
                 atexit.unregister(ray.shutdown)
 
 
-def bounded(leave: Callable[[], None]) -> bool:
-    """Whether it returned in time. With the head gone, Ray's calls block or fail."""
+def cpus_of_cluster(address: str) -> float:
+    with joined_to_ray(address):
+        return float(ray.cluster_resources().get("CPU", 0))
+
+
+def run_with_deadline(leave: Callable[[], None]) -> bool:
+    """Calls `leave`, and returns whether it was done in time. Without its head, Ray may block."""
 
     def quietly() -> None:
         try:
@@ -68,13 +73,15 @@ def _join(address: str, until_left: contextlib.ExitStack) -> None:
             _start_locally()
         else:
             _join_cluster(address)
-    except Finding:
+    except KnownFailure:
         raise
     except Exception as error:
         what = "start a local Ray" if address == LOCAL_RAY else f"join Ray at {address}"
         is_about_tokens = isinstance(error, AuthenticationError) or "RAY_AUTH" in str(error)
         fix = authentication.SET_UP_ADVICE if is_about_tokens else None
-        raise Finding("ray-unreachable", f"Cannot {what}: {str(error).strip()}", fix) from error
+        raise KnownFailure(
+            "ray-unreachable", f"Cannot {what}: {str(error).strip()}", fix
+        ) from error
 
 
 def _join_cluster(address: str) -> None:
@@ -88,32 +95,32 @@ def _join_cluster(address: str) -> None:
 
 def _joined_address() -> str:
     try:
-        return manners.joined_address()
+        return ray_patches.joined_address()
     except ConnectionError as error:
         fix = "Run `ray start --head` here, or `ray start --address HOST:PORT` to join a head."
-        if manners.sends_token() and not (source := authentication.find_token()).token:
+        if ray_patches.sends_token() and not (source := authentication.find_token()).token:
             fix += f" Both fail without a token, and {source.place} {source.problem}."
             fix += f" {authentication.SET_UP_ADVICE}"
-        raise Finding("ray-unreachable", "No Ray is running on this machine.", fix) from error
+        raise KnownFailure("ray-unreachable", "No Ray is running on this machine.", fix) from error
 
 
 def _start_locally() -> None:
     _log.info("Starting a local Ray.")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_worker_niceness", "0")  # Simulators inherit it.
-    with manners.on_loopback():
+    with ray_patches.on_loopback():
         _init(LOCAL_RAY, include_dashboard=False)
     if not ipaddress.ip_address(own := ray.util.get_node_ip_address()).is_loopback:
         _log.warning("Ray listens on %s, not just loopback. Whoever reaches it can run code.", own)
 
 
 def _dial(address: str) -> None:
-    """Ray itself would keep trying for many minutes."""
+    """Raises at once if nothing listens there. Ray itself would keep trying for many minutes."""
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), _DIAL_S).close()
     except (OSError, UnicodeError) as error:
-        raise Finding(
+        raise KnownFailure(
             "ray-unreachable",
             f"No Ray answers at {address}: {getattr(error, 'strerror', None) or error}.",
             "Run `ray start --head` on the head, and give the address that it prints.",
@@ -121,7 +128,7 @@ def _dial(address: str) -> None:
 
 
 def _init(address: str, **options: Any) -> None:
-    """Ray takes over SIGTERM, to exit at once. It goes back to whoever had it, who may save."""
+    """Calls `ray.init`, and takes SIGTERM back from Ray, which would exit without saving."""
     options |= {"log_to_driver": False, "logging_level": logging.ERROR}
     # Else older releases hide GPUs from an actor that asks for none, and warn about that.
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")

@@ -1,1 +1,1 @@
-"""Evidence in, `Cause` out. Loads no numeric library, so that it works when those are broken."""
+"""Turns evidence into a `Cause`. It loads no numeric library, so it works when those are broken."""

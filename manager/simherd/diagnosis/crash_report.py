@@ -27,7 +27,7 @@ _STACK_ENDS = re.compile(
     r"END OF STACKTRACE|Call Stack for Thread|Debug info from gdb|External Debugger Dump"
 )
 # The crash handler's own frames are on top, and these libraries only pass a caller's fault on.
-_BYSTANDER = re.compile(
+_UNINVOLVED_LIBRARY = re.compile(
     r"(?i)(lib)?mono(bdwgc|sgen|$|[-.])|lib(c|m|dl|pthread|stdc\+\+|c\+\+(abi)?|gcc_s)[-.]|ld-linux"
     r"|libsystem_|libobjc|libdyld|ntdll|kernel(32|base)|ucrtbase|msvc[pr]|vcruntime|\?+$|unknown$"
 )
@@ -50,7 +50,7 @@ _LONGEST_FRAME = 500
 
 @dataclass(frozen=True)
 class CrashReport:
-    """What a log says about a native crash."""
+    """Holds what a log says about a native crash."""
 
     quote: str
     """The headline and the frames that matter."""
@@ -60,13 +60,15 @@ class CrashReport:
 
 @dataclass(frozen=True)
 class _Frame:
+    """One native frame of a crashed player's stack."""
+
     line: str
     path: str | None
-    """Of its library, or only that one's name."""
+    """The path of its library, or only that library's name."""
 
 
 def read_crash_report(text: str, has_crashed: bool) -> CrashReport | None:
-    """A stack without a headline counts only if the exit status says that it `has_crashed`."""
+    """Finds a crash in a log. A stack without a headline counts only if `has_crashed`."""
     start = HEADLINE.search(text)
     if not start and has_crashed:
         start = max(_STACK_TITLE.finditer(text), key=re.Match.start, default=None)
@@ -87,8 +89,8 @@ def read_crash_report(text: str, has_crashed: bool) -> CrashReport | None:
     first_shown = 0
     for index, frame in enumerate(native):
         # A Windows path splits at either kind of slash.
-        if frame.path and not _BYSTANDER.match(module := PureWindowsPath(frame.path).name):
-            facts |= _blame(module, frame.path)
+        if frame.path and not _UNINVOLVED_LIBRARY.match(module := PureWindowsPath(frame.path).name):
+            facts |= _classify_library(module, frame.path)
             first_shown = max(0, index - 2)
             break
     shown = [frame.line for frame in native[first_shown : first_shown + _SHOWN_NATIVE]]
@@ -105,7 +107,7 @@ def _native_frame(line: str) -> _Frame | None:
     return None
 
 
-def _blame(module: str, path: str) -> dict[str, str]:
+def _classify_library(module: str, path: str) -> dict[str, str]:
     if _SCRIPTS.match(module):
         return {}
     # On Linux a library has a suffix, so a file without one is the player itself.

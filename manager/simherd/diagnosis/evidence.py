@@ -9,10 +9,10 @@ from typing import Any, Literal
 from simherd.cause import Phase, Process
 
 Symptom = Literal["exit", "quit", "silence", "disconnect", "exception", "marker", "finding"]
-"""How a failure showed. `marker` is a log line of a live process; `finding` is a `Finding`."""
+"""How a failure showed. `marker` is a log line of a live process; `finding` is a `KnownFailure`."""
 
 
-class Finding(Exception):
+class KnownFailure(Exception):
     """Raised by code that sees the cause itself, such as a NaN or a missing file.
 
     `code` is a row of the catalogue, whose advice applies unless `fix` has better.
@@ -30,14 +30,14 @@ class Finding(Exception):
 
 @dataclass(kw_only=True)
 class Evidence:
-    """All that is known about one failure, before it is explained."""
+    """Holds all that is known about one failure, before it is explained."""
 
     process: Process
     phase: Phase
     symptom: Symptom
     returncode: int | None = None
     """As `subprocess` gives it. None if the process did not end by itself."""
-    finding: Finding | None = None
+    finding: KnownFailure | None = None
     traceback: str | None = None
     transport_error: str | None = None
     logs: list[Path] = field(default_factory=list)

@@ -30,12 +30,14 @@ _SHELL_OFFSET = 128
 
 @dataclass(frozen=True)
 class ExitStatus:
+    """Describes how a process ended, in words and as a code or signal."""
+
     words: str
     """Completes "the simulator ...", as in "was ended by SIGSEGV"."""
     exit_code: int | None = None
     signal: str | None = None
     name: str | None = None
-    """The signal or Windows status that it is or likely stands for."""
+    """The name of the signal or Windows status that the return code likely stands for."""
 
 
 def read_exit_status(returncode: int | None) -> ExitStatus:

@@ -12,6 +12,8 @@ from typing import BinaryIO
 
 HEAD_BYTES = 64 * 1024
 TAIL_BYTES = 256 * 1024
+GAP_NOTE = b"\n[simherd dropped older output here]\n"
+"""Stands in a shortened log where its middle was."""
 _LONGEST_LINE = 240
 _QUOTED_LINES = 8
 
@@ -46,7 +48,7 @@ def read_log(path: Path, offset: int = 0, end: int | None = None) -> str:
 
 
 def _read_bytes(path: Path, offset: int, end: int | None = None) -> tuple[bytes, int]:
-    """Also returns the position at which the reading ended."""
+    """Returns the bytes, and the position at which the reading ended."""
     try:
         if not path.is_file():  # A user's -logFile may be a pipe or a device.
             return b"", offset
@@ -64,14 +66,14 @@ def _read_bytes(path: Path, offset: int, end: int | None = None) -> tuple[bytes,
 
 
 def _as_text(data: bytes) -> str:
-    """A log that was shortened under its writer has a run of zeros where the old lines were."""
+    """Decodes a log, without the zeros that remain where it was shortened under its writer."""
     return data.replace(b"\0", b"").decode("utf-8", errors="replace").replace("\r\n", "\n")
 
 
 def last_lines(text: str) -> str:
     """The last few lines that say something, with repeats folded."""
     lines: list[str] = []
-    for line in filter(_is_telling, reversed(text.splitlines())):
+    for line in filter(_is_informative, reversed(text.splitlines())):
         if line not in lines:
             lines.append(line)
         if len(lines) == _QUOTED_LINES:
@@ -83,14 +85,14 @@ def lines_from(text: str, position: int) -> str:
     """The line at `position` and what follows it, such as an exception and its frames."""
     start = text.rfind("\n", 0, position) + 1
     first, *rest = text[start : start + HEAD_BYTES].splitlines()
-    following = itertools.takewhile(lambda line: line != first, filter(_is_telling, rest))
+    following = itertools.takewhile(lambda line: line != first, filter(_is_informative, rest))
     return quote([first, *itertools.islice(following, _QUOTED_LINES - 1)])
 
 
 def commonest_line(text: str) -> str:
     """The message that is logged most often, with N for any number in it that varies."""
     lines = [line[: _LONGEST_LINE + 1] for line in text.splitlines()[1:-1] if line.strip()]
-    messages = [line for line in lines if not _SCRIPT_FRAME.match(line) and _is_telling(line)]
+    messages = [line for line in lines if not _SCRIPT_FRAME.match(line) and _is_informative(line)]
     if len(messages) * 100 < len(lines):  # Then the noise itself is what floods.
         messages = lines
     shapes = [_NUMBER.sub("N", line) for line in messages]
@@ -101,7 +103,7 @@ def commonest_line(text: str) -> str:
     return quote([forms.pop() if len(forms) == 1 else shape])
 
 
-def _is_telling(line: str) -> bool:
+def _is_informative(line: str) -> bool:
     return bool(line.strip()) and not _NOISE.search(line[:_LONGEST_LINE])
 
 
@@ -112,7 +114,7 @@ def quote(lines: list[str]) -> str:
 
 
 class LogFollower:
-    """Reads the whole lines that a process writes to its log. Make it before that starts."""
+    """Reads the whole lines that a process adds to its log. Make it before the process starts."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -124,7 +126,7 @@ class LogFollower:
         self._file: BinaryIO | None = None
 
     def size(self) -> int:
-        """Cheap enough for every step. It is 0 until `attach` has found the process's file."""
+        """Returns the log's size, cheaply enough for every step. It is 0 before `attach`."""
         try:
             return self._file.seek(0, os.SEEK_END) if self._file else 0
         except OSError:

@@ -22,7 +22,7 @@ _STACK_DUMP = re.compile(
     r"(?m)^(Fatal Python error|Windows fatal exception|(Current thread|Thread|Stack) .*first\)).*"
 )
 _STACK_LINES = 24
-_HOST_CODE = re.compile(r"simherd.hosts.python.")
+_HOST_CODE = re.compile(r"simherd.python_envs.")
 
 
 def traceback_facts(traceback: str) -> dict[str, str]:

@@ -1,1 +1,1 @@
-"""Supervision of worker processes. Blind to what runs in them."""
+"""Supervises worker processes, without knowing what runs in them."""

@@ -16,6 +16,8 @@ _EARLY_S = 0.03
 
 
 class AdapterHerd(EnvManager):
+    """An `EnvManager` with raw requests, delayed first resets and reseeding, for the adapters."""
+
     def __init__(self, sources: Iterable[Any], *, serves_requests: bool, **options: Any) -> None:
         """With `serves_requests`, a host may answer with an opaque `Event.reply`."""
         self._serves_requests = serves_requests
@@ -27,28 +29,30 @@ class AdapterHerd(EnvManager):
 
     @property
     def has_events(self) -> bool:
-        return bool(self._herd.events)
+        return bool(self._shared.events)
 
-    def request(self, turns: Sequence[tuple[Event, bytes]], phase: Phase, doing: str = "") -> None:
+    def request(
+        self, requests: Sequence[tuple[Event, bytes]], phase: Phase, doing: str = ""
+    ) -> None:
         """Answers events that have a `reply`. A death meanwhile is reported with `doing`."""
         self._require_open()
-        for event, data in turns:
+        for event, data in requests:
             self._slots[event.worker_id].request(event, data, phase, doing)
 
-    def open_turn(self, worker_id: int) -> Event | None:
-        """The event at which that worker waits, unless `poll` is still to return it."""
+    def unanswered_event(self, worker_id: int) -> Event | None:
+        """Returns the event that this worker waits on, unless `poll` has yet to return it."""
         event = self._slots[worker_id].unanswered
-        return None if event in self._herd.events else event
+        return None if event in self._shared.events else event
 
-    def early_replies(self, turns: Iterable[Event]) -> dict[int, bytes]:
-        """By worker: those that come at once. Their events are open to the next request.
+    def early_replies(self, events: Iterable[Event]) -> dict[int, bytes]:
+        """Returns the replies that arrive within a short time, by worker id.
 
-        Waiting for each in turn wakes this process far less often than `poll` does, which is
-        still the way to the rest, and to any exit.
+        Their events can then take the next request. Waiting for each worker in turn wakes this
+        process far less often than `poll` does. Later replies and exits still come from `poll`.
         """
         replies = {}
         deadline = time.monotonic() + _EARLY_S
-        for event in turns:
+        for event in events:
             slot = self._slots[event.worker_id]
             if slot.worker and slot.requested is event:
                 remaining = deadline - time.monotonic()
@@ -58,19 +62,19 @@ class AdapterHerd(EnvManager):
         return replies
 
     def await_handshakes(self) -> None:
-        """Leaves each simulator just before its first episode, until `reset` is called."""
+        """Waits until all simulators have connected. They start no episode before `reset`."""
         for slot in self._slots:
             slot.holds_first_reset = True
-        while not self._herd.fatal and not all(slot.is_held for slot in self._slots):
-            self._herd.waiter.wait(math.inf)
-        if self._herd.fatal:
-            raise EnvExitedError(self._herd.fatal)
-        self._herd.events.clear()  # The Editor may have been stopped and started meanwhile.
+        while not self._shared.fatal and not all(slot.is_held for slot in self._slots):
+            self._shared.loop.wait(math.inf)
+        if self._shared.fatal:
+            raise EnvExitedError(self._shared.fatal)
+        self._shared.events.clear()  # The Editor may have been stopped and started meanwhile.
 
     def relaunch(self, seed: int) -> None:
         """Replaces every simulator by one with a new seed. That is no failure and uses no quota."""
         self._require_open()
         self.seed = seed
-        self._herd.events.clear()
+        self._shared.events.clear()
         for slot in self._slots:
             slot.relaunch(seed + slot.id)

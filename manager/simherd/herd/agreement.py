@@ -1,4 +1,4 @@
-"""All simulators of a herd must be the same build, as far as can be told."""
+"""Checks that all simulators of a herd are the same build, as far as can be told."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from mlagents_envs.base_env import BehaviorSpec
 
-from simherd.diagnosis.evidence import Finding
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.specs import action_difference, observation_difference
 
 _SAME_BUILD = "Use one and the same build for all workers, and do not rebuild it during a run."
@@ -14,7 +14,7 @@ _MOST_BEHAVIORS = 1000
 
 
 class Agreement:
-    """The versions and behaviors seen so far, which every simulator must match."""
+    """Records the versions and behaviors seen so far, and refuses a simulator that differs."""
 
     def __init__(self) -> None:
         self.specs: dict[str, BehaviorSpec] = {}
@@ -27,7 +27,7 @@ class Agreement:
     def check_identity(self, worker_id: int, identity: Mapping[str, str]) -> None:
         for other_id, other in self._identities.items():
             if other_id != worker_id and other != identity:
-                raise Finding(
+                raise KnownFailure(
                     "api-version",
                     f"The workers disagree: worker {worker_id} has {_listed(identity)}, but "
                     f"worker {other_id} has {_listed(other)}.",
@@ -37,7 +37,7 @@ class Agreement:
 
     def check_specs(self, specs: Mapping[str, BehaviorSpec]) -> None:
         if len(self.specs.keys() | specs.keys()) > _MOST_BEHAVIORS:
-            raise Finding(
+            raise KnownFailure(
                 "bad-behavior",
                 f"The simulators have shown more than {_MOST_BEHAVIORS} behaviors and teams.",
                 "Do not make up a Behavior Name or a Team Id for each agent or episode.",
@@ -49,7 +49,7 @@ class Agreement:
                 ("bad-behavior", action_difference(known, spec)),
             ):
                 if difference:
-                    raise Finding(
+                    raise KnownFailure(
                         code,
                         f"Behavior {name} has changed since it was first seen: {difference}.",
                         _SAME_BUILD,

@@ -1,4 +1,4 @@
-"""Messages over one socket, without ever blocking on it."""
+"""The messages between a worker and its owner, and the non-blocking socket that carries them."""
 
 from __future__ import annotations
 
@@ -20,50 +20,57 @@ _SMALL = 448  # Python allocates this much without asking the system.
 _SURELY_FITS = 4096
 
 
-class Kind(IntEnum):
+class MessageKind(IntEnum):
+    """The type of a message. Each member's docstring describes the message's body."""
+
     # Owner to worker.
     START = 1
-    """`Launch`: what to host. Again after FAILED, to a worker that stays."""
+    """A `LaunchSpec`. It is sent again after FAILED, if the worker is kept."""
     ACT = 2
-    """(the codec's header, mail) and the codec's arrays."""
+    """(the codec's header, side-channel messages), with the codec's arrays as raw bytes."""
     RESET = 3
-    """Mail. Also the answer to READY."""
+    """Side-channel messages. This is also the answer to READY."""
     CLOSE = 4
     REJECT = 14
-    """`Finding`, in answer to a step: the host fails as if it had found that itself."""
+    """`KnownFailure`, in answer to a step: the host fails as if it had found that itself."""
     # Worker to owner.
     STATUS = 5
     """`HostStatus`."""
     READY = 6
-    """What the simulator says it is, as a dict. All workers must agree."""
+    """The simulator's versions, as a dict. All workers must report the same."""
     STEP = 7
-    """(the codec's header, mail) and the codec's arrays."""
+    """(the codec's header, side-channel messages), with the codec's arrays as raw bytes."""
     NOTICE = 8
     """(logging level, text)."""
     ALIVE = 9
     """The worker is well, and still waiting for its simulator."""
     FAILED = 10
-    """`Failure`."""
-    PART_FAILED = 11
+    """`HostFailure`."""
+    ENV_FAILED = 11
     """(index, `Evidence`): one of several environments has failed, and the worker replaces it."""
     # For hosts that the herd has no codec for. Both carry only raw bytes.
     REQUEST = 12
     REPLY = 13
-    """To a REQUEST, or to the first RESET."""
+    """The answer to a REQUEST, or to the first RESET."""
 
 
-_REQUEST, _REPLY = int(Kind.REQUEST), int(Kind.REPLY)
+_REQUEST, _REPLY = int(MessageKind.REQUEST), int(MessageKind.REPLY)
 
 
 class Message(NamedTuple):
+    """A received message: its kind, its unpickled body, and the raw bytes that came with it."""
+
     kind: int
     body: Any
     raw: memoryview
-    """Writable, and the receiver's own."""
+    """It is writable, and belongs to the receiver."""
 
 
 class Channel:
-    """A peer that stops in the middle of a message only leaves that message unfinished."""
+    """Sends and receives messages on one socket without blocking.
+
+    A peer that stops in the middle of a message only leaves that message unfinished.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
@@ -81,7 +88,7 @@ class Channel:
         self._large: tuple[int, int, memoryview] | None = None
         self._filled = 0
 
-    def send(self, kind: Kind, body: object = None, raw: Sequence[bytes] = ()) -> None:
+    def send(self, kind: MessageKind, body: object = None, raw: Sequence[bytes] = ()) -> None:
         """Writes what the socket takes now. `flush` does the rest when it is writable again."""
         pickled = b"" if body is None else pickle.dumps(body, pickle.HIGHEST_PROTOCOL)
         data = b"".join((_HEADER.pack(kind, len(pickled), sum(map(len, raw))), *raw, pickled))
@@ -132,11 +139,11 @@ class Channel:
         return _message(*large)
 
     # With many workers on few cores, every request starts on cold caches, where each Python call
-    # costs about as much as a cheap environment's step. So the next two do the usual case flat,
+    # costs about as much as a cheap environment's step. So the next two inline the usual case,
     # and leave all else to `receive`.
 
     def answer_requests(self, answer: Callable[[bytes], bytes]) -> None:
-        """Until something arrives that is not one whole REQUEST, or a reply has to wait."""
+        """Serves requests until anything but one whole REQUEST arrives, or a reply has to wait."""
         receive, send, wait, unsent = (
             self.socket.recv,
             self.socket.send,
@@ -156,12 +163,12 @@ class Channel:
                 return
             reply = answer(request)
             if unsent or len(reply) > _SURELY_FITS:
-                self.send(Kind.REPLY, None, (reply,))
+                self.send(MessageKind.REPLY, None, (reply,))
             elif (sent := send(data := pack(_REPLY, 0, len(reply)) + reply)) < len(data):
                 unsent.append(memoryview(data)[sent:])
 
     def take_reply(self, timeout_ms: float) -> bytes | None:
-        """A REPLY, if that and nothing else arrives in time."""
+        """Returns a REPLY's bytes, if that and nothing else arrives in time."""
         if self.unsent or self._large or self._end > self._start:
             return None
         if not self._wait_readable(timeout_ms):
@@ -194,7 +201,10 @@ def _message(kind: int, raw_size: int, whole: memoryview) -> Message:
 
 
 def _readable_wait(sock: socket.socket) -> Callable[..., Sequence[object]]:
-    """Takes milliseconds. A blocking read would also be woken each time that the peer reads."""
+    """Returns a function that waits until the socket is readable, with a timeout in ms.
+
+    A blocking read would also be woken each time that the peer reads.
+    """
     if sys.platform == "win32":
         return lambda ms=None: select.select([sock], [], [], ms and ms / 1000)[0]
     else:  # noqa: RET505 - mypy skips only branches, not the code after a return.

@@ -13,21 +13,24 @@ from collections.abc import Callable
 LOOK_S = 0.25
 LONGEST_COUNTED_GAP_S = 1.0
 WAKE_GRACE_S = 10.0
-"""The least that is left of a limit after its first pause, since a job's processes wake one by
-one. Later pauses add nothing, or a caller that is often away would never see a limit run out."""
+"""The least time that a limit has left after its first pause.
+
+A job's processes wake one by one. Later pauses add nothing, or a caller that is often busy
+elsewhere would never see a limit run out.
+"""
 
 
 class Deadline:
-    """The time that is left for one wait."""
+    """Counts down a time limit, leaving out the time for which this process was paused."""
 
     def __init__(self, seconds: float) -> None:
         self._left = seconds
-        # A limit this short is one turn of the caller's own loop, and gives up on nobody.
+        # A limit this short only paces the caller's own loop, so it needs no grace period.
         self._grace = WAKE_GRACE_S if seconds >= LONGEST_COUNTED_GAP_S else seconds
         self._looked_at = time.monotonic()
 
     def next_wait(self) -> float:
-        """The seconds to wait before asking again, or 0 once the time is over."""
+        """Returns the seconds to wait before asking again, or 0 once the time is over."""
         now = time.monotonic()
         gap, self._looked_at = now - self._looked_at, now
         self._left -= min(gap, LONGEST_COUNTED_GAP_S)

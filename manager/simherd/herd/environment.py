@@ -19,7 +19,10 @@ _USERS_PYTHONPATH = "SIMHERD_USERS_PYTHONPATH"
 
 
 def worker_environment(threads: int) -> dict[str, str]:
-    """Set before the interpreter starts, because libraries read these only as they load."""
+    """Returns a worker's environment variables, with its thread limits.
+
+    They must be set before the interpreter starts, because libraries read them only as they load.
+    """
     environment = dict(os.environ)
     environment.update(dict.fromkeys(THREAD_VARIABLES, str(threads)), KMP_BLOCKTIME="0")
     _exempt_loopback(environment)
@@ -44,7 +47,7 @@ def _exempt_loopback(environment: dict[str, str]) -> None:
 
 
 def restore_python_path() -> None:
-    """In the worker, so that a simulator with a Python of its own does not get our modules."""
+    """Restores the user's PYTHONPATH in a worker, for a simulator with a Python of its own."""
     os.environ.pop("PYTHONPATH", None)
     if users := os.environ.pop(_USERS_PYTHONPATH, ""):
         os.environ["PYTHONPATH"] = users

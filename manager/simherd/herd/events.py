@@ -13,6 +13,8 @@ from simherd.specs import Steps
 
 
 class EventKind(Enum):
+    """Says whether an event is a simulator's step or its exit."""
+
     STEP = "STEP"
     ENV_EXITED = "ENV_EXITED"
 
@@ -31,7 +33,10 @@ class Outcome(Enum):
 
 @dataclass(slots=True, eq=False)
 class Event:
-    """An agent is (`worker_id`, `generation`, its id): simulators reuse ids."""
+    """One step or exit of one simulator, as `EnvManager.poll` returns it.
+
+    Simulators reuse agent ids, so identify an agent by (`worker_id`, `generation`, its id).
+    """
 
     kind: EventKind
     worker_id: int
@@ -45,7 +50,7 @@ class Event:
     superseded: Mapping[str, list[int]] = field(default_factory=dict, repr=False)
     """The rare exception: decision rows that came *before* their agent's terminal step."""
     first: bool = False
-    """After a start or a reset: any episodes that this worker had open are over."""
+    """True after a start or a reset: any episodes that this worker had open are over."""
     cause: Cause | None = None
     outcome: Outcome | None = None
     restart_in: float = 0.0
@@ -53,4 +58,4 @@ class Event:
     env_index: int | None = None
     """Set if only this one of a worker's environments exited, and the worker goes on."""
     reply: memoryview | None = field(default=None, repr=False)
-    """In place of `steps`, for the vector adapters."""
+    """The worker's raw reply to a vector adapter, in place of `steps`."""

@@ -1,4 +1,4 @@
-"""What a herd tells people: log records, and the lines of events.jsonl."""
+"""Reports a herd's events and notices to the log and to events.jsonl."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Journal:
 
     def __init__(self, log_dir: Path | None) -> None:
         self._path = log_dir and log_dir / EVENTS_FILE
-        self._said: dict[int, None] = {}
+        self._notice_hashes: dict[int, None] = {}
         """The hashes of the latest notices, oldest first."""
         self.has_exits = False
 
@@ -41,11 +41,11 @@ class Journal:
         )
 
     def notice(self, worker_id: int, generation: int, level: int, text: str) -> None:
-        """Sixteen workers with the same thing to say are heard once."""
-        if hash(text) not in self._said:
-            self._said[hash(text)] = None
-            if len(self._said) > _REMEMBERED_NOTICES:
-                del self._said[next(iter(self._said))]
+        """Logs a worker's notice, unless the same text was logged recently for any worker."""
+        if hash(text) not in self._notice_hashes:
+            self._notice_hashes[hash(text)] = None
+            if len(self._notice_hashes) > _REMEMBERED_NOTICES:
+                del self._notice_hashes[next(iter(self._notice_hashes))]
             _log.log(level, "%s", printable(text))
             if level >= logging.WARNING:
                 self.record("WARNING", worker_id, generation, message=text)

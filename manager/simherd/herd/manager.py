@@ -18,23 +18,23 @@ from typing import Any, Self
 
 from mlagents_envs.base_env import ActionTuple, BehaviorSpec
 
+from simherd import defaults
 from simherd.diagnosis.diagnose import cause_of
-from simherd.diagnosis.evidence import Finding
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import EnvExitedError, UsageError
 from simherd.herd.deadline import Deadline
 from simherd.herd.descriptors import reserve_descriptors
+from simherd.herd.event_loop import EventLoop
 from simherd.herd.events import Event, EventKind
 from simherd.herd.journal import Journal
-from simherd.herd.mail import PostOffice
-from simherd.herd.restarts import RestartBudget
-from simherd.herd.slot import Commons, Slot, WorkerInfo
-from simherd.herd.source import Launch, Mailbox, Source
+from simherd.herd.side_channel_router import SideChannelRouter
+from simherd.herd.slot import RestartBudget, SharedState, WorkerInfo, WorkerSlot
+from simherd.herd.source import LaunchSpec, SideChannelLike, Source
 from simherd.herd.system.limits import usable_cpus
 from simherd.herd.system.process_limit import reserve_processes
-from simherd.herd.waiter import Waiter
 from simherd.specs import ImageFormat
 
-_AS_SOURCES = "simherd.hosts.python.sources:as_sources"
+_AS_SOURCES = "simherd.python_envs.sources:as_sources"
 _START_TIMEOUT_FACTOR = 5
 _CLOSE_WAIT_S = 8.0
 _FEWEST_LAUNCHES_AT_ONCE = 8
@@ -78,14 +78,14 @@ class EnvManager:
         sources: Iterable[Source | Callable[[], Any]],
         *,
         seed: int | None = None,
-        side_channels: Sequence[Mailbox] = (),
-        timeout: float | None = 60.0,
+        side_channels: Sequence[SideChannelLike] = (),
+        timeout: float | None = defaults.TIMEOUT_WAIT,
         start_timeout: float | None = None,
-        max_lifetime_restarts: int = 10,
-        restarts_rate_limit_n: int = 1,
-        restarts_rate_limit_period_s: float = 60.0,
-        threads_per_worker: int | Sequence[int] = 1,
-        envs_per_worker: int = 1,
+        max_lifetime_restarts: int = defaults.MAX_LIFETIME_RESTARTS,
+        restarts_rate_limit_n: int = defaults.RESTARTS_RATE_LIMIT_N,
+        restarts_rate_limit_period_s: float = defaults.RESTARTS_RATE_LIMIT_PERIOD_S,
+        threads_per_worker: int | Sequence[int] = defaults.THREADS_PER_WORKER,
+        envs_per_worker: int = defaults.ENVS_PER_WORKER,
         in_process: bool = False,
         images: ImageFormat = "float32",
         log_dir: str | os.PathLike[str] | None = None,
@@ -93,8 +93,8 @@ class EnvManager:
     ) -> None:
         try:
             sources = _as_sources(sources, envs_per_worker, in_process, self._serves_requests)
-        except Finding as finding:
-            raise EnvExitedError(cause_of(finding, "worker", "launch")) from None
+        except KnownFailure as failure:
+            raise EnvExitedError(cause_of(failure, "worker", "launch")) from None
         threads = _checked_threads(threads_per_worker, len(sources))
         self.timeout = timeout = math.inf if timeout is None else timeout
         quiet_start_timeout = timeout if start_timeout is None else start_timeout
@@ -107,22 +107,24 @@ class EnvManager:
             raise UsageError(f"first_worker_id must be 0 or more, not {first_worker_id}.")
         self._first_id = first_worker_id
         numbered = enumerate(sources, first_worker_id)
-        post = PostOffice({id_: [*side_channels, *each.side_channels] for id_, each in numbered})
+        router = SideChannelRouter(
+            {id_: [*side_channels, *each.side_channels] for id_, each in numbered}
+        )
         try:
             plans = [source._plan() for source in sources]
             reserve_descriptors(len(sources))
             reserve_processes(sum(not plan.in_process for plan in plans))
-        except Finding as finding:
-            raise EnvExitedError(cause_of(finding, "simulator", "launch")) from None
+        except KnownFailure as failure:
+            raise EnvExitedError(cause_of(failure, "simulator", "launch")) from None
 
-        self.seed = secrets.randbelow(10_000) if seed is None else int(seed)
+        self.seed = secrets.randbelow(defaults.RANDOM_SEED_RANGE) if seed is None else int(seed)
         self.log_dir = Path(log_dir or tempfile.mkdtemp(prefix="simherd-")).absolute()
         self.log_dir.mkdir(parents=True, exist_ok=True)
-        self._herd = Commons(len(sources), Waiter(), post, Journal(self.log_dir))
+        self._shared = SharedState(len(sources), EventLoop(), router, Journal(self.log_dir))
         self._slots = [
-            Slot(
+            WorkerSlot(
                 source,
-                Launch(
+                LaunchSpec(
                     plan=plan,
                     worker_id=first_worker_id + index,
                     seed=self.seed + index,
@@ -136,13 +138,13 @@ class EnvManager:
                 RestartBudget(
                     max_lifetime_restarts, restarts_rate_limit_n, restarts_rate_limit_period_s
                 ),
-                self._herd,
+                self._shared,
             )
             for index, (source, plan) in enumerate(zip(sources, plans, strict=True))
         ]
         temporary = None if log_dir else self.log_dir
         self._shut_down = weakref.finalize(
-            self, _shut_down, self._slots, self._herd, temporary, os.getpid()
+            self, _shut_down, self._slots, self._shared, temporary, os.getpid()
         )
         try:
             self._start_workers()
@@ -153,16 +155,16 @@ class EnvManager:
     @property
     def specs(self) -> Mapping[str, BehaviorSpec]:
         """Every behavior that any simulator has shown so far."""
-        return dict(self._herd.agreement.specs)
+        return dict(self._shared.agreement.specs)
 
     @property
     def versions(self) -> Mapping[str, str]:
         """Unity's `package` and `communicator`, once a simulator has connected."""
-        return dict(self._herd.agreement.identity)
+        return dict(self._shared.agreement.identity)
 
     @property
     def workers(self) -> list[WorkerInfo]:
-        """As of the last `poll`."""
+        """The state of each worker, as of the last `poll`."""
         return [slot.info for slot in self._slots]
 
     def poll(self, timeout: float | None = None) -> list[Event]:
@@ -173,16 +175,16 @@ class EnvManager:
             UsageError: If it could only wait forever, as every step is still unanswered.
         """
         self._require_open()
-        herd = self._herd
+        shared = self._shared
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        if herd.fatal and not herd.events:
-            raise EnvExitedError(herd.fatal)
+        if shared.fatal and not shared.events:
+            raise EnvExitedError(shared.fatal)
         while True:
             is_stuck = timeout is None and all(s.unanswered or s.retired for s in self._slots)
-            has_news = herd.events or herd.waiter.woken
-            remaining = 0.0 if has_news or is_stuck else deadline - time.monotonic()
-            herd.waiter.wait(remaining)
-            if herd.events or herd.waiter.woken or (remaining <= 0 and not is_stuck):
+            is_ready = shared.events or shared.loop.woken
+            remaining = 0.0 if is_ready or is_stuck else deadline - time.monotonic()
+            shared.loop.wait(remaining)
+            if shared.events or shared.loop.woken or (remaining <= 0 and not is_stuck):
                 break
             # One may just have died, with its event still to come.
             if is_stuck and all(slot.unanswered or slot.retired for slot in self._slots):
@@ -190,9 +192,9 @@ class EnvManager:
                     "poll() would wait forever: every simulator is waiting for actions. Answer "
                     "each STEP event with act(), even one with no deciding agents."
                 )
-        herd.waiter.woken = False
-        herd.post.deliver()
-        events, herd.events = herd.events, []
+        shared.loop.woken = False
+        shared.router.deliver()
+        events, shared.events = shared.events, []
         return events
 
     def act(self, event: Event, actions: Mapping[str, ActionTuple]) -> None:
@@ -216,7 +218,7 @@ class EnvManager:
 
     def wake(self) -> None:
         """Makes the running or next `poll` return. Safe in a signal handler or another thread."""
-        self._herd.waiter.wake()
+        self._shared.loop.wake()
 
     def close(self) -> None:
         """Asks the simulators to quit, and kills those that do not. Never raises."""
@@ -233,55 +235,57 @@ class EnvManager:
     ) -> None:
         self.close()
 
-    def _reject(self, event: Event, finding: Finding) -> None:
+    def _reject(self, event: Event, failure: KnownFailure) -> None:
         """In place of `act`: ends this simulator for what it sent. Its exit event follows."""
-        self._slots[event.worker_id - self._first_id].reject(event, finding)
+        self._slots[event.worker_id - self._first_id].reject(event, failure)
 
     def _require_open(self) -> None:
         if not self._shut_down.alive:
             raise UsageError("This EnvManager is closed.")
 
     def _start_workers(self) -> None:
-        herd = self._herd
+        shared = self._shared
         listeners = [slot for slot in self._slots if slot.started_by_user]
         for slot in listeners:
             slot.start()
-        _launch_in_waves(deque(slot for slot in self._slots if not slot.started_by_user), herd)
+        _launch_in_waves(deque(slot for slot in self._slots if not slot.started_by_user), shared)
         # Unity dials once. So the ports must be open before the caller goes on to start it.
-        while not herd.fatal and any(slot.worker and not slot.info.port for slot in listeners):
-            herd.waiter.wait(math.inf)
-        if listeners and herd.fatal:
-            raise EnvExitedError(herd.fatal)
+        while not shared.fatal and any(slot.worker and not slot.info.port for slot in listeners):
+            shared.loop.wait(math.inf)
+        if listeners and shared.fatal:
+            raise EnvExitedError(shared.fatal)
 
 
-def _launch_in_waves(queued: deque[Slot], herd: Commons) -> None:
-    """Players that all load at once starve each other into their timeouts."""
+def _launch_in_waves(queued: deque[WorkerSlot], shared: SharedState) -> None:
+    """Starts workers a few at a time, as players that all load at once run into their timeouts."""
     for _ in range(min(len(queued), max(_FEWEST_LAUNCHES_AT_ONCE, usable_cpus()))):
-        if herd.fatal:
+        if shared.fatal:
             return
         queued.popleft().start()
     if queued:
-        herd.waiter.set_alarm(lambda: _launch_in_waves(queued, herd), _LAUNCH_WAVE_S)
+        shared.loop.set_timer(lambda: _launch_in_waves(queued, shared), _LAUNCH_WAVE_S)
 
 
-def _shut_down(slots: list[Slot], herd: Commons, temporary: Path | None, owner_pid: int) -> None:
+def _shut_down(
+    slots: list[WorkerSlot], shared: SharedState, temporary: Path | None, owner_pid: int
+) -> None:
     if os.getpid() != owner_pid:  # A fork that exits must not take its parent's workers along.
         return
-    herd.waiter.clear_alarms()
+    shared.loop.clear_timers()
     workers = [slot.worker for slot in slots if slot.worker]
     try:
         for worker in workers:
             worker.ask_to_close()
         Deadline(_CLOSE_WAIT_S).wait_until(
-            lambda: not any(worker.is_closing for worker in workers), herd.waiter.wait
+            lambda: not any(worker.is_closing for worker in workers), shared.loop.wait
         )
     finally:
         for worker in workers:
             worker.close()
         for slot in slots:
             slot.worker = slot.unanswered = None
-        herd.waiter.close()
-        if temporary and not herd.journal.has_exits:
+        shared.loop.close()
+        if temporary and not shared.journal.has_exits:
             shutil.rmtree(temporary, ignore_errors=True)
 
 
@@ -291,7 +295,7 @@ def _as_sources(given: Iterable[object], *options: object) -> list[Source]:
         raise UsageError(f"EnvManager takes a list with one source for each worker: {example}")
     if not (listed := list(given)):
         raise UsageError(f"EnvManager needs at least one source: {example}")
-    # By name, as hosts are: which kinds of source exist is not this layer's business.
+    # Imported by name, as hosts are, so that this layer need not know the kinds of source.
     sources: list[Source] = pkgutil.resolve_name(_AS_SOURCES)(listed, *options)
     return sources
 

@@ -8,62 +8,66 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from simherd.herd.channel import Channel, Kind, Message
+from simherd.herd.channel import Channel, Message, MessageKind
+from simherd.herd.event_loop import EventLoop
 from simherd.herd.source import HostStatus
-from simherd.herd.waiter import Waiter
 
 _HEARTBEAT_S = 0.5
 
 
-class Dismissed(BaseException):
+class CloseRequested(BaseException):
     """The owner wants this worker to close. Passes through any `except Exception`."""
 
 
 class OwnerGone(BaseException):
-    """Nobody is left to report to."""
+    """The owner's socket has closed, so the worker has nobody to report to."""
 
 
-class Owner:
-    """Waiting for the owner needs no deadline: if it dies, the lifeline ends this process."""
+class OwnerConnection:
+    """A worker's connection to its owner, which is the process that holds the `EnvManager`.
+
+    Waiting for the owner needs no deadline: if it dies, its lifeline pipe closes and ends the
+    worker.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
-        self.waiter = Waiter()
+        self.loop = EventLoop()
         self.inbox: deque[Message] = deque()
-        self.dismissed = False
+        self.close_requested = False
         self.status = HostStatus()
         self._channel = Channel(sock)
         self._last_sent = time.monotonic()
-        self.waiter.watch(sock, self._on_ready)
+        self.loop.watch(sock, self._on_ready)
 
-    def send(self, kind: Kind, body: object = None, raw: Sequence[bytes] = ()) -> None:
+    def send(self, kind: MessageKind, body: object = None, raw: Sequence[bytes] = ()) -> None:
         self._last_sent = time.monotonic()
         try:
             self._channel.send(kind, body, raw)
         except OSError:
             raise OwnerGone from None
         if self._channel.unsent:
-            self.waiter.watch(self._channel.socket, self._on_ready, write=True)
+            self.loop.watch(self._channel.socket, self._on_ready, write=True)
 
     def report_status(self, status: HostStatus) -> None:
         self.status = status
-        self.send(Kind.STATUS, status)
+        self.send(MessageKind.STATUS, status)
 
     def notice(self, level: int, text: str) -> None:
-        self.send(Kind.NOTICE, (level, text))
+        self.send(MessageKind.NOTICE, (level, text))
 
     def heartbeat(self) -> None:
-        """Call often while the owner awaits a step that is the simulator's to give."""
+        """Tells the owner that this worker is alive. Call it often while awaiting a step."""
         if not self._channel.unsent and time.monotonic() - self._last_sent > _HEARTBEAT_S:
-            self.send(Kind.ALIVE)
+            self.send(MessageKind.ALIVE)
 
     def wait(self, timeout: float = math.inf) -> None:
-        """One wait, for the owner and for whatever else was added to `waiter`."""
-        self.waiter.wait(timeout)
-        if self.dismissed:
-            raise Dismissed
+        """Waits once, for the owner and for whatever else was added to `loop`."""
+        self.loop.wait(timeout)
+        if self.close_requested:
+            raise CloseRequested
 
-    def wait_for(self, kind: Kind) -> Message:
-        """Other messages were meant for a simulator that is gone, and are dropped."""
+    def wait_for(self, kind: MessageKind) -> Message:
+        """Returns the next message of this kind, and drops those meant for a dead simulator."""
         while True:
             while self.inbox:
                 if (message := self.inbox.popleft()).kind == kind:
@@ -71,7 +75,7 @@ class Owner:
             self.wait()
 
     def next_message(self, answer: Callable[[bytes], bytes] | None = None) -> Message:
-        """With `answer`, plain requests are served meanwhile, by the shortest way."""
+        """Returns the next message. With `answer`, it serves requests meanwhile on a fast path."""
         while not self.inbox:
             if answer:
                 try:
@@ -81,8 +85,8 @@ class Owner:
                 self._on_ready()
             if not self.inbox:
                 self.wait()
-        if self.dismissed:
-            raise Dismissed
+        if self.close_requested:
+            raise CloseRequested
         return self.inbox.popleft()
 
     def _on_ready(self) -> None:
@@ -90,9 +94,9 @@ class Owner:
         try:
             if channel.unsent:
                 channel.flush()
-                self.waiter.watch(channel.socket, self._on_ready, write=bool(channel.unsent))
+                self.loop.watch(channel.socket, self._on_ready, write=bool(channel.unsent))
             while message := channel.receive():
-                self.dismissed |= message.kind == Kind.CLOSE
+                self.close_requested |= message.kind == MessageKind.CLOSE
                 self.inbox.append(message)
                 if not channel.has_read_ahead:
                     break

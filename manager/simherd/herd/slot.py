@@ -1,9 +1,10 @@
-"""One place in the herd, which a succession of workers and simulators fills."""
+"""One worker id of a herd: starts its worker, and restarts it within a quota when it fails."""
 
 from __future__ import annotations
 
 import dataclasses
 import time
+from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,36 +13,64 @@ from mlagents_envs.base_env import ActionTuple
 
 from simherd.cause import Cause, Phase
 from simherd.diagnosis.diagnose import diagnose
-from simherd.diagnosis.evidence import Evidence, Finding
+from simherd.diagnosis.evidence import Evidence, KnownFailure
 from simherd.diagnosis.exit_status import read_exit_status
 from simherd.errors import UsageError
 from simherd.herd.agreement import Agreement
-from simherd.herd.channel import Kind, Message
+from simherd.herd.channel import Message, MessageKind
+from simherd.herd.event_loop import EventLoop
 from simherd.herd.events import Event, EventKind, Outcome
 from simherd.herd.in_process import InProcessWorker
 from simherd.herd.journal import Journal
-from simherd.herd.mail import PostOffice
 from simherd.herd.old_logs import archive_log
-from simherd.herd.restarts import RestartBudget
-from simherd.herd.source import SEED_RANGE, Failure, Launch, Source
-from simherd.herd.waiter import Waiter
+from simherd.herd.side_channel_router import SideChannelRouter
+from simherd.herd.source import SEED_RANGE, HostFailure, LaunchSpec, SideChannelMessage, Source
 from simherd.herd.worker_process import WorkerProcess
 
 _JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")
 _JOB_SIGNAL_WAIT_S = 0.05
-_FAULTS_OF_THE_SETUP = frozenset(
+_SETUP_FAULTS = frozenset(
     ("blank-camera", "dep-pins", "disk-full", "fd-limit", "omp-15", "results-lost", "shm-small")
 )
-"""They lie in the flags or the machine, so carrying on with the other workers would not help."""
+"""Causes that lie in the flags or the machine, so the other workers would fail too."""
+
+
+class RestartBudget:
+    """Counts one worker's restarts against ML-Agents' quota and rate limit. -1 means no limit."""
+
+    def __init__(self, lifetime: int, per_period: int, period_s: float) -> None:
+        self._lifetime = 0 if per_period == 0 else lifetime
+        self._period_s = period_s
+        self._recent: deque[float] = deque(maxlen=max(per_period, 0))
+        self._used_by_env: Counter[int] = Counter()
+        self.used = 0
+
+    def claim_for_env(self, index: int) -> bool:
+        """Books a restart of one environment in a shared worker. Returns False if none is left.
+
+        The rate limit does not apply, because a delay would hold up the other environments.
+        """
+        self._used_by_env[index] += 1
+        return not 0 <= self._lifetime < self._used_by_env[index]
+
+    def claim(self, now: float) -> float | None:
+        """Books a restart and returns the seconds to wait for it, or None if none is left."""
+        if 0 <= self._lifetime <= self.used:
+            return None
+        self.used += 1
+        period_is_full = self._recent and len(self._recent) == self._recent.maxlen
+        delay = max(0.0, self._recent[0] + self._period_s - now) if period_is_full else 0.0
+        self._recent.append(now + delay)
+        return delay
 
 
 @dataclass
-class Commons:
-    """What the slots of one herd share."""
+class SharedState:
+    """Holds the services and the state that all slots of one herd share."""
 
     size: int
-    waiter: Waiter
-    post: PostOffice
+    loop: EventLoop
+    router: SideChannelRouter
     journal: Journal
     agreement: Agreement = dataclasses.field(default_factory=Agreement)
     events: list[Event] = dataclasses.field(default_factory=list)
@@ -64,18 +93,23 @@ class WorkerInfo:
     port: int | None
 
 
-class Slot:
+class WorkerSlot:
     """Runs the worker of one id, and decides what follows when it or its simulator fails."""
 
     def __init__(
-        self, source: Source, launch: Launch, threads: int, budget: RestartBudget, herd: Commons
+        self,
+        source: Source,
+        launch: LaunchSpec,
+        threads: int,
+        budget: RestartBudget,
+        shared: SharedState,
     ) -> None:
         self.id = launch.worker_id
         self.started_by_user = launch.plan.started_by_user
         self.worker: WorkerProcess | InProcessWorker | None = None
         self.unanswered: Event | None = None
         self.requested: Event | None = None
-        """The event whose request is on its way."""
+        """The event whose request has been sent, and has no reply yet."""
         self.retired = False
         self.holds_first_reset = False
         self.is_held = False
@@ -83,7 +117,7 @@ class Slot:
         self._first_launch = launch
         self._threads = threads
         self._budget = budget
-        self._herd = herd
+        self._shared = shared
         self._generation = 0
         self._phase: Phase = "launch"
         self._codec = source._new_codec()
@@ -92,8 +126,8 @@ class Slot:
         self._reset_wanted = False
         self._has_stepped = False
         self._steps = 0
-        """Of the present simulator."""
-        self._failure: Failure | None = None
+        """The steps that the current simulator has made."""
+        self._failure: HostFailure | None = None
 
     @property
     def info(self) -> WorkerInfo:
@@ -112,15 +146,15 @@ class Slot:
     def start(self) -> None:
         self._phase = "launch"
         if self._first_launch.plan.in_process:
-            self.worker = InProcessWorker(self._launch(), self._herd.waiter, self._on_message)
+            self.worker = InProcessWorker(self._launch(), self._shared.loop, self._on_message)
             return
         try:
             self.worker = WorkerProcess(
-                self._launch(), self._threads, self._herd.waiter, self._on_message, self._on_death
+                self._launch(), self._threads, self._shared.loop, self._on_message, self._on_death
             )
-        except Finding as finding:
+        except KnownFailure as failure:
             self._on_death(
-                Evidence(process="worker", phase="launch", symptom="finding", finding=finding)
+                Evidence(process="worker", phase="launch", symptom="finding", finding=failure)
             )
         except OSError as error:
             what = f"{type(error).__name__}: {error}"
@@ -141,29 +175,29 @@ class Slot:
             assert self.worker
             header, raw = self._codec.write_actions(actions)
             self.unanswered, self._answered = None, event
-            self.worker.send(Kind.ACT, (header, self._herd.post.outgoing(self.id)), raw)
+            self.worker.send(MessageKind.ACT, (header, self._shared.router.outgoing(self.id)), raw)
 
-    def reject(self, event: Event, finding: Finding) -> None:
+    def reject(self, event: Event, failure: KnownFailure) -> None:
         if event is self.unanswered:
             assert self.worker
             self.unanswered, self._answered = None, event
-            self.worker.send(Kind.REJECT, finding)
+            self.worker.send(MessageKind.REJECT, failure)
 
     def request(self, event: Event, data: bytes, phase: Phase, doing: str) -> None:
         if event is self.unanswered:
             assert self.worker
             self.unanswered, self.requested = None, event
             self._phase, self._doing = phase, doing
-            self.worker.send(Kind.REQUEST, None, (data,))
+            self.worker.send(MessageKind.REQUEST, None, (data,))
 
     def relaunch(self, seed: int) -> None:
-        self._herd.waiter.clear_alarm(self.start)
-        self._herd.waiter.clear_alarm(self._report_failure)
+        self._shared.loop.clear_timer(self.start)
+        self._shared.loop.clear_timer(self._report_failure)
         self._failure = self.unanswered = None
         if self.worker:
             self.worker.close()
         self._begin_generation()
-        first_seed = seed - self._generation * self._herd.size
+        first_seed = seed - self._generation * self._shared.size
         self._first_launch = dataclasses.replace(self._first_launch, seed=first_seed)
         self.start()
 
@@ -177,48 +211,48 @@ class Slot:
         elif self._phase in ("reset", "step"):
             self._reset_wanted = True
 
-    def _launch(self) -> Launch:
-        seed = self._first_launch.seed + self._generation * self._herd.size
+    def _launch(self) -> LaunchSpec:
+        seed = self._first_launch.seed + self._generation * self._shared.size
         return dataclasses.replace(self._first_launch, seed=seed % SEED_RANGE)
 
     def _send_reset(self, replay: bool = False) -> None:
         assert self.worker
         self.unanswered, self._reset_wanted, self._phase = None, False, "reset"
-        self.worker.send(Kind.RESET, self._herd.post.outgoing(self.id, replay))
+        self.worker.send(MessageKind.RESET, self._shared.router.outgoing(self.id, replay))
 
     def _on_message(self, message: Message) -> None:
         if self._failure:
             return
         kind, body, raw = message
         try:
-            if kind == Kind.STEP:
+            if kind == MessageKind.STEP:
                 self._on_step(body[0], body[1], raw)
-            elif kind == Kind.REPLY:
+            elif kind == MessageKind.REPLY:
                 self._has_stepped, self.requested = True, None
                 self._steps += 1
                 self.unanswered = Event(EventKind.STEP, self.id, self._generation, {}, reply=raw)
-                self._herd.events.append(self.unanswered)
-            elif kind == Kind.PART_FAILED:
-                self._on_part_failed(*body)
-            elif kind == Kind.READY:
+                self._shared.events.append(self.unanswered)
+            elif kind == MessageKind.ENV_FAILED:
+                self._on_env_failed(*body)
+            elif kind == MessageKind.READY:
                 self._on_ready(body)
-            elif kind == Kind.STATUS and body.phase in ("launch", "handshake"):
+            elif kind == MessageKind.STATUS and body.phase in ("launch", "handshake"):
                 self._phase = body.phase
-            elif kind == Kind.NOTICE:
-                self._herd.journal.notice(self.id, self._generation, *body)
-            elif kind == Kind.FAILED:
+            elif kind == MessageKind.NOTICE:
+                self._shared.journal.notice(self.id, self._generation, *body)
+            elif kind == MessageKind.FAILED:
                 self._fail(body)
-        except Finding as finding:
+        except KnownFailure as failure:
             evidence = Evidence(
-                process="simulator", phase=self._phase, symptom="finding", finding=finding
+                process="simulator", phase=self._phase, symptom="finding", finding=failure
             )
             evidence.logs = list(self.worker.status.logs) if self.worker else []
-            self._fail(Failure(evidence, "listen anew" if self.started_by_user else "replace"))
+            self._fail(HostFailure(evidence, "listen anew" if self.started_by_user else "replace"))
 
     def _on_ready(self, identity: Mapping[str, str]) -> None:
-        self._herd.agreement.check_identity(self.id, identity)
+        self._shared.agreement.check_identity(self.id, identity)
         info = self.info
-        self._herd.journal.record(
+        self._shared.journal.record(
             "CONNECTED",
             self.id,
             self._generation,
@@ -232,13 +266,15 @@ class Slot:
         if not self.is_held:
             self._send_reset(replay=True)
 
-    def _on_step(self, header: Any, mail: list[tuple[int, bytes]], raw: memoryview) -> None:
+    def _on_step(
+        self, header: Any, side_messages: list[SideChannelMessage], raw: memoryview
+    ) -> None:
         codec, known_specs = self._codec, self._codec.specs
         steps, superseded = codec.read_step(header, raw)
-        if mail:
-            self._herd.post.accept(self.id, mail)
+        if side_messages:
+            self._shared.router.accept(self.id, side_messages)
         if codec.specs is not known_specs:
-            self._herd.agreement.check_specs(codec.specs)
+            self._shared.agreement.check_specs(codec.specs)
         self._has_stepped = True
         self._steps += 1
         if self._reset_wanted:
@@ -248,28 +284,28 @@ class Slot:
         self.unanswered = Event(
             EventKind.STEP, self.id, self._generation, codec.specs, steps, superseded, first
         )
-        self._herd.events.append(self.unanswered)
+        self._shared.events.append(self.unanswered)
 
     def _on_death(self, evidence: Evidence) -> None:
         evidence.phase = self._phase
         evidence.facts["doing"] = "" if self.unanswered else self._doing
-        self._fail(Failure(evidence))
+        self._fail(HostFailure(evidence))
 
-    def _on_part_failed(self, index: int, evidence: Evidence) -> None:
+    def _on_env_failed(self, index: int, evidence: Evidence) -> None:
         cause = self._diagnose(evidence)
-        if cause.restartable and self._has_stepped and self._budget.claim_for_part(index):
+        if cause.restartable and self._has_stepped and self._budget.claim_for_env(index):
             self._announce_exit(cause, Outcome.RESTARTING, env_index=index)
         else:
-            self._fail(Failure(evidence, "retire"))
+            self._fail(HostFailure(evidence, "retire"))
 
-    def _fail(self, failure: Failure) -> None:
+    def _fail(self, failure: HostFailure) -> None:
         if self._failure:
             return
         self._failure, self.unanswered, self.requested = failure, None, None
         if read_exit_status(failure.evidence.returncode).name in _JOB_SIGNALS:
             # A scheduler signals all of a job's processes. If ours is on its way too, the
             # caller closes the herd, and this was no failure.
-            self._herd.waiter.set_alarm(self._report_failure, _JOB_SIGNAL_WAIT_S)
+            self._shared.loop.set_timer(self._report_failure, _JOB_SIGNAL_WAIT_S)
         else:
             self._report_failure()
 
@@ -278,25 +314,25 @@ class Slot:
         assert failure
         stays = failure.next == "wait" and self.worker is not None and not self.worker.has_exited
         if not stays:
-            self._dismiss_worker(failure.evidence)
+            self._close_worker(failure.evidence)
         cause = self._diagnose(failure.evidence)
         outcome, delay = self._decide(cause, failure, stays)
         self._announce_exit(cause, outcome, delay)
         self._begin_generation()
         if outcome is Outcome.RESTARTING:
-            self._herd.waiter.set_alarm(self.start, delay)
+            self._shared.loop.set_timer(self.start, delay)
         elif outcome is Outcome.WAITING and self.worker:
-            self.worker.send(Kind.START, self._launch())
+            self.worker.send(MessageKind.START, self._launch())
         elif outcome is Outcome.WAITING:
-            self._herd.waiter.set_alarm(self.start, 0.0)
+            self._shared.loop.set_timer(self.start, 0.0)
         else:
             if stays and outcome is Outcome.RETIRED:
-                self._dismiss_worker(failure.evidence)
+                self._close_worker(failure.evidence)
             self.retired = True
-            self._herd.retired += 1
-            self._herd.post.stop_serving(self.id)
+            self._shared.retired += 1
+            self._shared.router.stop_serving(self.id)
             if outcome is Outcome.FATAL:
-                self._herd.fatal = self._herd.fatal or cause
+                self._shared.fatal = self._shared.fatal or cause
 
     def _diagnose(self, evidence: Evidence) -> Cause:
         evidence.ran_before, evidence.steps = self._has_stepped, max(evidence.steps, self._steps)
@@ -315,8 +351,8 @@ class Slot:
             restart_in=delay,
             env_index=env_index,
         )
-        self._herd.events.append(event)
-        self._herd.journal.record_exit(event)
+        self._shared.events.append(event)
+        self._shared.journal.record_exit(event)
 
     def _begin_generation(self) -> None:
         self._generation += 1
@@ -325,7 +361,7 @@ class Slot:
         self._phase, self._doing = "launch", ""
         self._reset_wanted = self.is_held = False
 
-    def _dismiss_worker(self, evidence: Evidence) -> None:
+    def _close_worker(self, evidence: Evidence) -> None:
         """Ends the worker, and moves its logs out of its successor's way."""
         worker, self.worker = self.worker, None
         if worker:
@@ -336,25 +372,26 @@ class Slot:
             moved = {path: archive_log(path) for path in ours}
             evidence.logs = [moved.get(path, path) for path in evidence.logs]
 
-    def _decide(self, cause: Cause, failure: Failure, stays: bool) -> tuple[Outcome, float]:
-        if self._herd.fatal or (not cause.restartable and cause.code in _FAULTS_OF_THE_SETUP):
+    def _decide(self, cause: Cause, failure: HostFailure, stays: bool) -> tuple[Outcome, float]:
+        if self._shared.fatal or (not cause.restartable and cause.code in _SETUP_FAULTS):
             return Outcome.FATAL, 0.0
         if cause.restartable and (stays or failure.next == "listen anew"):
             return Outcome.WAITING, 0.0
-        if not (self._has_stepped or self._deserves_another_start(cause)):
+        if not (self._has_stepped or self._may_retry_first_step(cause)):
             return Outcome.FATAL, 0.0
         may_restart = cause.restartable and failure.next != "retire"
         delay = self._budget.claim(time.monotonic()) if may_restart else None
         if delay is not None:
             return Outcome.RESTARTING, delay
-        is_last = self._herd.retired == self._herd.size - 1
+        is_last = self._shared.retired == self._shared.size - 1
         return (Outcome.FATAL if is_last else Outcome.RETIRED), 0.0
 
-    def _deserves_another_start(self, cause: Cause) -> bool:
-        """A damaged first step shows that the launch works, so it need not end the other workers.
+    def _may_retry_first_step(self, cause: Cause) -> bool:
+        """Whether to restart a simulator whose very first step was damaged.
 
-        It does if it happens again while no simulator has stepped: then the build is at fault.
+        Such a step shows that the launch works, so it need not end the other workers. If it happens
+        again while no simulator has stepped, the build is at fault.
         """
         is_first_step = cause.code == "bad-message" and cause.phase == "reset"
-        may_be_chance = self._generation == 0 or bool(self._herd.agreement.specs)
-        return is_first_step and self._herd.size > 1 and may_be_chance
+        may_be_chance = self._generation == 0 or bool(self._shared.agreement.specs)
+        return is_first_step and self._shared.size > 1 and may_be_chance

@@ -6,21 +6,24 @@ import uuid
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 from mlagents_envs.base_env import ActionTuple, BehaviorSpec
 
 from simherd.cause import Phase
 from simherd.diagnosis.evidence import Evidence
-from simherd.herd.channel import Kind
+from simherd.herd.channel import MessageKind
 from simherd.specs import ImageFormat, Steps
 
 SEED_RANGE = 1 << 31
 """Unity takes a seed as an int32."""
 
+SideChannelMessage: TypeAlias = tuple[int, bytes]
+"""A channel's UUID as an integer, and the bytes of one message."""
 
-class Mailbox(Protocol):
-    """A side channel, as far as the herd cares."""
+
+class SideChannelLike(Protocol):
+    """The part of a side channel's interface that the herd uses."""
 
     message_queue: list[bytes]
 
@@ -35,13 +38,13 @@ class Mailbox(Protocol):
 
 
 class Codec(Protocol):
-    """The owner's half of a host's step format. One for each generation."""
+    """Decodes a host's steps and encodes its actions, in the owner. Each generation has its own."""
 
     specs: dict[str, BehaviorSpec]
-    """A new dict whenever a behavior is added."""
+    """It is replaced by a new dict whenever a behavior is added."""
 
     def read_step(self, header: Any, raw: memoryview) -> tuple[Steps, dict[str, list[int]]]:
-        """The steps, and their superseded decision rows."""
+        """Returns the steps, and their superseded decision rows."""
 
     def write_actions(self, actions: Mapping[str, ActionTuple]) -> tuple[Any, list[bytes]]:
         """Answers the last step read. Raises `ActionError` if the actions do not fit it."""
@@ -49,35 +52,42 @@ class Codec(Protocol):
 
 @dataclass(frozen=True)
 class HostPlan:
+    """Says which host a worker runs, and with which settings.
+
+    A host is the code in a worker that serves one kind of environment, such as Unity.
+    """
+
     host: str
     """`module:Class` of the `Host`, which only the worker imports."""
     settings: Any
     """Pickled, and handed to the host."""
     started_by_user: bool = False
-    """Then the worker must be listening before the user acts."""
+    """Whether the user starts the simulator, so that the worker must be listening first."""
     in_process: bool = False
 
 
 class Sender(Protocol):
-    """A host's way to its owner."""
+    """Sends a host's messages to its owner."""
 
-    def send(self, kind: Kind, body: object = None, raw: Sequence[bytes] = ()) -> None: ...
+    def send(self, kind: MessageKind, body: object = None, raw: Sequence[bytes] = ()) -> None: ...
 
 
 @runtime_checkable
 class Source(Protocol):
+    """Describes where one worker's simulator comes from, such as a Unity build or a function."""
+
     @property
-    def side_channels(self) -> Sequence[Mailbox]: ...
+    def side_channels(self) -> Sequence[SideChannelLike]: ...
 
     def _plan(self) -> HostPlan:
-        """Raises a `Finding` for what is bound to fail."""
+        """Returns what the worker runs. Raises a `KnownFailure` if the launch is bound to fail."""
 
     def _new_codec(self) -> Codec: ...
 
 
 @dataclass(frozen=True)
-class Launch:
-    """All that a host is told."""
+class LaunchSpec:
+    """Holds all that a host needs in order to start one simulator."""
 
     plan: HostPlan
     worker_id: int
@@ -92,7 +102,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class HostStatus:
-    """What the owner must know in case the worker dies."""
+    """Tells the owner what to clean up and report if the worker dies."""
 
     phase: Phase = "launch"
     port: int | None = None
@@ -102,7 +112,9 @@ class HostStatus:
 
 
 @dataclass(frozen=True)
-class Failure:
+class HostFailure:
+    """A host's report that its simulator has failed: the evidence, and what should follow."""
+
     evidence: Evidence
     next: Literal["replace", "wait", "listen anew", "retire"] = "replace"
     """For a simulator that the user starts, the worker stays to `wait`, or a new one listens."""

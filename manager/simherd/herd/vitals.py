@@ -15,7 +15,7 @@ _BUSY_SHARE = 0.1
 
 
 class MemoryWatch:
-    """A dead process cannot be asked how large it was, so `sample` while it lives."""
+    """Tracks a process's memory use, to report if it dies. Call `sample` while it lives."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
@@ -26,7 +26,7 @@ class MemoryWatch:
     def sample(self) -> None:
         oom_kills = limits.oom_kills()
         with contextlib.suppress(psutil.Error):
-            # Counts from before a sighting of the live process cannot be about it.
+            # Kills that were counted while it was still alive cannot be its own.
             if resident := psutil.Process(self._pid).memory_info().rss:
                 self._resident, self._oom_kills = resident, oom_kills
         self._shm_full = limits.full_shared_memory()
@@ -42,7 +42,7 @@ class MemoryWatch:
 
 
 class ActivityProbe:
-    """Tells an endless loop from a deadlock. Ask for the verdict `PROBE_S` after making it."""
+    """Tells an endless loop from a deadlock. Call `describe` `PROBE_S` after making it."""
 
     def __init__(self, pid: int, with_children: bool) -> None:
         self._processes: list[psutil.Process] = []
@@ -52,7 +52,7 @@ class ActivityProbe:
         self._started = time.monotonic()
         self._cpu_before = self._cpu_seconds()
 
-    def verdict(self) -> str:
+    def describe(self) -> str:
         statuses = set()
         for process in self._processes:
             with contextlib.suppress(psutil.Error):

@@ -11,21 +11,21 @@ import sys
 import traceback
 from typing import NoReturn, Protocol
 
-from simherd.diagnosis.evidence import Evidence, Finding
+from simherd.diagnosis.evidence import Evidence, KnownFailure
 from simherd.herd import system
-from simherd.herd.channel import Kind
+from simherd.herd.channel import MessageKind
 from simherd.herd.child import kill_all_children
 from simherd.herd.environment import restore_python_path
-from simherd.herd.owner import Dismissed, Owner, OwnerGone
+from simherd.herd.owner import CloseRequested, OwnerConnection, OwnerGone
 from simherd.herd.rendezvous import reach_owner
-from simherd.herd.source import Failure, Launch
+from simherd.herd.source import HostFailure, LaunchSpec
 from simherd.herd.system.process_limit import start_thread
 
 
 class Host(Protocol):
-    """What runs in a worker. It is made with the `Owner` as its only argument."""
+    """Serves one kind of environment in a worker. Its constructor takes the `OwnerConnection`."""
 
-    def run(self, launch: Launch) -> Failure:
+    def run(self, launch: LaunchSpec) -> HostFailure:
         """Serves one simulator until that fails."""
 
     def close(self) -> None:
@@ -39,15 +39,15 @@ def main() -> NoReturn:
     system.dump_stack_on_request()
     restore_python_path()
     with contextlib.suppress(OwnerGone):
-        _serve(Owner(reach_owner()))
+        _serve(OwnerConnection(reach_owner()))
     _leave()
 
 
-def _serve(owner: Owner) -> None:
+def _serve(owner: OwnerConnection) -> None:
     host: Host | None = None
     try:
         while True:
-            launch: Launch = owner.wait_for(Kind.START).body
+            launch: LaunchSpec = owner.wait_for(MessageKind.START).body
             try:
                 if host is None:
                     # Until now, the end of the socket would have shown that the owner is gone.
@@ -56,17 +56,17 @@ def _serve(owner: Owner) -> None:
                     host = pkgutil.resolve_name(launch.plan.host)(owner)
                 failure = host.run(launch)
             except Exception as error:
-                failure = Failure(_evidence_of(error, owner))
-            # The worker stays until it is told to go: an exit could overtake this message.
-            owner.send(Kind.FAILED, failure)
-    except Dismissed:
+                failure = HostFailure(_evidence_of(error, owner))
+            # The worker stays until it is told to go: its exit could be noticed before this.
+            owner.send(MessageKind.FAILED, failure)
+    except CloseRequested:
         if host:
             host.close()
 
 
-def _evidence_of(error: Exception, owner: Owner) -> Evidence:
-    """As text, since the exception itself may not survive pickling."""
-    if isinstance(error, Finding):
+def _evidence_of(error: Exception, owner: OwnerConnection) -> Evidence:
+    """Records an error as text, since the exception itself may not survive pickling."""
+    if isinstance(error, KnownFailure):
         return Evidence(
             process="worker", phase=owner.status.phase, symptom="finding", finding=error
         )
@@ -80,7 +80,7 @@ def _evidence_of(error: Exception, owner: Owner) -> Evidence:
 
 
 def _watch_lifeline() -> None:
-    """Stdin is a pipe that only the owner holds open."""
+    """Ends this worker when stdin closes. That is a pipe which only the owner holds open."""
     lifeline = os.dup(0)
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
@@ -94,7 +94,7 @@ def _watch_lifeline() -> None:
 
 def _leave() -> NoReturn:
     kill_all_children()
-    system.end_own_family()
+    system.end_own_group()
     os._exit(0)  # Interpreter shutdown would wait for an environment's threads.
 
 

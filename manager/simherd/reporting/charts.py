@@ -17,7 +17,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from simherd.diagnosis.logs import printable
-from simherd.reporting.history import History, Point
+from simherd.reporting.history import RunHistory, SummaryPoint
+from simherd.reporting.seeds import SeedGroup
 from simherd.reporting.stats import ELO, GROUP_REWARD, REWARD
 from simherd.specs import Array
 
@@ -41,8 +42,9 @@ _COLORS = [f"C{index}" for index in range(10) if index != 3]  # Red is for failu
 _FAILURE: Any = {"color": "#c62828", "markeredgecolor": "white", "markersize": 9, "zorder": 3}
 
 
-def behavior_chart(behavior: str, runs: Sequence[History]) -> str:
+def behavior_chart(behavior: str, groups: Sequence[SeedGroup]) -> str:
     """Reward and speed over the steps, with every failure where it struck."""
+    runs = [run for group in groups for run in group.runs]
     tags = {tag for run in runs for point in run.curves.get(behavior, ()) for tag in point.values}
     panels = [tag for tag in _TITLES if tag in tags] + [_SPEED]
     counts = Counter(failure.cause.code for run in runs for failure in run.failures)
@@ -56,13 +58,15 @@ def behavior_chart(behavior: str, runs: Sequence[History]) -> str:
         for panel, axes in zip(panels, column, strict=True):
             axes.set_ylabel(_TITLES.get(panel, panel))
             axes.grid(alpha=0.25)
-            for run, color in zip(runs, itertools.cycle(_COLORS)):
-                points = run.curves.get(behavior, [])
-                curve = _speeds(points) if panel == _SPEED else _values(points, panel)
-                if np.isfinite(curve[:, 1]).any():
-                    dots = "." if panel != _SPEED and len(curve) < 40 else ""
-                    (lines[run.name],) = axes.plot(*curve.T, color=color, marker=dots)
-                    steps = _failure_steps(run, points, markers)
+            for group, color in zip(groups, itertools.cycle(_COLORS)):
+                drawn = [(run, _curve(run.curves.get(behavior, []), panel)) for run in group.runs]
+                drawn = [(run, curve) for run, curve in drawn if np.isfinite(curve[:, 1]).any()]
+                if drawn:
+                    mean = _draw_band(axes, [curve for _, curve in drawn], color)
+                    dots = "." if panel != _SPEED and len(mean) < 40 else ""
+                    (lines[group.name],) = axes.plot(*mean.T, color=color, marker=dots)
+                for run, curve in drawn:
+                    steps = _failure_steps(run, run.curves[behavior], markers)
                     marks |= _mark_failures(axes, curve, steps, markers)
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
         axes.set_xlabel("Agent steps")
@@ -73,12 +77,30 @@ def behavior_chart(behavior: str, runs: Sequence[History]) -> str:
         return _svg(figure)
 
 
-def _values(points: Sequence[Point], tag: str) -> Array:
+def _draw_band(axes: Axes, curves: Sequence[Array], color: str) -> Array:
+    """Shades from the lowest curve to the highest, and returns the mean of the curves."""
+    if len(curves) == 1:
+        return curves[0]
+    known = [curve[np.isfinite(curve[:, 1])] for curve in curves]
+    steps = np.unique(np.concatenate([curve[:, 0] for curve in known]))
+    values = np.array(
+        [np.interp(steps, c[:, 0], c[:, 1], left=np.nan, right=np.nan) for c in known]
+    )
+    lowest, highest = np.nanmin(values, 0), np.nanmax(values, 0)
+    axes.fill_between(steps, lowest, highest, color=color, alpha=0.2, linewidth=0)
+    return np.stack([steps, np.nanmean(values, 0)], 1)
+
+
+def _curve(points: Sequence[SummaryPoint], panel: str) -> Array:
+    return _speeds(points) if panel == _SPEED else _values(points, panel)
+
+
+def _values(points: Sequence[SummaryPoint], tag: str) -> Array:
     pairs = [(point.step, point.values[tag]) for point in points if tag in point.values]
     return np.array(pairs, float).reshape(-1, 2)
 
 
-def _speeds(points: Sequence[Point]) -> Array:
+def _speeds(points: Sequence[SummaryPoint]) -> Array:
     """Level from one summary to the next, with a gap where the run was resumed."""
     pairs = [
         (step, end.steps_per_s)
@@ -89,7 +111,7 @@ def _speeds(points: Sequence[Point]) -> Array:
 
 
 def _failure_steps(
-    run: History, points: Sequence[Point], codes: Container[str]
+    run: RunHistory, points: Sequence[SummaryPoint], codes: Container[str]
 ) -> dict[str, Array]:
     """By code. A failure has only a time, so its step is estimated from the summaries around it."""
     times, steps = np.array([(point.time, point.step) for point in points], float).T
@@ -116,7 +138,7 @@ def _mark_failures(
     }
 
 
-def time_chart(runs: Sequence[History]) -> str:
+def time_chart(runs: Sequence[RunHistory]) -> str:
     activities = list(dict.fromkeys(activity for run in runs for activity in run.seconds))
     with matplotlib.rc_context(_STYLE):
         figure = Figure((9, max(1.5, 0.8 + 0.4 * len(runs))), layout="constrained")

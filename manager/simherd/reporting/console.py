@@ -12,6 +12,8 @@ from simherd.diagnosis.logs import printable
 
 
 class _ConsoleHandler(logging.Handler):
+    """Prints log records as plain text, through the live view while there is one."""
+
     stderr_mark = ""
     printer: Callable[[str], None] | None = None
     prints_warnings = False
@@ -38,7 +40,7 @@ class _ConsoleHandler(logging.Handler):
 
 
 def log_to_console(debug: bool = False, stderr_mark: str = "") -> None:
-    """`stderr_mark` goes before each of our lines there, for a parent that filters them."""
+    """Prints simherd's log. `stderr_mark` starts our lines on stderr, for the guardian to see."""
     logger = logging.getLogger("simherd")
     logger.setLevel(logging.DEBUG if debug else logging.INFO)
     logger.propagate = False
@@ -49,7 +51,7 @@ def log_to_console(debug: bool = False, stderr_mark: str = "") -> None:
 
 @contextlib.contextmanager
 def printing_through(printer: Callable[[str], None], warnings_too: bool) -> Iterator[None]:
-    """For a view that shares the terminal with the log."""
+    """Sends the log through `printer`, for a view that shares the terminal with it."""
     handlers = [h for h in logging.getLogger("simherd").handlers if isinstance(h, _ConsoleHandler)]
     for handler in handlers:
         handler.printer, handler.prints_warnings = printer, warnings_too

@@ -1,4 +1,4 @@
-"""Reports of failed workers. A cause is explained once, however many workers it strikes."""
+"""Tells the user of failed workers, and of what the herd does about them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass, field
 
 from simherd.cause import Cause
+from simherd.herd.events import Event, Outcome
 
 _FOLD_S = 3.0
 _log = logging.getLogger(__name__)
@@ -18,14 +19,18 @@ def name_worker(worker_id: int, cause: Cause) -> str:
 
 
 @dataclass
-class _Seen:
+class _Reported:
+    """When a failure was last printed, and the workers whose repeats have not been yet."""
+
     last_printed: float
     folded: list[int] = field(default_factory=list)
 
 
 class FailureReports:
+    """Logs failed workers. A cause is explained once, however many workers it strikes."""
+
     def __init__(self) -> None:
-        self._seen: dict[tuple[str | None, ...], _Seen] = {}
+        self._seen: dict[tuple[str | None, ...], _Reported] = {}
 
     def report(self, worker_id: int, cause: Cause, what_next: str) -> None:
         now = time.monotonic()
@@ -33,7 +38,7 @@ class FailureReports:
         key = (cause.code, cause.host, re.sub(r"\d+", "", cause.summary))
         seen = self._seen.get(key)
         if seen is None:
-            self._seen[key] = _Seen(now)
+            self._seen[key] = _Reported(now)
             _log.warning("Worker %d: %s", worker_id, cause.report(what_next))
         elif now - seen.last_printed < _FOLD_S:
             seen.folded.append(worker_id)
@@ -42,7 +47,11 @@ class FailureReports:
             where = f" Log: {cause.log_path}" if cause.log_path else ""
             _log.warning(
                 "Worker %s: %s [%s, as before] %s%s",
-                *(name_worker(worker_id, cause), cause.summary, cause.code, what_next, where),
+                name_worker(worker_id, cause),
+                cause.summary,
+                cause.code,
+                what_next,
+                where,
             )
 
     def flush(self, everything: bool = False) -> None:
@@ -52,6 +61,30 @@ class FailureReports:
                 workers = ", ".join(map(str, sorted(set(seen.folded))))
                 _log.warning(
                     "The same happened %d more times, in worker %s. See events.jsonl.",
-                    *(len(seen.folded), workers),
+                    len(seen.folded),
+                    workers,
                 )
                 seen.folded.clear()
+
+
+def what_next(event: Event, is_alone: bool) -> str:
+    """Says what follows an exit that is not fatal.
+
+    A simulator that `is_alone`, and that is waited for, is the Editor.
+    """
+    assert event.cause
+    who = "collector" if event.cause.process == "collector" else "worker"
+    if event.outcome is Outcome.WAITING:
+        return "Press Play to continue." if is_alone else "Start that player again."
+    if event.outcome is Outcome.RETIRED and not event.cause.restartable:
+        which = "The collector there" if who == "collector" else "This worker"
+        return f"{which} is retired; the others go on."
+    if event.outcome is Outcome.RETIRED:
+        return f"This {who} is retired (see --max-lifetime-restarts); the others go on."
+    if who == "collector":
+        return "Ray restarts the collector once a node has room. Any others go on."
+    if event.env_index is not None:
+        return f"Replacing its environment {event.env_index}."
+    if event.restart_in:
+        return f"Restarting it in {event.restart_in:.0f} s (see --restarts-rate-limit-n)."
+    return "Restarting it."

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event
 
@@ -26,9 +27,8 @@ from simherd.guarded_read import (
     reading,
 )
 from simherd.reporting.stats import ELO, GROUP_REWARD, REWARD
-from simherd.settings.findings import Findings
-from simherd.settings.text import MAX_BYTES, read_text
-from simherd.settings.tree import Block, Items, Node, parse
+from simherd.settings.document import MAX_BYTES, is_null, parse, read_text
+from simherd.settings.report import ConfigReport
 
 _RECORD_FRAME_BYTES = 16
 _LONGEST_NAME = 200
@@ -50,8 +50,8 @@ _THEIR_TIMERS = {
 _log = logging.getLogger(__name__)
 
 
-class Point(NamedTuple):
-    """One summary."""
+class SummaryPoint(NamedTuple):
+    """One summary of a behavior, as its TensorBoard file has it."""
 
     step: int
     time: float
@@ -60,7 +60,9 @@ class Point(NamedTuple):
     """Since the summary before it. None for the first after a start or a resume."""
 
 
-class Failure(NamedTuple):
+class RecordedFailure(NamedTuple):
+    """One exit of a simulator or of the trainer, as events.jsonl has it."""
+
     time: float
     worker_id: int | None
     outcome: str
@@ -68,29 +70,36 @@ class Failure(NamedTuple):
 
 
 @dataclass(frozen=True)
-class History:
+class RunHistory:
+    """All that the report shows of one run."""
+
     name: str
-    curves: dict[str, list[Point]]
+    curves: dict[str, list[SummaryPoint]]
     """By behavior."""
-    failures: list[Failure]
+    failures: list[RecordedFailure]
     seconds: dict[str, float]
     """Since the latest start or resume, by activity."""
     settings: dict[str, str]
     ended: str | None
 
 
-def read_history(run: Path, name: str) -> History:
+def read_history(run: Path, name: str) -> RunHistory:
     logs = run / LOG_FOLDER
-    folders = sorted({file.parent for file in run.glob("*/events.out.tfevents.*")})
     ended = _section(_json(logs / STATUS_FILE), "metadata", "ended").get("reason")
-    return History(
+    return RunHistory(
         name,
-        {folder.name: points for folder in folders if (points := _points(folder))},
+        read_curves(run),
         _failures(logs / EVENTS_FILE),
         _seconds(_section(_json(logs / TIMERS_FILE), "children")),
         _settings(run / CONFIGURATION_FILE),
         ended if isinstance(ended, str) else None,
     )
+
+
+def read_curves(run: Path) -> dict[str, list[SummaryPoint]]:
+    """Returns the summaries of each behavior, by the name of its folder."""
+    folders = sorted({file.parent for file in run.glob("*/events.out.tfevents.*")})
+    return {folder.name: points for folder in folders if (points := _points(folder))}
 
 
 @contextlib.contextmanager
@@ -127,7 +136,7 @@ def _seconds(timers: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _their_seconds(timers: Mapping[str, Any], name: str, field: str, depth: int = 0) -> float:
-    """Wherever in the tree that timer is."""
+    """Adds up a timer of mlagents-learn, wherever in the tree it is."""
     if isinstance(own := _section(timers, name).get(field), float):
         return own
     inner = [_section(timers, key, "children") for key in timers if depth < _DEEPEST_TIMER]
@@ -137,12 +146,12 @@ def _their_seconds(timers: Mapping[str, Any], name: str, field: str, depth: int 
 def _settings(path: Path) -> dict[str, str]:
     """By dotted key. It is parsed as any config is, with the same limits, but not validated."""
     with _left_out_if_unreadable(path), reading(path, MAX_BYTES):
-        findings = Findings(path.name)
+        report = ConfigReport(path.name)
         try:
-            document = parse(read_text(path, findings), findings)
+            document = parse(read_text(path, report), report)
         except SettingsError as error:
             raise UnreadableFile(str(error).partition("\n")[0]) from error
-        if not isinstance(document, Block):
+        if not isinstance(document, MappingNode):
             raise UnreadableFile("it holds no settings")
         return dict(_flattened(document))
     return {}
@@ -150,10 +159,12 @@ def _settings(path: Path) -> dict[str, str]:
 
 def _flattened(node: Node, path: str = "") -> Iterator[tuple[str, str]]:
     inner: Mapping[Any, Node]
-    if isinstance(node, Block):
-        inner = node.entries
-    elif isinstance(node, Items) and any(isinstance(item, Block) for item in node.items):
-        inner = dict(enumerate(node.items))
+    if isinstance(node, MappingNode):
+        inner = node.value
+    elif isinstance(node, SequenceNode) and any(
+        isinstance(item, MappingNode) for item in node.value
+    ):
+        inner = dict(enumerate(node.value))
     else:
         yield path, _as_text(node)
         return
@@ -162,27 +173,27 @@ def _flattened(node: Node, path: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _as_text(node: Node) -> str:
-    if isinstance(node, Items):
-        return f"[{', '.join(map(_as_text, node.items))}]"
-    if isinstance(node, Block):
+    if isinstance(node, SequenceNode):
+        return f"[{', '.join(map(_as_text, node.value))}]"
+    if isinstance(node, MappingNode):
         return "{...}"
-    if not node.quoted:
+    if isinstance(node, ScalarNode) and not node.style:
         with contextlib.suppress(ValueError):  # mlagents-learn writes 1e-05 as 1.0e-05.
-            return json.dumps(json.loads("null" if node.is_null else node.text))
-    return node.text
+            return json.dumps(json.loads("null" if is_null(node) else node.value))
+    return str(node.value)
 
 
-def _points(folder: Path) -> list[Point]:
-    points: list[Point] = []
-    legs = filter(None, map(_leg, folder.glob("events.out.*")))
-    for leg in sorted(legs, key=lambda leg: leg[0].time):
+def _points(folder: Path) -> list[SummaryPoint]:
+    points: list[SummaryPoint] = []
+    sessions = filter(None, map(_read_event_file, folder.glob("events.out.*")))
+    for session in sorted(sessions, key=lambda session: session[0].time):
         # What came after the checkpoint that this leg resumed did not last.
-        points = [point for point in points if point.step < leg[0].step] + leg
+        points = [point for point in points if point.step < session[0].step] + session
     return points
 
 
-def _leg(file: Path) -> list[Point]:
-    points: list[Point] = []
+def _read_event_file(file: Path) -> list[SummaryPoint]:
+    points: list[SummaryPoint] = []
     with _left_out_if_unreadable(file), reading(file, LARGEST_EVENT_LOG):
         unread = file.stat().st_size
         for record in RawEventFileLoader(str(file.absolute())).Load():
@@ -193,19 +204,19 @@ def _leg(file: Path) -> list[Point]:
     return points
 
 
-def _note_event(event: Event, points: list[Point]) -> None:
+def _note_event(event: Event, points: list[SummaryPoint]) -> None:
     for value in event.summary.value if 0 <= event.wall_time < _MOST_SECONDS else ():
         if not value.HasField("simple_value"):
             continue
         if not points or points[-1].step != event.step:
             seconds = event.wall_time - points[-1].time if points else 0
             rate = (event.step - points[-1].step) / seconds if seconds > 1e-9 else None
-            points.append(Point(event.step, event.wall_time, {}, rate))
+            points.append(SummaryPoint(event.step, event.wall_time, {}, rate))
         if value.tag in (REWARD, GROUP_REWARD, ELO) and math.isfinite(value.simple_value):
             points[-1].values[value.tag] = value.simple_value
 
 
-def _failures(path: Path) -> list[Failure]:
+def _failures(path: Path) -> list[RecordedFailure]:
     failures, damaged = [], 0
     with _left_out_if_unreadable(path):
         for event in read_json_lines(path):
@@ -220,7 +231,7 @@ def _failures(path: Path) -> list[Failure]:
     return failures
 
 
-def _failure(event: Mapping[str, Any]) -> Failure | None:
+def _failure(event: Mapping[str, Any]) -> RecordedFailure | None:
     match event:
         case {
             "time": int() | float() as time,
@@ -229,5 +240,5 @@ def _failure(event: Mapping[str, Any]) -> Failure | None:
             "cause": cause,
         } if 0 <= time < _MOST_SECONDS:
             with contextlib.suppress(ValueError):
-                return Failure(time, worker_id, outcome, _CAUSE.validate_python(cause))
+                return RecordedFailure(time, worker_id, outcome, _CAUSE.validate_python(cause))
     return None

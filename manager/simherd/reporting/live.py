@@ -30,6 +30,8 @@ _BAR_NEEDS_COLUMNS, _TREND_NEEDS_COLUMNS = 70, 100
 
 
 class LiveView:
+    """Draws a run's progress under the log, in at most 1% of the run's time."""
+
     def __init__(self, live: Live) -> None:
         self._live = live
         self._due = 0.0
@@ -154,7 +156,10 @@ class LiveView:
 
 @contextlib.contextmanager
 def live_view(takes_warnings: bool) -> Iterator[LiveView | None]:
-    """None on a terminal that cannot redraw. `takes_warnings` if stderr leads there too."""
+    """Yields a view, or None on a terminal that cannot redraw.
+
+    With `takes_warnings`, for when stderr is the same terminal, warnings are printed through it.
+    """
     console = Console(highlight=False, markup=False, emoji=False)
     if console.is_dumb_terminal:
         yield None

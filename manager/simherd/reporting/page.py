@@ -5,15 +5,20 @@ from __future__ import annotations
 import html
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from simherd.diagnosis.logs import printable
 from simherd.reporting.charts import behavior_chart, time_chart
 from simherd.reporting.failures import name_worker
-from simherd.reporting.history import Failure, History
+from simherd.reporting.history import RecordedFailure, RunHistory
+from simherd.reporting.seeds import SeedGroup, group_by_settings
 from simherd.reporting.stats import REWARD
 
-_MOST_FAILURES_LISTED = 20
+_MOST_FAILURES_LISTED, _MOST_IN_TITLE = 20, 6
+_ABOUT_BANDS = (
+    "<p>Runs that differ only in their seed are drawn as their mean, in a band from the lowest to "
+    "the highest.</p>"
+)
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -32,21 +37,29 @@ pre { background: #f6f6f6; padding: .8rem; white-space: pre-wrap }
 """
 
 
-def render_page(runs: Sequence[History]) -> str:
-    title = _text(f"simherd: {', '.join(run.name for run in runs)}")
+def render_page(runs: Sequence[RunHistory], may_join: Container[str] = ()) -> str:
+    """The runs named in `may_join` are drawn as one where they differ only in their seed."""
+    groups = group_by_settings(runs, may_join)
+    more = f" and {len(groups) - _MOST_IN_TITLE} more" * (len(groups) > _MOST_IN_TITLE)
+    title = _text(f"simherd: {', '.join(each.name for each in groups[:_MOST_IN_TITLE])}{more}")
     parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>", _overview(runs)]
+    if len(groups) < len(runs):
+        parts.append(_ABOUT_BANDS)
     for behavior in dict.fromkeys(name for run in runs for name in run.curves):
-        parts += [f"<h2>{_text(behavior)}</h2>", behavior_chart(behavior, runs)]
+        parts += [f"<h2>{_text(behavior)}</h2>", behavior_chart(behavior, groups)]
     parts += ["<h2>Failures</h2>", *([*_failures(runs)] or ["<p>None is on record.</p>"])]
     if timed := [run for run in runs if run.seconds]:
         note = "<p>Since each run's latest start or resume.</p>"
         parts += ["<h2>Where the time went</h2>", note, time_chart(timed)]
     if len(runs) > 1:
-        parts += ["<h2>Settings that differ</h2>", _differences(runs)]
+        parts += [
+            "<h2>Settings that differ</h2>",
+            _differences(groups if len(groups) > 1 else runs),
+        ]
     return "\n".join(parts)
 
 
-def _overview(runs: Sequence[History]) -> str:
+def _overview(runs: Sequence[RunHistory]) -> str:
     rows: list[Sequence[object]] = []
     for run in runs:
         outcome = len(run.failures), run.ended or "not on record"
@@ -60,9 +73,9 @@ def _overview(runs: Sequence[History]) -> str:
     return _table(header, rows)
 
 
-def _failures(runs: Sequence[History]) -> Iterator[str]:
+def _failures(runs: Sequence[RunHistory]) -> Iterator[str]:
     for run in runs:
-        by_code: defaultdict[str, list[Failure]] = defaultdict(list)
+        by_code: defaultdict[str, list[RecordedFailure]] = defaultdict(list)
         for failure in run.failures:
             by_code[failure.cause.code].append(failure)
         for code, failures in by_code.items():
@@ -86,11 +99,12 @@ def _failures(runs: Sequence[History]) -> Iterator[str]:
             )
 
 
-def _differences(runs: Sequence[History]) -> str:
+def _differences(runs: Sequence[RunHistory | SeedGroup]) -> str:
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     for name in (
         "checkpoint_settings.run_id",
         "checkpoint_settings.results_dir",
+        "env_settings.base_port",
         "environment_parameters",
     ):
         keys.pop(name, None)  # The last is a key only where it is empty.
@@ -103,13 +117,15 @@ def _differences(runs: Sequence[History]) -> str:
     return _table(("Key", *(run.name for run in runs)), rows) if rows else "<p>None.</p>"
 
 
-def _behavior_prefixes(run: History) -> set[str]:
+def _behavior_prefixes(run: RunHistory | SeedGroup) -> set[str]:
     return {
         key.removesuffix(".trainer_type") for key in run.settings if key.endswith(".trainer_type")
     }
 
 
-def _values_of(key: str, runs: Sequence[History], behaviors: Sequence[set[str]]) -> set[str | None]:
+def _values_of(
+    key: str, runs: Sequence[RunHistory | SeedGroup], behaviors: Sequence[set[str]]
+) -> set[str | None]:
     """That a run lacks a whole behavior is in the overview, and needs no row for each key."""
     if not key.startswith("behaviors."):
         return {run.settings.get(key) for run in runs if run.settings}

@@ -14,6 +14,8 @@ _log = logging.getLogger(__name__)
 
 
 class CallbackWriter:
+    """A stats writer that passes each summary to a function."""
+
     def __init__(self, callback: Callable[[Summary], object]) -> None:
         self._callback = callback
 
@@ -25,7 +27,7 @@ class CallbackWriter:
 
 
 class _Plugin:
-    """One that fails is named and dropped: a dashboard that is down must not end a run."""
+    """Wraps an installed writer, and drops it if it fails: a dashboard must not end a run."""
 
     def __init__(self, entry: importlib.metadata.EntryPoint, behavior: str, run: Path) -> None:
         self._name = f"{entry.name} ({entry.value})"
@@ -54,7 +56,9 @@ class _Plugin:
     def _warn(self, error: Exception) -> None:
         _log.warning(
             "The stats writer %s is switched off, as it raised %s: %s",
-            *(self._name, type(error).__name__, error),
+            self._name,
+            type(error).__name__,
+            error,
         )
 
 

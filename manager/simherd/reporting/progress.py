@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol
 
 
 class BehaviorProgress(NamedTuple):
+    """How far one behavior has come, and how well it is doing."""
+
     name: str
     step: int
     max_steps: int
@@ -17,6 +19,8 @@ class BehaviorProgress(NamedTuple):
 
 
 class WorkerProgress(NamedTuple):
+    """What one worker is doing, and how much it has done."""
+
     worker_id: int
     state: str
     agent_steps: int
@@ -24,14 +28,18 @@ class WorkerProgress(NamedTuple):
 
 
 class Progress(NamedTuple):
+    """The state of a whole run, as the live view shows it."""
+
     behaviors: list[BehaviorProgress]
     workers: list[WorkerProgress]
     lessons: dict[str, str]
     latest_failure: str | None
     seconds_left: float = math.inf
-    """Until `--stop-after-minutes`."""
+    """The time until `--stop-after-minutes` ends the run."""
 
 
 class ProgressView(Protocol):
+    """Something that shows a run's progress."""
+
     def offer(self, progress: Callable[[], Progress]) -> None:
         """Called often. The view asks for the progress only when it wants to draw."""

@@ -1,9 +1,11 @@
-"""The values that pile up between two summaries of a behavior."""
+"""Statistics of training: the values between two summaries, and a mean that resists glitches."""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Literal, Protocol
 
 import numpy as np
@@ -16,15 +18,19 @@ Aggregation = Literal["mean", "latest", "sum", "histogram"]
 REWARD = "Environment/Cumulative Reward"
 GROUP_REWARD = "Environment/Group Cumulative Reward"
 ELO = "Self-play/ELO"
-_TRAINERS_OWN = ("Environment/", "Policy/", "Losses/", "Self-play/")
+SPEED = "Speed/Steps per Second"
+_TRAINERS_OWN = ("Environment/", "Policy/", "Losses/", "Self-play/", SPEED)
 _MOST_TAGS = 5000
-
+_LONE_GAP, _SHARED_GAP = 10.0, 1e8
+"""Gaps that mark outliers, as multiples of all lower rewards. Several may be rare successes."""
+_MOST_SHARING = 0.1
+"""The share of episodes that can be outliers together, as when a glitch reaches a whole group."""
 _log = logging.getLogger(__name__)
 
 
 @dataclass
 class Stat:
-    """Keeps single values only for a histogram, so memory does not grow with summary_freq."""
+    """The values of one statistic since the last summary. Only a histogram keeps each of them."""
 
     aggregation: Aggregation
     total: float = 0.0
@@ -45,6 +51,8 @@ class Stat:
 
 @dataclass(frozen=True)
 class Summary:
+    """One behavior's statistics over the last `summary_freq` steps, by tag."""
+
     behavior: str
     step: int
     elapsed_s: float
@@ -53,12 +61,16 @@ class Summary:
 
 
 class StatsWriter(Protocol):
+    """Something that takes a behavior's summaries, such as the console or TensorBoard."""
+
     def write(self, summary: Summary) -> None: ...
 
     def close(self) -> None: ...
 
 
-class StatsBook:
+class StatsAccumulator:
+    """Gathers values by tag until the next summary takes them."""
+
     def __init__(self) -> None:
         self._stats: dict[str, Stat] = {}
         self._has_warned = False
@@ -90,3 +102,25 @@ class StatsBook:
     def take(self) -> dict[str, Stat]:
         stats, self._stats = self._stats, {}
         return stats
+
+
+def robust_mean(
+    rewards: Sequence[float], earlier: Iterable[float] = (), in_groups: bool = False
+) -> float:
+    """The mean of `rewards`, in which a high outlier counts as the next lower reward.
+
+    `earlier` rewards only help to tell what is an outlier. Without one, this is the plain mean.
+    Both are in the order in which the episodes ended. If agents play `in_groups`, high rewards in
+    a row count as one, since a group's members share their reward and end together.
+    """
+    in_time = [*earlier, *rewards]
+    places = sorted(range(len(in_time)), key=in_time.__getitem__)
+    ordered = [in_time[place] for place in places]
+    ceiling = ordered[-1]
+    for above in range(1, min(max(1, int(_MOST_SHARING * len(ordered))), len(ordered) - 1) + 1):
+        below = ordered[-above - 1]
+        is_in_a_row = max(places[-above:]) - min(places[-above:]) < above
+        gap = _LONE_GAP if above == 1 or (in_groups and is_in_a_row) else _SHARED_GAP
+        if ordered[-above] - below > gap * max(1.0, abs(below), abs(ordered[0])):
+            ceiling = below
+    return fmean(min(reward, ceiling) for reward in rewards)

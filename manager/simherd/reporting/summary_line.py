@@ -10,6 +10,8 @@ _log = logging.getLogger(__name__)
 
 
 class SummaryLines:
+    """A stats writer that logs each summary as one line."""
+
     def write(self, summary: Summary) -> None:
         parts = [summary.behavior, f"Step: {summary.step}"]
         parts.append(f"Time Elapsed: {summary.elapsed_s:.3f} s")

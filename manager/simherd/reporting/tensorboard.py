@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 
 class TensorBoardWriter:
-    """Creates nothing until the first summary, so that a failed start leaves nothing behind.
+    """Writes summaries to an event file, which it creates only for the first of them.
 
     It writes in the caller's thread. torch's `SummaryWriter` uses one of its own, where a folder
     that has gone raises an error that nobody can handle.

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from simherd.settings.behavior import BehaviorSettings, NetworkSettings
-    from simherd.settings.dump import dump_yaml
     from simherd.settings.hyperparameters import PPOHyperparameters, SACHyperparameters
-    from simherd.settings.load import LoadedSettings, load_settings
+    from simherd.settings.load import LoadedSettings, dump_yaml, load_settings
     from simherd.settings.run import RunSettings
 
 __all__ = [
@@ -33,7 +32,7 @@ _MODULE_OF = {
     "PPOHyperparameters": "hyperparameters",
     "RunSettings": "run",
     "SACHyperparameters": "hyperparameters",
-    "dump_yaml": "dump",
+    "dump_yaml": "load",
     "load_settings": "load",
 }
 

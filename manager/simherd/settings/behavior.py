@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -9,21 +10,18 @@ from pydantic import (
     Field,
     SerializeAsAny,
     ValidationInfo,
+    create_model,
     field_validator,
     model_validator,
 )
 
-from simherd.settings.hyperparameters import (
-    HYPERPARAMETERS,
-    POCAHyperparameters,
-    PPOHyperparameters,
-    SACHyperparameters,
-    TrainerType,
-)
+from simherd.registries import ALGORITHMS, ENCODERS, HYPERPARAMETERS, REWARD_SIGNAL_SETTINGS
+from simherd.settings.hyperparameters import Hyperparameters
 from simherd.settings.section import (
     Conflict,
     Count,
     Fraction,
+    NameIn,
     NonNegative,
     PositiveCount,
     Section,
@@ -31,8 +29,13 @@ from simherd.settings.section import (
     Variant,
 )
 
+_DEFAULT_SIGNAL = "extrinsic"
+_SAVES_PER_TEAM_CHANGE = 5
+
 
 class MemorySettings(Section):
+    """The recurrent layer of a network, and the length of the sequences that train it."""
+
     tolerates_unknown_keys = True
 
     sequence_length: PositiveCount = 64
@@ -45,21 +48,28 @@ class NetworkSettings(Section):
     normalize: bool = False
     hidden_units: PositiveCount = 128
     num_layers: Count = 2
-    vis_encode_type: Literal["simple", "nature_cnn", "resnet", "match3", "fully_connected"] = (
-        "simple"
-    )
+    vis_encode_type: Annotated[str, NameIn(ENCODERS)] = "simple"
     memory: MemorySettings | None = None
     goal_conditioning_type: Literal["hyper", "none"] = "hyper"
     deterministic: bool = False
 
 
 class RewardSignalSettings(Section):
+    """The keys that every entry of `reward_signals` has."""
+
     gamma: Fraction = 0.99
     strength: float = 1.0
     network_settings: NetworkSettings = NetworkSettings()
 
+    @property
+    def demos(self) -> str | None:
+        """A signal gets demonstrations by having a `demo_path` among its settings."""
+        return getattr(self, "demo_path", None)
+
 
 class LearnedRewardSettings(RewardSignalSettings):
+    """The keys of a reward signal that trains a network of its own."""
+
     learning_rate: NonNegative = 3e-4
     encoding_size: PositiveCount | None = None
 
@@ -85,21 +95,11 @@ class GAILSettings(LearnedRewardSettings):
     demo_path: Text
 
 
-REWARD_SIGNALS: dict[str, type[RewardSignalSettings]] = {
-    "extrinsic": RewardSignalSettings,
-    "curiosity": CuriositySettings,
-    "gail": GAILSettings,
-    "rnd": RNDSettings,
-}
-
-
-class _RewardSignals(Section):
-    """Validates each signal by its name's model, and reports all their faults together."""
-
-    extrinsic: RewardSignalSettings | None = None
-    curiosity: CuriositySettings | None = None
-    gail: GAILSettings | None = None
-    rnd: RNDSettings | None = None
+@functools.cache
+def _model_of_signals(models: tuple[tuple[str, type[Section]], ...]) -> type[Section]:
+    """A model with a field for each of these signals, so that their errors come together."""
+    fields: dict[str, Any] = {name: (model, ...) for name, model in models}
+    return create_model("RewardSignals", __base__=Section, **fields)
 
 
 class BehavioralCloningSettings(Section):
@@ -117,7 +117,7 @@ class SelfPlaySettings(Section):
     tolerates_unknown_keys = True
 
     save_steps: Count = 20000
-    team_change: Count = 100000
+    team_change: Count = _SAVES_PER_TEAM_CHANGE * save_steps
     swap_steps: Count = 2000
     window: PositiveCount = 10
     play_against_latest_model_ratio: Fraction = 0.5
@@ -125,22 +125,22 @@ class SelfPlaySettings(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _change_team_every_fifth_save(cls, given: Any) -> Any:
+    def _follow_save_steps(cls, given: Any) -> Any:
         if isinstance(given, Mapping) and given.get("save_steps", -1) >= 0:
-            return {"team_change": 5 * given["save_steps"], **given}
+            return {"team_change": _SAVES_PER_TEAM_CHANGE * given["save_steps"], **given}
         return given
 
 
 class BehaviorSettings(Section):
+    """How one behavior is trained: an entry of `behaviors`, or `default_settings`."""
+
     variant = Variant("hyperparameters", "trainer_type", HYPERPARAMETERS)
 
-    trainer_type: TrainerType = "ppo"
-    hyperparameters: PPOHyperparameters | POCAHyperparameters | SACHyperparameters = Field(
-        default_factory=PPOHyperparameters
-    )
+    trainer_type: Annotated[str, NameIn(ALGORITHMS)] = "ppo"
+    hyperparameters: SerializeAsAny[Hyperparameters] = Field(default={}, validate_default=True)
     network_settings: NetworkSettings = NetworkSettings()
     reward_signals: dict[str, SerializeAsAny[RewardSignalSettings]] = Field(
-        default={"extrinsic": RewardSignalSettings()}
+        default={_DEFAULT_SIGNAL: RewardSignalSettings()}
     )
     init_path: Text | None = None
     max_steps: Count = 500000
@@ -153,22 +153,25 @@ class BehaviorSettings(Section):
     self_play: SelfPlaySettings | None = None
     behavioral_cloning: BehavioralCloningSettings | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _default_to_own_trainers_hyperparameters(cls, given: Any) -> Any:
-        return {"hyperparameters": {}, **given} if isinstance(given, Mapping) else given
-
     @field_validator("hyperparameters", mode="before")
     @classmethod
     def _select_hyperparameters(cls, given: Any, info: ValidationInfo) -> Section:
-        return HYPERPARAMETERS[info.data.get("trainer_type", "ppo")].model_validate(given)
+        trainer_type = info.data.get("trainer_type", cls.default_of("trainer_type"))
+        model: type[Section] = HYPERPARAMETERS[trainer_type]
+        return model.model_validate(given)
 
     @field_validator("reward_signals", mode="before")
     @classmethod
     def _select_reward_signals(cls, given: Any) -> Any:
-        signals = _RewardSignals.model_validate(given)
+        if not isinstance(given, Mapping):
+            return given
+        known = [name for name in REWARD_SIGNAL_SETTINGS if name in given]
+        models = tuple((name, REWARD_SIGNAL_SETTINGS[name]) for name in known)
+        signals = _model_of_signals(models).model_validate(given)
         if not given:
-            raise Conflict("lists no signal, so there is nothing to learn from. Add `extrinsic:`")
+            raise Conflict(
+                f"lists no signal, so there is nothing to learn from. Add `{_DEFAULT_SIGNAL}:`"
+            )
         return {name: getattr(signals, name) for name in given}
 
     @field_validator("checkpoint_interval")
@@ -191,6 +194,8 @@ class BehaviorSettings(Section):
             raise Conflict(
                 f"a batch_size of {batch_size} cannot hold one sequence of "
                 f"{memory.sequence_length} steps. Lower sequence_length or raise batch_size",
-                *("network_settings", "memory", "sequence_length"),
+                "network_settings",
+                "memory",
+                "sequence_length",
             )
         return self

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import model_validator
+from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from simherd.settings.section import (
     Count,
@@ -16,35 +16,82 @@ from simherd.settings.section import (
     with_fallback,
 )
 
-TrainerType = Literal["ppo", "sac", "poca"]
 Schedule = Literal["linear", "constant"]
+SCHEDULE_FOLLOWERS = ("beta_schedule", "epsilon_schedule")
+"""These follow `learning_rate_schedule` unless they are set."""
 
 
-class OnPolicyHyperparameters(Section):
+class Hyperparameters(Section):
+    """The keys that every algorithm has. Its own model gives the defaults that are missing here."""
+
+    simherd_keys: ClassVar[tuple[str, ...]] = ()
+    """mlagents-learn refuses these keys, so they are written out only if they were given."""
+
+    batch_size: PositiveCount
+    buffer_size: PositiveCount
+    learning_rate: NonNegative = 3e-4
+    learning_rate_schedule: Schedule = "linear"
+
+    @model_serializer(mode="wrap")
+    def _serialize_in_key_order(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        unset = set(self.simherd_keys) - self.model_fields_set
+        values = {key: value for key, value in serialize(self).items() if key not in unset}
+        return {key: values[key] for key in self.ordered_keys() if key in values} | values
+
+
+class OnPolicyHyperparameters(Hyperparameters):
+    """The keys that PPO and POCA share."""
+
+    leading_keys = (
+        "batch_size",
+        "buffer_size",
+        "learning_rate",
+        "beta",
+        "epsilon",
+        "lambd",
+        "num_epoch",
+    )
+    simherd_keys = (
+        "initial_buffer_size",
+        "join_trajectories",
+        "sparse_lambd",
+        "normalize_values",
+        "max_grad_norm",
+        "target_kl",
+        "recover",
+    )
+
     batch_size: PositiveCount = 1024
     buffer_size: PositiveCount = 10240
-    learning_rate: NonNegative = 3e-4
     beta: float = 0.005
     epsilon: NonNegative = 0.2
     lambd: Fraction = 0.95
     num_epoch: PositiveCount = 3
-    learning_rate_schedule: Schedule = "linear"
-    beta_schedule: Schedule = "linear"
-    epsilon_schedule: Schedule = "linear"
+    beta_schedule: Schedule = Hyperparameters.default_of("learning_rate_schedule")
+    epsilon_schedule: Schedule = Hyperparameters.default_of("learning_rate_schedule")
+    initial_buffer_size: PositiveCount | None = None
+    join_trajectories: bool = False
+    sparse_lambd: Fraction | None = None
+    normalize_values: bool = False
+    max_grad_norm: Positive | None = None
+    target_kl: Positive | None = None
+    recover: bool = False
 
     @model_validator(mode="before")
     @classmethod
     def _follow_learning_rate_schedule(cls, given: Any) -> Any:
-        given = with_fallback(given, "beta_schedule", "learning_rate_schedule")
-        return with_fallback(given, "epsilon_schedule", "learning_rate_schedule")
+        for key in SCHEDULE_FOLLOWERS:
+            given = with_fallback(given, key, "learning_rate_schedule")
+        return given
 
 
 class PPOHyperparameters(OnPolicyHyperparameters):
     shared_critic: bool = False
 
 
-class SACHyperparameters(Section):
-    learning_rate: NonNegative = 3e-4
+class SACHyperparameters(Hyperparameters):
+    leading_keys = ("learning_rate", "learning_rate_schedule")
+
     learning_rate_schedule: Schedule = "constant"
     batch_size: PositiveCount = 128
     buffer_size: PositiveCount = 50000
@@ -53,7 +100,7 @@ class SACHyperparameters(Section):
     steps_per_update: Positive = 1.0
     save_replay_buffer: bool = False
     init_entcoef: NonNegative = 1.0
-    reward_signal_steps_per_update: Positive = 1.0
+    reward_signal_steps_per_update: Positive = steps_per_update
 
     @model_validator(mode="before")
     @classmethod
@@ -62,11 +109,4 @@ class SACHyperparameters(Section):
 
 
 class POCAHyperparameters(OnPolicyHyperparameters):
-    """POCA's critic sees the whole group, so it cannot be shared with the actor."""
-
-
-HYPERPARAMETERS: dict[str, type[Section]] = {
-    "ppo": PPOHyperparameters,
-    "sac": SACHyperparameters,
-    "poca": POCAHyperparameters,
-}
+    """POCA has no `shared_critic`, because its critic sees the whole group."""

@@ -1,7 +1,8 @@
-"""From a config file and overrides to validated settings."""
+"""Loads validated settings from a config and its overrides, and writes them back as YAML."""
 
 from __future__ import annotations
 
+import io
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,17 +11,24 @@ from types import MappingProxyType
 from typing import Any
 
 from pydantic import ValidationError
+from ruamel.yaml import YAML
+from ruamel.yaml.nodes import MappingNode, Node
+from ruamel.yaml.representer import RoundTripRepresenter, SafeRepresenter
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
-from simherd.settings.advice import advise
-from simherd.settings.assignments import assign
-from simherd.settings.findings import Findings, Place, shorten
-from simherd.settings.layers import combine
+from simherd.settings.document import node_of, parse, read_text
+from simherd.settings.hints import KeyHints, advise
+from simherd.settings.precedence import (
+    apply_assignments,
+    keep_from_recipe,
+    merge_layers,
+    settle_start,
+)
 from simherd.settings.reader import read_values
+from simherd.settings.repairs import is_safe_unquoted
+from simherd.settings.report import ConfigReport, Place, shorten
 from simherd.settings.run import RunSettings
 from simherd.settings.section import Conflict
-from simherd.settings.start import settle_start
-from simherd.settings.text import read_text
-from simherd.settings.tree import Block, Node, parse
 
 _REQUIREMENTS = {
     "greater_than_equal": "must be at least {ge:.10g}",
@@ -36,6 +44,8 @@ _REQUIREMENTS = {
 
 @dataclass(frozen=True)
 class LoadedSettings:
+    """Validated settings, with the warnings that reading them gave."""
+
     settings: RunSettings
     warnings: list[str]
 
@@ -48,39 +58,41 @@ def load_settings(
     """Resolves `config`, with `--set`'s `assignments` on top, and flags on top of those.
 
     `overrides` are the flags, such as {"env_settings.num_envs": 4}. Without a config,
-    `default_settings` holds PPO's defaults. Raises `SettingsError`, with a line for each problem.
+    `default_settings` holds the defaults. Raises `SettingsError`, with a line for each problem.
     """
-    findings = Findings("config" if isinstance(config, Mapping) else str(config or ""))
-    document = _document(config, findings)
-    if isinstance(document, Block):
-        document = assign(document, assignments, findings)
-    from_file = read_values(document, findings)
-    values = combine(from_file, overrides, findings)
-    settings = settle_start(_validate(values, findings), overrides, findings)
-    for path, message in advise(settings, values):
-        findings.warn(findings.place_of(path), message)
-    return LoadedSettings(settings, findings.warnings)
-
-
-def _document(config: Path | Mapping[str, Any] | None, findings: Findings) -> Node:
+    report = ConfigReport("config" if isinstance(config, Mapping) else str(config or ""))
     if config is None:
-        return Block(Place(""), {"default_settings": Block(Place(""))})
-    text = (
-        as_yaml(config, indent=1)
-        if isinstance(config, Mapping)
-        else read_text(Path(config), findings)
-    )
-    document = parse(text, findings)
+        text, document = "", node_of({"default_settings": {}}, Place(""))
+    else:
+        text, document = _parse_config(config, report)
+    if isinstance(document, MappingNode):
+        document = apply_assignments(document, assignments, report)
+    from_file = read_values(document, KeyHints("\n".join([text, *assignments])), report)
+    values = merge_layers(from_file, overrides, report)
+    settings = settle_start(_validate(values, report), overrides, report)
+    if settings.simherd.recipe != "none" or settings.may_resume:
+        settings = keep_from_recipe(settings, assignments)
+    for path, message in advise(settings, values):
+        report.warn(report.place_of(path), message)
+    return LoadedSettings(settings, report.warnings)
+
+
+def _parse_config(config: Path | Mapping[str, Any], report: ConfigReport) -> tuple[str, Node]:
+    if isinstance(config, Mapping):
+        text = as_yaml(config, indent=1)
+    else:
+        text = read_text(Path(config), report)
+    document = parse(text, report)
     if document is None:
-        findings.stop(
-            Place(findings.source, 1),
+        report.stop(
+            Place(report.source, 1),
             "is empty, or all comments. Add `behaviors:`, or name no file to use the defaults",
         )
-    return document
+    return text, document
 
 
 def as_yaml(value: Any, indent: int | None = None) -> str:
-    """Python's values, with paths and NumPy's numbers, so that they are checked like a file's."""
+    """Writes Python's values as YAML, to be checked like a file. Paths and NumPy's types work."""
     return json.dumps(value, indent=indent, ensure_ascii=False, default=_plain)
 
 
@@ -90,22 +102,23 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _validate(values: dict[str, Any], findings: Findings) -> RunSettings:
+def _validate(values: dict[str, Any], report: ConfigReport) -> RunSettings:
     try:
         settings = RunSettings.model_validate(values)
     except ValidationError as failure:
         for error in failure.errors(include_url=False):
-            _report(error, findings)
-        findings.raise_errors()
+            _report_error(error, report)
+        report.raise_errors()
         raise
-    findings.raise_errors()
+    report.raise_errors()
     return settings
 
 
-def _report(error: Mapping[str, Any], findings: Findings) -> None:
+def _report_error(error: Mapping[str, Any], report: ConfigReport) -> None:
+    """Reports one of pydantic's errors at the line or flag that set the value."""
     path, context = error["loc"], error.get("ctx", {})
     if error["type"] == "too_short" and error["input"]:
-        return  # Short only of the items that failed, and those have errors of their own.
+        return  # The list is short only because items failed, and those have their own errors.
     if isinstance(conflict := context.get("error"), Conflict):
         path, message = path + conflict.path, str(conflict)
     elif error["type"] == "missing":
@@ -116,5 +129,34 @@ def _report(error: Mapping[str, Any], findings: Findings) -> None:
         message = f"is {shorten(repr(error['input']))}, but {requirement.format(**context)}"
     else:
         message = f"cannot be {shorten(repr(error['input']))}. {error['msg']}"
-    if not findings.was_refused(path):
-        findings.error(findings.place_of(path), message)
+    if not report.was_refused(path):
+        report.error(report.place_of(path), message)
+
+
+class _Representer(RoundTripRepresenter):
+    """Spells out `null`, where the default leaves the value empty."""
+
+
+_Representer.add_representer(type(None), SafeRepresenter.represent_none)
+
+
+def dump_yaml(settings: RunSettings) -> str:
+    """ASCII text that `load_settings` reads back to equal settings."""
+    yaml = YAML()
+    yaml.Representer = _Representer
+    yaml.allow_unicode = False
+    yaml.width = 1_000_000  # A folded path is hard to read and to search for.
+    text = io.StringIO()
+    yaml.dump(_quote_text(settings.to_dict()), text)
+    return text.getvalue()
+
+
+def _quote_text(value: Any) -> Any:
+    """Quotes what a YAML 1.1 reader, or ours, would take for something else: `no`, `None`."""
+    if isinstance(value, dict):
+        return {_quote_text(key): _quote_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_quote_text(item) for item in value]
+    if isinstance(value, str) and not is_safe_unquoted(value):
+        return DoubleQuotedScalarString(value)
+    return value

@@ -1,4 +1,4 @@
-"""`environment_parameters`: samplers, and curricula made of them."""
+"""The `environment_parameters` block: samplers, and curricula made of them."""
 
 from __future__ import annotations
 
@@ -11,13 +11,17 @@ from simherd.settings.section import Conflict, Count, Float32, Int32, Section, T
 TEAM_SUFFIX = "?team="
 
 
-class ConstantParameters(Section):
+class SamplerParameters(Section):
+    """The `sampler_parameters` block. Each `sampler_type` has a subclass."""
+
     seed: Int32 = -1
+
+
+class ConstantParameters(SamplerParameters):
     value: Float32 = 0.0
 
 
-class UniformParameters(Section):
-    seed: Int32 = -1
+class UniformParameters(SamplerParameters):
     min_value: Float32 = 0.0
     max_value: Float32 = 1.0
 
@@ -32,14 +36,12 @@ class UniformParameters(Section):
         return self
 
 
-class GaussianParameters(Section):
-    seed: Int32 = -1
+class GaussianParameters(SamplerParameters):
     mean: Float32 = 1.0
     st_dev: Float32 = 1.0
 
 
-class MultiRangeUniformParameters(Section):
-    seed: Int32 = -1
+class MultiRangeUniformParameters(SamplerParameters):
     intervals: Annotated[tuple[tuple[Float32, ...], ...], Field(min_length=1)] = ((0.0, 1.0),)
 
     @model_validator(mode="after")
@@ -48,7 +50,8 @@ class MultiRangeUniformParameters(Section):
             if len(interval) != 2 or interval[0] > interval[1]:
                 raise Conflict(
                     f"{list(interval)} is not an interval. Write it as [lowest, highest]",
-                    *("intervals", index),
+                    "intervals",
+                    index,
                 )
         return self
 
@@ -62,6 +65,8 @@ SAMPLERS: dict[str, type[Section]] = {
 
 
 class Sampler(Section):
+    """The distribution from which the simulator draws an environment parameter."""
+
     tolerates_unknown_keys = True
     variant = Variant("sampler_parameters", "sampler_type", SAMPLERS)
 
@@ -79,6 +84,8 @@ class Sampler(Section):
 
 
 class CompletionCriteria(Section):
+    """When a lesson ends, and the curriculum moves on to the next."""
+
     tolerates_unknown_keys = True
 
     behavior: Text
@@ -104,13 +111,15 @@ class CompletionCriteria(Section):
 
 
 class Lesson(Section):
+    """One stage of a curriculum: the parameter's value, and when the stage ends."""
+
     value: Sampler
     name: str
     completion_criteria: CompletionCriteria | None = None
 
 
 class EnvironmentParameter(Section):
-    """A plain number or sampler is a curriculum of one lesson."""
+    """A value that the scene reads. A plain number or sampler is a curriculum of one lesson."""
 
     curriculum: Annotated[tuple[Lesson, ...], Field(min_length=1)]
 
@@ -121,6 +130,8 @@ class EnvironmentParameter(Section):
                 raise Conflict(
                     f"lesson {lesson.name!r} would never end. Every lesson but the last needs "
                     "completion_criteria",
-                    *("curriculum", index, "completion_criteria"),
+                    "curriculum",
+                    index,
+                    "completion_criteria",
                 )
         return self

@@ -1,178 +1,166 @@
-"""A YAML tree as plain, typed values: the models say which keys exist and what each takes."""
+"""Reads a config's nodes as plain values, each of the type that its key has.
+
+This comes before pydantic's validation, because the values are first merged with flags and
+`default_settings`, and the merge depends on each key's type: an empty `max_steps:` inherits its
+value, while an empty `init_path:` sets it to null.
+"""
 
 from __future__ import annotations
 
-import shlex
-from collections.abc import Collection
 from functools import partial
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from simherd.settings import scalars
-from simherd.settings.behavior import (
-    REWARD_SIGNALS,
-    BehaviorSettings,
-    LearnedRewardSettings,
-    RewardSignalSettings,
-)
-from simherd.settings.findings import Findings, shorten
-from simherd.settings.hints import KNOWN_KEYS, likely_fix, top_level_fix
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from simherd.registries import REWARD_SIGNAL_SETTINGS
+from simherd.settings.behavior import BehaviorSettings, LearnedRewardSettings, RewardSignalSettings
+from simherd.settings.document import entries_of, is_null, node_of
+from simherd.settings.hints import KeyHints
 from simherd.settings.parameters import EnvironmentParameter, Sampler
+from simherd.settings.repairs import (
+    BOOLEANS,
+    NULL_WORDS,
+    SCALAR_READERS,
+    UnreadableValue,
+    Warn,
+    read_choice,
+    read_string,
+    split_arguments,
+)
+from simherd.settings.report import ConfigReport, shorten
 from simherd.settings.run import RunSettings
-from simherd.settings.scalars import Unreadable
-from simherd.settings.section import KeyPath, Section, Variant
-from simherd.settings.tree import Block, Items, Node, Scalar
+from simherd.settings.section import KeyPath, NameIn, Section
 
 _LEFT_OUT: Any = object()
 
 
-def read_values(document: Node, findings: Findings) -> dict[str, Any]:
-    """Only what the file itself sets. Whatever cannot be read is reported and left out."""
-    if not isinstance(document, Block):
-        findings.stop(
-            document.place,
+def read_values(document: Node, hints: KeyHints, report: ConfigReport) -> dict[str, Any]:
+    """The values that the config itself sets. One that cannot be read is reported and left out."""
+    if not isinstance(document, MappingNode):
+        report.stop(
+            document.start_mark,
             f"is not a trainer config: it holds {_describe(document)}, where keys such as "
             "`behaviors:` belong",
         )
-    return _Reader(findings).section(document, RunSettings, ())
+    return _Reader(hints, report).section(document.value, RunSettings, ())
 
 
 class _Reader:
-    def __init__(self, findings: Findings) -> None:
-        self._findings = findings
-        self._inherited_trainer = "ppo"
+    """Reads each node as the type that its key has in the models."""
 
-    def section(self, block: Block, model: type[Section], path: KeyPath) -> dict[str, Any]:
-        for key, node in block.entries.items():
+    def __init__(self, hints: KeyHints, report: ConfigReport) -> None:
+        self._report = report
+        self._hints = hints
+        self._error_hints = KeyHints()
+        self._inherited = {"trainer_type": BehaviorSettings.default_of("trainer_type")}
+
+    def section(
+        self, entries: dict[str, Node], model: type[Section], path: KeyPath
+    ) -> dict[str, Any]:
+        for key, node in entries.items():
             if key not in model.model_fields:
-                self._unknown_key(key, node, model)
+                self._report_unknown_key(key, node, model)
         values: dict[str, Any] = {}
-        # In the model's order, where a type comes before the block that it selects.
+        # In the model's order, where a type such as trainer_type precedes the block it selects.
         for key, field in model.model_fields.items():
-            if key not in block.entries:
+            if key not in entries:
                 continue
-            annotation: Any = field.annotation
+            names = [rule.names for rule in field.metadata if isinstance(rule, NameIn)]
+            kind: Any = Literal[tuple(names[0])] if names else field.annotation
             if model.variant and key == model.variant.key:
-                annotation = self._select(model.variant, values, path)
-            if annotation is not None:
-                self._put(values, key, block.entries[key], annotation, path)
-            if path == ("default_settings",) and "trainer_type" in values:
-                self._inherited_trainer = values["trainer_type"]
+                _, selector, models = model.variant
+                chosen = (self._inherited | values).get(selector)
+                if chosen is None or self._report.was_refused((*path, selector)):
+                    self._report.refused.add((*path, key))
+                    continue
+                kind = models[chosen]
+            self._put(values, entries[key], kind, (*path, key))
+        if path == ("default_settings",):
+            self._inherited |= values
         return values
 
-    def _select(
-        self, variant: Variant, values: dict[str, Any], path: KeyPath
-    ) -> type[Section] | None:
-        key, selector, models = variant
-        chosen = values.get(selector, self._inherited_trainer)
-        if chosen in models and not self._findings.was_refused((*path, selector)):
-            return models[chosen]
-        self._findings.refused.add((*path, key))
-        return None
-
-    def _unknown_key(self, key: str, node: Node, model: type[Section]) -> None:
+    def _report_unknown_key(self, key: str, node: Node, model: type[Section]) -> None:
         if model is BehaviorSettings and key == "framework":
-            self._findings.warn(node.place, "is ignored, as training always uses PyTorch")
+            self._report.warn(node.start_mark, "is ignored, as training always uses PyTorch")
+        elif model.tolerates_unknown_keys:
+            fix = self._hints.likely_fix(key, model.ordered_keys())
+            self._report.warn(node.start_mark, f"unknown key, ignored. {fix}")
         elif model is not RunSettings:
-            fix = likely_fix(key, model.model_fields)
-            if model.tolerates_unknown_keys:
-                self._findings.warn(node.place, f"unknown key, ignored. {fix}")
-            else:
-                self._findings.error(node.place, f"unknown key here. {fix}")
-        elif not (isinstance(node, Block) and node.is_reused):  # Else a template for aliases.
-            inside: Collection[str] = node.entries if isinstance(node, Block) else ()
-            self._findings.error(node.place, f"unknown key here. {top_level_fix(key, inside)}")
+            fix = self._error_hints.likely_fix(key, model.ordered_keys())
+            self._report.error(node.start_mark, f"unknown key here. {fix}")
+        elif not (isinstance(node, MappingNode) and node.anchor):  # Else a template for aliases.
+            fix = self._error_hints.top_level_fix(key, entries_of(node))
+            self._report.error(node.start_mark, f"unknown key here. {fix}")
 
-    def _put(
-        self, values: dict[Any, Any], key: str | int, node: Node, annotation: Any, parent: KeyPath
-    ) -> None:
-        path = (*parent, key)
-        self._findings.places[path] = node.place
+    def _put(self, values: dict[Any, Any], node: Node, annotation: Any, path: KeyPath) -> None:
+        self._report.places[path] = node.start_mark
         try:
-            value = self._value(node, annotation, path)
-        except Unreadable as error:
-            self._findings.error(node.place, str(error))
-            self._findings.refused.add(path)
-        else:
-            if value is not _LEFT_OUT:
-                values[key] = value
+            if (value := self._value(node, annotation, path)) is not _LEFT_OUT:
+                values[path[-1]] = value
+        except UnreadableValue as error:
+            self._report.error(node.start_mark, str(error))
+            self._report.refused.add(path)
 
     def _value(self, node: Node, annotation: Any, path: KeyPath) -> Any:
-        kind, optional = _unwrap(annotation)
-        if isinstance(node, Scalar) and self._is_empty(node, kind, optional):
-            return None if optional else self._empty_value(node, kind, path)
+        kind, is_optional = _unwrap(annotation)
+        warn = partial(self._report.warn, node.start_mark)
+        if is_optional and (is_null(node) or _reads_as_null(node, kind, warn)):
+            return None
+        if is_null(node):
+            return _read_empty(kind, path, warn)
         if kind is EnvironmentParameter:
             node = _as_curriculum(node, name=str(path[-1]))
         if kind is Sampler:
             node = _as_sampler(node)
 
-        if _is_section(kind):
-            return self.section(_expect_block(node), kind, path)
+        if _is_subclass(kind, Section):
+            return self.section(_expect_mapping(node), kind, path)
         if get_origin(kind) is dict:
-            return self._named_entries(_expect_block(node), get_args(kind)[1], path)
-        if get_origin(kind) is tuple:
+            return self._named_entries(_expect_mapping(node), get_args(kind)[1], path)
+        if get_origin(kind) in (tuple, list):
             return self._items(node, get_args(kind)[0], path)
-        if not isinstance(node, Scalar):
-            raise Unreadable(f"takes a single value, but holds {_describe(node)}")
-        return self._scalar(node, kind)
+        if not isinstance(node, ScalarNode):
+            raise UnreadableValue(f"takes a single value, but holds {_describe(node)}")
+        if get_origin(kind) is Literal:
+            return read_choice(node.value, get_args(kind), warn)
+        # Any other type, such as a path or an enum, is read from the text by pydantic.
+        return SCALAR_READERS.get(kind, read_string)(node.value, bool(node.style), warn)
 
-    def _is_empty(self, node: Scalar, kind: Any, optional: bool) -> bool:
-        if node.is_null:
-            return True
-        if not optional:
-            return False
-        switched_off = _is_section(kind) and node.text.casefold() in ("false", "no", "off")
-        if node.text == "" or switched_off or (scalars.means_none(node.text) and not node.quoted):
-            self._findings.warn(node.place, f"read '{node.text}' as null. Write null")
-            return True
-        return False
-
-    def _empty_value(self, node: Scalar, kind: Any, path: KeyPath) -> Any:
-        if kind in (EnvironmentParameter, Sampler) or isinstance(path[-1], int):
-            raise Unreadable("has no value. Give one, or remove the line")
-        if _is_section(kind) and issubclass(kind, LearnedRewardSettings):
-            raise Unreadable("is empty. Remove it to go without, or write {} for its defaults")
-        self._findings.warn(node.place, "is empty, so the defaults apply")
-        return {} if _is_section(kind) else _LEFT_OUT
-
-    def _named_entries(self, block: Block, annotation: Any, path: KeyPath) -> dict[str, Any]:
-        """Behaviors, reward signals or environment parameters."""
+    def _named_entries(self, entries: dict[str, Node], annotation: Any, path: KeyPath) -> Any:
+        """Reads a block whose keys are names: behaviors, reward signals or parameters."""
         kind, _ = _unwrap(annotation)
         values: dict[str, Any] = {}
-        for name, node in block.entries.items():
-            if kind is RewardSignalSettings and name not in REWARD_SIGNALS:
-                fix = likely_fix(name, REWARD_SIGNALS)
-                self._findings.error(node.place, f"is not a reward signal. {fix}")
-                self._findings.refused.add(path)
-            elif kind is BehaviorSettings and _is_stray_setting(name, node):
-                fix = likely_fix(name, ())
-                self._findings.error(node.place, f"stands where a behavior's name belongs. {fix}")
+        for name, node in entries.items():
+            if kind is RewardSignalSettings and name not in REWARD_SIGNAL_SETTINGS:
+                fix = self._error_hints.likely_fix(name, REWARD_SIGNAL_SETTINGS)
+                self._report.error(node.start_mark, f"is not a reward signal. {fix}")
+                self._report.refused.add(path)
+            elif kind is BehaviorSettings and self._hints.is_stray_setting(name, entries_of(node)):
+                fix = self._error_hints.likely_fix(name, ())
+                self._report.error(
+                    node.start_mark, f"stands where a behavior's name belongs. {fix}"
+                )
             else:
-                model = REWARD_SIGNALS[name] if kind is RewardSignalSettings else kind
-                self._put(values, name, node, model, path)
+                model = REWARD_SIGNAL_SETTINGS[name] if kind is RewardSignalSettings else kind
+                self._put(values, node, model, (*path, name))
         return values
 
     def _items(self, node: Node, annotation: Any, path: KeyPath) -> list[Any]:
-        if isinstance(node, Scalar) and annotation is str:
-            words = _split_arguments(node.text)
-            self._findings.warn(node.place, f"takes a list; read as {words}")
+        if isinstance(node, ScalarNode) and annotation is str:
+            words = split_arguments(node.value)
+            self._report.warn(node.start_mark, f"takes a list; read as {words}")
             return words
-        if not isinstance(node, Items):
-            raise Unreadable(
+        if not isinstance(node, SequenceNode):
+            raise UnreadableValue(
                 f"takes a list, but holds {_describe(node)}. Start each item with `- `"
             )
         values: dict[int, Any] = {}
-        for index, item in enumerate(node.items):
-            self._put(values, index, item, annotation, path)
-        if len(values) < len(node.items):
-            self._findings.refused.add(path)
+        for index, item in enumerate(node.value):
+            self._put(values, item, annotation, (*path, index))
+        if len(values) < len(node.value):
+            self._report.refused.add(path)
         return list(values.values())
-
-    def _scalar(self, node: Scalar, kind: Any) -> Any:
-        warn = partial(self._findings.warn, node.place)
-        if get_origin(kind) is Literal:
-            return scalars.read_choice(node.text, get_args(kind), warn)
-        return scalars.READERS[kind](node.text, node.quoted, warn)
 
 
 def _unwrap(annotation: Any) -> tuple[Any, bool]:
@@ -180,71 +168,72 @@ def _unwrap(annotation: Any) -> tuple[Any, bool]:
     if get_origin(annotation) is Annotated:
         return _unwrap(get_args(annotation)[0])
     if get_origin(annotation) in (Union, UnionType):
-        (other,) = (member for member in get_args(annotation) if member is not NoneType)
-        return _unwrap(other)[0], True
+        first, *others = (member for member in get_args(annotation) if member is not NoneType)
+        return Any if others else _unwrap(first)[0], NoneType in get_args(annotation)
     return annotation, False
 
 
-def _is_section(kind: Any) -> bool:
-    return get_origin(kind) is None and issubclass(kind, Section)
-
-
-def _is_stray_setting(name: str, node: Node) -> bool:
-    """A setting that lost or gained indentation, as against a behavior of that name."""
-    inside = node.entries if isinstance(node, Block) else {}
-    return name in KNOWN_KEYS and not any(key in BehaviorSettings.model_fields for key in inside)
-
-
-def _expect_block(node: Node) -> Block:
-    if isinstance(node, Block):
-        return node
-    if isinstance(node, Items):
-        fix = "Remove the dashes"
-    elif ":" in node.text or "=" in node.text:
-        fix = "Write each as `key: value`, with a colon and then a space"
-    else:
-        fix = "Put them on indented lines below it, or write {} for the defaults"
-    raise Unreadable(f"takes keys with values, but holds {_describe(node)}. {fix}")
+def _is_subclass(kind: Any, model: type[Section]) -> bool:
+    return isinstance(kind, type) and issubclass(kind, model)
 
 
 def _describe(node: Node) -> str:
-    if isinstance(node, Scalar):
-        return f"'{shorten(node.text)}'"
-    if isinstance(node, Items):
-        return "a list"
-    return f"a block of keys ({shorten(', '.join(node.entries))})"
+    if isinstance(node, MappingNode):
+        return f"a block of keys ({shorten(', '.join(node.value))})"
+    return "a list" if isinstance(node, SequenceNode) else f"'{shorten(node.value)}'"
+
+
+def _expect_mapping(node: Node) -> dict[str, Node]:
+    if isinstance(node, MappingNode):
+        return entries_of(node)
+    if isinstance(node, SequenceNode):
+        fix = "Remove the dashes"
+    elif ":" in node.value or "=" in node.value:
+        fix = "Write each as `key: value`, with a colon and then a space"
+    else:
+        fix = "Put them on indented lines below it, or write {} for the defaults"
+    raise UnreadableValue(f"takes keys with values, but holds {_describe(node)}. {fix}")
 
 
 def _as_curriculum(node: Node, name: str) -> Node:
     """Spells out the short form of a parameter: a number or a sampler is its only lesson."""
-    if isinstance(node, Block) and not node.entries.keys() & Sampler.model_fields.keys():
+    if isinstance(node, SequenceNode):
+        raise UnreadableValue(
+            "holds a list. Give a number or a sampler, or lessons under `curriculum:`"
+        )
+    if isinstance(node, MappingNode) and (
+        "curriculum" in node.value or node.value.keys().isdisjoint(Sampler.model_fields)
+    ):
         return node
-    if isinstance(node, Block) and "curriculum" in node.entries:
-        return node
-    if isinstance(node, Items):
-        raise Unreadable("holds a list. Give a number or a sampler, or lessons under `curriculum:`")
-    lesson = Block(node.place, {"name": Scalar(node.place, name, quoted=True), "value": node})
-    return Block(node.place, {"curriculum": Items(node.place, [lesson])})
+    return node_of({"curriculum": [{"name": name, "value": node}]}, node.start_mark)
 
 
 def _as_sampler(node: Node) -> Node:
     """Spells out the short form of a sampler: a number is a constant."""
-    if isinstance(node, Items):
-        raise Unreadable("holds a list. Give a number, or sampler_type and sampler_parameters")
-    if isinstance(node, Block):
+    if isinstance(node, SequenceNode):
+        raise UnreadableValue("holds a list. Give a number, or sampler_type and sampler_parameters")
+    if isinstance(node, MappingNode):
         return node
-    constant: dict[str, Node] = {
-        "sampler_type": Scalar(node.place, "constant"),
-        "sampler_parameters": Block(node.place, {"value": node}),
-    }
-    return Block(node.place, constant)
+    constant = {"sampler_type": "constant", "sampler_parameters": {"value": node}}
+    return node_of(constant, node.start_mark)
 
 
-def _split_arguments(text: str) -> list[str]:
-    words = shlex.shlex(text, posix=True)
-    words.whitespace_split = True
-    words.escape = words.commenters = ""  # Backslashes belong to Windows paths.
-    try:
-        return list(words)
-    except ValueError:
-        raise Unreadable("takes a list, such as [--level, '3']") from None
+def _reads_as_null(node: Node, kind: Any, warn: Warn) -> bool:
+    """Whether it is empty quotes, another language's null, or `false` for a whole block."""
+    if not isinstance(node, ScalarNode):
+        return False
+    word = node.value.casefold()
+    is_switched_off = _is_subclass(kind, Section) and BOOLEANS.get(word) is False
+    if not word or is_switched_off or (word in NULL_WORDS and not node.style):
+        warn(f"read '{node.value}' as null. Write null")
+        return True
+    return False
+
+
+def _read_empty(kind: Any, path: KeyPath, warn: Warn) -> Any:
+    if kind in (EnvironmentParameter, Sampler) or isinstance(path[-1], int):
+        raise UnreadableValue("has no value. Give one, or remove the line")
+    if _is_subclass(kind, LearnedRewardSettings):
+        raise UnreadableValue("is empty. Remove it to go without, or write {} for its defaults")
+    warn("is empty, so the defaults apply")
+    return {} if _is_subclass(kind, Section) else _LEFT_OUT

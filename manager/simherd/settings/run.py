@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import secrets
 from pathlib import PureWindowsPath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from simherd import defaults
 from simherd.errors import SettingsError
 from simherd.settings.behavior import BehaviorSettings
-from simherd.settings.flags import LOCAL_RAY
+from simherd.settings.flag_table import LOCAL_RAY
 from simherd.settings.parameters import TEAM_SUFFIX, EnvironmentParameter
+from simherd.settings.report import nearest
 from simherd.settings.section import (
     FLOAT32_MAX,
     INT32_MAX,
@@ -26,61 +29,91 @@ from simherd.settings.section import (
     Seed,
     Text,
 )
-from simherd.settings.spelling import nearest
 
 Quota = Annotated[int, Field(ge=-1)]
 PositiveInt32 = Annotated[int, Field(ge=1, le=INT32_MAX)]
+_REPLACED_BY_RECIPE = (
+    "time_horizon",
+    "hyperparameters.batch_size",
+    "hyperparameters.buffer_size",
+    "hyperparameters.learning_rate",
+    "hyperparameters.learning_rate_schedule",
+    "hyperparameters.beta_schedule",
+    "hyperparameters.epsilon",
+    "hyperparameters.lambd",
+    "hyperparameters.num_epoch",
+    "behavioral_cloning.batch_size",
+    "behavioral_cloning.samples_per_update",
+)
+
+
+def is_replaced_by_recipe(path: str) -> bool:
+    owner = next((path[: -len(key)] for key in _REPLACED_BY_RECIPE if path.endswith(f".{key}")), "")
+    return owner == "default_settings." or (
+        owner.startswith("behaviors.") and owner != "behaviors."
+    )
+
+
+def _at(settings: BehaviorSettings | None, path: str) -> object:
+    return functools.reduce(lambda block, key: getattr(block, key, None), path.split("."), settings)
 
 
 class EnvSettings(Section):
+    """Which simulator runs, how many copies of it, and how often one may be restarted."""
+
     env_path: Text | None = None
     env_args: tuple[str, ...] | None = None
-    base_port: Port = 5005
-    num_envs: PositiveCount = 1
-    num_areas: PositiveInt32 = 1
-    timeout_wait: PositiveInt32 = 60
-    seed: Seed = -1
-    max_lifetime_restarts: Quota = 10
-    restarts_rate_limit_n: Quota = 1
-    restarts_rate_limit_period_s: Count = 60
+    base_port: Port = defaults.BASE_PORT
+    num_envs: PositiveCount = defaults.NUM_ENVS
+    num_areas: PositiveInt32 = defaults.NUM_AREAS
+    timeout_wait: PositiveInt32 = defaults.TIMEOUT_WAIT
+    seed: Seed = defaults.SEED
+    max_lifetime_restarts: Quota = defaults.MAX_LIFETIME_RESTARTS
+    restarts_rate_limit_n: Quota = defaults.RESTARTS_RATE_LIMIT_N
+    restarts_rate_limit_period_s: Count = defaults.RESTARTS_RATE_LIMIT_PERIOD_S
 
     def draw_seed(self) -> int:
-        """The one that is set, or for -1 a random one."""
-        return secrets.randbelow(10_000) if self.seed == -1 else self.seed
+        """The seed that is set, or a random one if that is -1."""
+        return secrets.randbelow(defaults.RANDOM_SEED_RANGE) if self.seed == -1 else self.seed
 
     @model_validator(mode="after")
     def _check_last_port(self) -> Self:
-        if self.base_port + self.num_envs - 1 > 65535:
+        if self.base_port + self.num_envs - 1 > defaults.HIGHEST_PORT:
             raise Conflict(
                 f"{self.num_envs} simulators from base_port {self.base_port} need ports beyond "
-                "65535. Lower one of the two",
+                f"{defaults.HIGHEST_PORT}. Lower one of the two",
                 "num_envs",
             )
         return self
 
 
 class EngineSettings(Section):
-    width: Int32 = 84
-    height: Int32 = 84
-    quality_level: Int32 = 5
-    time_scale: Annotated[float, Field(gt=0, le=FLOAT32_MAX)] = 20.0
-    target_frame_rate: Int32 = -1
-    capture_frame_rate: Int32 = 60
+    """How Unity renders, and how fast its clock runs."""
+
+    width: Int32 = defaults.WIDTH
+    height: Int32 = defaults.HEIGHT
+    quality_level: Int32 = defaults.QUALITY_LEVEL
+    time_scale: Annotated[float, Field(gt=0, le=FLOAT32_MAX)] = defaults.TIME_SCALE
+    target_frame_rate: Int32 = defaults.TARGET_FRAME_RATE
+    capture_frame_rate: Int32 = defaults.CAPTURE_FRAME_RATE
     no_graphics: bool = False
     no_graphics_monitor: bool = False
 
 
 class CheckpointSettings(Section):
-    """Where a file sets both `resume` and `force`, both stay set, and `resume` wins."""
+    """Where a run is stored and how it starts.
 
-    run_id: Text = "ppo"
+    If a file sets both `resume` and `force`, both stay set, and `resume` wins.
+    """
+
+    run_id: Text = defaults.RUN_ID
     initialize_from: Text | None = None
     load_model: bool = False
     resume: bool = False
     force: bool = False
     train_model: bool = False
     inference: bool = False
-    results_dir: Text = "results"
+    results_dir: Text = defaults.RESULTS_DIR
 
     @field_validator("run_id")
     @classmethod
@@ -103,28 +136,42 @@ class TorchSettings(Section):
 
 
 class SimherdSettings(Section):
-    """Options that mlagents-learn does not have. Each has a row in `flags.FLAGS` too."""
+    """Options that mlagents-learn does not have. Most have a row in `flag_table.FLAGS` too."""
 
-    editor_port: Port = 5004
+    recipe: Literal["none", "fast"] = "none"
+    recipe_keeps: tuple[Text, ...] = ()
+    """The whole paths of settings that the recipe must leave alone. `--set` adds its keys."""
+    editor_port: Port = defaults.EDITOR_PORT
     listen: Text | None = None
     start_timeout: PositiveInt32 | None = None
     resume_if_exists: bool = False
     resume_step: Count | None = None
     lessons: dict[str, Count] = Field(default_factory=dict)
-    checkpoint_minutes: NonNegative = 5.0
+    checkpoint_minutes: NonNegative = defaults.CHECKPOINT_MINUTES
     stop_at_reward: float | None = None
     stop_on_plateau: PositiveCount | None = None
     stop_after_minutes: Positive | None = None
-    threads_per_worker: PositiveCount = 1
-    envs_per_worker: PositiveCount = 1
+    threads_per_worker: PositiveCount = defaults.THREADS_PER_WORKER
+    envs_per_worker: PositiveCount = defaults.ENVS_PER_WORKER
     in_process: bool = False
-    float_image_order: Literal["auto", "hwc", "chw"] = "auto"
+    float_image_order: Literal["auto", "hwc", "chw"] = defaults.FLOAT_IMAGE_ORDER
     ray: Text | None = None
     collectors: PositiveCount | None = None
 
     @property
     def is_on_other_machines(self) -> bool:
         return self.ray not in (None, LOCAL_RAY)
+
+    @field_validator("recipe_keeps")
+    @classmethod
+    def _name_replaced_settings(cls, paths: tuple[str, ...]) -> tuple[str, ...]:
+        for path in paths:
+            if not is_replaced_by_recipe(path):
+                raise Conflict(
+                    f"{path!r} is no setting that the recipe replaces. Give `default_settings.` or "
+                    f"`behaviors.NAME.`, followed by one of {', '.join(_REPLACED_BY_RECIPE)}"
+                )
+        return paths
 
     @field_validator("ray", mode="before")
     @classmethod
@@ -142,7 +189,9 @@ class SimherdSettings(Section):
                 "the cluster, and give auto or the head's HOST:PORT, such as 10.0.0.1:6379"
             )
         host, _, port = given.rpartition(":")
-        if given != "auto" and not (host and port.isdecimal() and 0 < int(port) <= 65535):
+        if given != "auto" and not (
+            host and port.isdecimal() and 0 < int(port) <= defaults.HIGHEST_PORT
+        ):
             raise Conflict(
                 f"{given!r} is no address of Ray. Give auto, or the head's HOST:PORT, such as "
                 "10.0.0.1:6379. --ray alone starts a local Ray"
@@ -151,6 +200,8 @@ class SimherdSettings(Section):
 
 
 class RunSettings(Section):
+    """Everything that a config and the flags can set."""
+
     default_settings: BehaviorSettings | None = None
     behaviors: dict[str, BehaviorSettings] = Field(default_factory=dict)
     env_settings: EnvSettings = EnvSettings()
@@ -185,15 +236,42 @@ class RunSettings(Section):
             "Behavior Name in the agent's Behavior Parameters, letter case included."
         )
 
+    @property
+    def may_resume(self) -> bool:
+        own = self.simherd
+        return (
+            self.checkpoint_settings.resume or own.resume_if_exists or own.resume_step is not None
+        )
+
+    def with_own_options(self, **options: object) -> RunSettings:
+        """A copy with these keys of `simherd` replaced."""
+        return self.model_copy(update={"simherd": self.simherd.model_copy(update=options)})
+
+    def kept_from_recipe(self, name: str) -> set[str]:
+        """The paths within this behavior's settings that `simherd.recipe_keeps` names."""
+        entry, kept = self.entry_for(name), set()
+        for path in self.simherd.recipe_keeps:
+            if (key := path.removeprefix(f"behaviors.{entry or name}.")) != path:
+                kept.add(key)
+            elif (key := path.removeprefix("default_settings.")) != path:
+                own, default = (
+                    _at(each, key) for each in (self.for_behavior(name), self.default_settings)
+                )
+                if own == default:  # Otherwise the behavior's entry has replaced that value.
+                    kept.add(key)
+        return kept
+
     def to_dict(self) -> dict[str, Any]:
-        """Plain data. Without options of our own, mlagents-learn can read it too."""
+        """The settings as plain data. mlagents-learn can read it unless `simherd` has options."""
         data = self.model_dump(mode="json", exclude={"simherd"})
-        if own_options := self.simherd.model_dump(mode="json", exclude_defaults=True):
+        unused = {"recipe_keeps"} if self.simherd.recipe == "none" else None
+        own_options = self.simherd.model_dump(mode="json", exclude_defaults=True, exclude=unused)
+        if own_options:
             data["simherd"] = own_options
         return data
 
     def for_record(self, seed: int) -> RunSettings:
-        """The copy for `configuration.yaml`: fed back in, it repeats the run and replaces none."""
+        """The copy for `configuration.yaml`. It repeats the run, and overwrites no results."""
         one_off = ("force", "resume", "inference", "load_model", "train_model")
         return self.model_copy(
             update={

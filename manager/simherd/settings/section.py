@@ -1,11 +1,14 @@
-"""What every block of settings shares: the base model and the common ranges."""
+"""The base model of every block of settings, and the types that the blocks share."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, GetCoreSchemaHandler
+
+from simherd.defaults import HIGHEST_PORT
 
 KeyPath = tuple[str | int, ...]
 
@@ -17,13 +20,14 @@ PositiveCount = Annotated[int, Field(ge=1)]
 NonNegative = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Port = Annotated[int, Field(ge=1, le=65535)]
+Port = Annotated[int, Field(ge=1, le=HIGHEST_PORT)]
 Text = Annotated[str, Field(min_length=1)]
 # These travel to Unity in four bytes.
 Int32 = Annotated[int, Field(ge=-1, le=INT32_MAX)]
 Float32 = Annotated[float, Field(ge=-FLOAT32_MAX, le=FLOAT32_MAX)]
 # Workers, restarts and samplers each add to the seed, and the sum must still fit.
-Seed = Annotated[int, Field(ge=-1, le=2_000_000_000)]
+HIGHEST_SEED = 2_000_000_000
+Seed = Annotated[int, Field(ge=-1, le=HIGHEST_SEED)]
 
 
 class Section(BaseModel):
@@ -31,13 +35,38 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    # True where mlagents-learn skips unknown keys, so that files in use contain some.
+    # True for blocks in which mlagents-learn ignores unknown keys. Files in use contain some.
     tolerates_unknown_keys: ClassVar[bool] = False
     variant: ClassVar[Variant | None] = None
+    # These are listed first, where mlagents-learn's order differs from that of inheritance.
+    leading_keys: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def ordered_keys(cls) -> list[str]:
+        return list(dict.fromkeys([*cls.leading_keys, *cls.model_fields]))
+
+    @classmethod
+    def default_of(cls, key: str) -> Any:
+        return cls.model_fields[key].default
+
+
+@dataclass(frozen=True, eq=False)
+class NameIn:
+    """A rule for `Annotated[str, ...]`: the text must be one of `names`, such as a registry's."""
+
+    names: Collection[str]
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return AfterValidator(self._check).__get_pydantic_core_schema__(source, handler)
+
+    def _check(self, name: str) -> str:
+        if name not in self.names:
+            raise Conflict(f"is {name!r}, but must be one of {', '.join(self.names)}")
+        return name
 
 
 class Variant(NamedTuple):
-    """The model of the block at `key` depends on the value at `selector`."""
+    """Says that the value at `selector` picks, from `models`, the model of the block at `key`."""
 
     key: str
     selector: str
@@ -45,7 +74,7 @@ class Variant(NamedTuple):
 
 
 class Conflict(ValueError):
-    """Values that do not go together. `path` leads from the section to the one to change."""
+    """A validator's refusal of a value. `path` leads from its section to the key to change."""
 
     def __init__(self, message: str, *path: str | int) -> None:
         super().__init__(message)

@@ -1,1 +1,1 @@
-"""A run: collecting, learning, checkpoints and the results folder."""
+"""The loop of a run: collecting steps, learning from them, lessons and self-play."""

@@ -1,4 +1,4 @@
-"""The seam between collecting experience and learning from it."""
+"""The interface between collecting experience and learning from it."""
 
 from __future__ import annotations
 
@@ -10,24 +10,24 @@ from mlagents_envs.base_env import BehaviorSpec
 from torch import Tensor
 
 from simherd.herd.events import Event
-from simherd.learning.networks import Actor
-from simherd.learning.rollout import Rollout
+from simherd.networks.actor_critic import Actor
 from simherd.reporting.progress import WorkerProgress
 from simherd.reporting.stats import Aggregation
+from simherd.rollouts.rollout import Rollout
 from simherd.settings.parameters import Sampler
 from simherd.specs import Array
 
 
-class Seat(NamedTuple):
-    """The agents that act with one policy."""
+class PolicyId(NamedTuple):
+    """Names the agents that act with one policy: a behavior, or in self-play one team of it."""
 
     behavior: str
     team: int | None = None
-    """Only in self-play. Otherwise all teams of a behavior share a seat."""
+    """Set only in self-play. Otherwise all teams of a behavior share a policy."""
 
 
-class SeatPlan(NamedTuple):
-    """What it takes to act for a seat, and to cut its trajectories."""
+class PolicyPlan(NamedTuple):
+    """What a collector needs in order to act with a policy and to cut its trajectories."""
 
     actor: Actor
     version: int
@@ -35,28 +35,30 @@ class SeatPlan(NamedTuple):
     deterministic: bool
     time_horizon: int
     tracks_groups: bool
-    """Only on request, as that takes time."""
+    """Whether rollouts list each agent's groupmates, which takes time."""
     is_on_policy: bool
     """Whether rollouts go stale as the weights move on."""
 
 
-class Newcomer(NamedTuple):
+class NewBehavior(NamedTuple):
     """A team of a behavior that a simulator has shown for the first time."""
 
     behavior: str
     team: int
     spec: BehaviorSpec
     sample: list[Array]
-    """Observations, which show each sensor's type."""
+    """One step's observations, which show each sensor's data type."""
     package: str | None
-    """The version of Unity's."""
+    """The version of Unity's ML-Agents package in the simulator."""
 
 
 @dataclass
-class Harvest:
-    rollouts: dict[Seat, Rollout] = field(default_factory=dict)
-    newcomers: list[Newcomer] = field(default_factory=list)
-    """Each needs a seat before the next `collect`."""
+class CollectResult:
+    """What one call of `Collector.collect` has gathered, and where its time went."""
+
+    rollouts: dict[PolicyId, Rollout] = field(default_factory=dict)
+    new_behaviors: list[NewBehavior] = field(default_factory=list)
+    """Each needs a policy before the next `collect`."""
     exits: list[Event] = field(default_factory=list)
     simulator_stats: list[tuple[str, list[float], Aggregation]] = field(default_factory=list)
     simulator_steps: int = 0
@@ -67,26 +69,31 @@ class Harvest:
 
 
 class Collector(Protocol):
-    """A herd, an acting copy of each policy, and the assembly of rollouts."""
+    """Steps a herd with an acting copy of each policy, and assembles the steps into rollouts."""
 
-    def collect(self, wanted: Mapping[Seat, int]) -> Harvest:
-        """Steps until some seat has its `wanted` steps in closed trajectories.
+    def collect(self, wanted: Mapping[PolicyId, int]) -> CollectResult:
+        """Steps until some policy has its `wanted` steps in closed trajectories.
 
-        Returns early with a newcomer or an exit, after `wake`, and at least every second. Seats
-        in self-play are handed over together, so that results meet the right opponent.
+        Returns early with a new behavior or an exit, after `wake`, and at least every second. The
+        teams of self-play are handed over together, so that results meet the right opponent.
         """
 
-    def add_seat(self, seat: Seat, plan: SeatPlan) -> None: ...
+    def add_policy(self, policy_id: PolicyId, plan: PolicyPlan) -> None:
+        """Starts acting for the agents that `policy_id` names."""
 
-    def load_weights(self, seat: Seat, weights: Mapping[str, Tensor], version: int) -> None: ...
+    def load_weights(
+        self, policy_id: PolicyId, weights: Mapping[str, Tensor], version: int
+    ) -> None:
+        """Replaces a policy's weights. The rollouts that follow carry this `version`."""
 
     def set_parameters(self, samplers: Mapping[str, Sampler]) -> None:
-        """For every simulator, and for those that will replace them."""
+        """Sends environment parameters to every simulator, and to those that will replace them."""
 
-    def restart_episodes(self) -> dict[Seat, Rollout]:
+    def restart_episodes(self) -> dict[PolicyId, Rollout]:
         """Resets every simulator. Returns all that was collected, cut off as by a time limit."""
 
-    def workers(self) -> list[WorkerProgress]: ...
+    def workers(self) -> list[WorkerProgress]:
+        """Returns each worker's state, for the live view."""
 
     def wake(self) -> None:
-        """Safe in a signal handler."""
+        """Makes `collect` return soon. It is safe to call in a signal handler."""

@@ -1,39 +1,47 @@
-"""Which lesson each environment parameter is at, and when it moves on."""
+"""Which lesson each environment parameter is at, and how its value reaches the simulators."""
 
 from __future__ import annotations
 
 import logging
+import zlib
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 
-from simherd.learning.rollout import Rollout
+from simherd.reporting.stats import robust_mean
+from simherd.rollouts.rollout import Rollout
 from simherd.settings import RunSettings
-from simherd.settings.parameters import CompletionCriteria, Lesson, Sampler
-from simherd.training.parameters import stamp_of
-from simherd.training.robust_mean import robust_mean
+from simherd.settings.parameters import (
+    CompletionCriteria,
+    ConstantParameters,
+    GaussianParameters,
+    Lesson,
+    Sampler,
+    UniformParameters,
+)
+from simherd.side_channels import EnvironmentParametersChannel
 
 _SMOOTHING = 0.25
 _EARLIER_EPISODES = 100
-"""Beyond `min_lesson_length`, to tell what is an outlier."""
+"""This many episodes are kept beyond `min_lesson_length`, to tell what is an outlier."""
 _log = logging.getLogger(__name__)
 
 
 class Curriculum:
-    """The lessons of all environment parameters, and the rewards that complete them."""
+    """Keeps the lesson of each environment parameter, and the rewards that complete it."""
 
     def __init__(self, settings: RunSettings) -> None:
         parameters = settings.environment_parameters or {}
         self._lessons = {name: parameter.curriculum for name, parameter in parameters.items()}
         self._chosen = settings.simherd.lessons
         self._chosen_only_for_a_new_run = settings.simherd.resume_if_exists
-        self.was_set = bool(self._chosen)
+        self.has_chosen_lessons = bool(self._chosen)
         self.numbers = dict.fromkeys(self._lessons, 0) | self._chosen
         self._smoothed = dict.fromkeys(self._lessons, 0.0)
         self._warned_of: set[str] = set()
         self._stamps: dict[tuple[int, ...], int] = {}
         self._with_own_rewards: set[str] = set()
         self._measures_group: dict[str, bool] = {}
-        """For the behaviors that have had a group reward."""
+        """Whether its lessons go by group rewards, for each behavior that has had one."""
         self._lengths: dict[str, int] = {}
         for lessons in self._lessons.values():
             for criteria in filter(None, (lesson.completion_criteria for lesson in lessons[:-1])):
@@ -45,7 +53,7 @@ class Curriculum:
 
     @property
     def stamp(self) -> int:
-        """What `Episodes.lesson` is for an episode that begins under the present lessons."""
+        """The value of `Episodes.lesson` for an episode that begins under the present lessons."""
         numbers = tuple(self.numbers.values())
         if numbers not in self._stamps:
             self._stamps[numbers] = stamp_of(self.samplers)
@@ -72,11 +80,13 @@ class Curriculum:
         }
 
     def waits_for(self, behavior: str) -> bool:
+        """Whether some present lesson ends by what this behavior achieves."""
         return any(
             criteria.behavior_name == behavior for criteria in self._open_criteria().values()
         )
 
     def resume(self, saved: Mapping[str, int]) -> None:
+        """Takes the lesson numbers from a checkpoint, except those that `--lesson` has chosen."""
         for name, lessons in self._lessons.items():
             if len(lessons) == 1:
                 continue
@@ -88,7 +98,8 @@ class Curriculum:
                 _log.warning(
                     "The run has no record of the lesson that %s was at, so it starts at the "
                     "first. To choose one: --lesson %s=N",
-                    *(name, name),
+                    name,
+                    name,
                 )
             elif saved[name] >= len(lessons):
                 _log.warning(
@@ -102,7 +113,9 @@ class Curriculum:
                 self._warned_of.add(criteria.behavior_name)
                 _log.warning(
                     "The lesson of %s waits for behavior %r, but so far there is only %s.",
-                    *(name, criteria.behavior, ", ".join(present)),
+                    name,
+                    criteria.behavior,
+                    ", ".join(present),
                 )
 
     def announce(self) -> None:
@@ -111,7 +124,7 @@ class Curriculum:
                 _announce(name, lesson)
 
     def note_rollout(self, behavior: str, rollout: Rollout) -> None:
-        """Only episodes that began under the present lessons count."""
+        """Keeps the rewards of the episodes that began under the present lessons."""
         if behavior not in self._rewards:
             return
         episodes = rollout.episodes
@@ -126,7 +139,10 @@ class Curriculum:
             self._rewards[behavior].extend(rewards)
 
     def advance(self, progress: Mapping[str, float], simulator_steps: float) -> tuple[bool, bool]:
-        """At most one lesson for each parameter. Returns whether any moved, and if that resets."""
+        """Moves each parameter on by at most one lesson.
+
+        Returns whether any has moved, and whether that requires a reset.
+        """
         moved = needs_reset = False
         for name, criteria in self._open_criteria().items():
             if self._is_met(name, criteria, progress, simulator_steps):
@@ -136,12 +152,12 @@ class Curriculum:
         return moved, needs_reset
 
     def forget_episodes(self) -> None:
-        """After any lesson has changed, as they were played under the old one."""
+        """Drops the kept rewards. Call it after a lesson has changed."""
         for rewards in self._rewards.values():
             rewards.clear()
 
     def _choose_measure(self, behavior: str, rollout: Rollout) -> None:
-        """As in ML-Agents, lessons go by agents' own rewards. But those may all be zero."""
+        """Goes by agents' own rewards as ML-Agents does, or by group rewards if those are all 0."""
         if rollout.reward.any():
             self._with_own_rewards.add(behavior)
         if behavior not in self._measures_group and not rollout.group_reward.any():
@@ -214,3 +230,40 @@ def _announce(name: str, lesson: Lesson) -> None:
     values = lesson.value.sampler_parameters.model_dump(exclude={"seed"})
     described = ", ".join(f"{key} {value}" for key, value in values.items())
     _log.info("Parameter %r is in lesson %r: %s.", name, lesson.name, described)
+
+
+def stamp_of(samplers: Mapping[str, Sampler]) -> int:
+    """Returns a number for these parameters, on which the trainer and all collectors agree."""
+    described = sorted(f"{name!r}{each.model_dump_json()}" for name, each in samplers.items())
+    return zlib.crc32("".join(described).encode())
+
+
+class ParameterSender:
+    """Sends the environment parameters to the simulators, starting with each one's first lesson."""
+
+    def __init__(self, settings: RunSettings, run_seed: int) -> None:
+        self.channel = EnvironmentParametersChannel()
+        given = settings.environment_parameters or {}
+        self._seeds = {name: run_seed + index for index, name in enumerate(given)}
+        self._sent: dict[str, Sampler] = {}
+        self.send({name: parameter.curriculum[0].value for name, parameter in given.items()})
+
+    def send(self, samplers: Mapping[str, Sampler]) -> None:
+        """Sends the samplers that have changed. One that is sent again would repeat its values."""
+        for name, sampler in samplers.items():
+            if self._sent.get(name) != sampler:
+                self._sent[name] = sampler
+                self._send(name, sampler)
+        self.stamp = stamp_of(self._sent)
+
+    def _send(self, name: str, sampler: Sampler) -> None:
+        given, channel = sampler.sampler_parameters, self.channel
+        seed = self._seeds[name] if given.seed == -1 else given.seed
+        if isinstance(given, ConstantParameters):
+            channel.set_float_parameter(name, given.value)
+        elif isinstance(given, UniformParameters):
+            channel.set_uniform_sampler_parameters(name, given.min_value, given.max_value, seed)
+        elif isinstance(given, GaussianParameters):
+            channel.set_gaussian_sampler_parameters(name, given.mean, given.st_dev, seed)
+        else:
+            channel.set_multirangeuniform_sampler_parameters(name, given.intervals, seed)

@@ -1,4 +1,4 @@
-"""From a `demo_path` to an expert's transitions that fit a behavior."""
+"""Reads the recordings that a `demo_path` names, and checks that they fit the behavior."""
 
 from __future__ import annotations
 
@@ -11,13 +11,12 @@ import torch
 from mlagents_envs.base_env import BehaviorSpec
 
 from simherd.errors import SettingsError
-from simherd.learning.batch import Demonstrations, Transitions
-from simherd.learning.cameras import as_floats
-from simherd.learning.rows import tensors
+from simherd.networks.visual_encoders import as_floats
+from simherd.rollouts.batches import Demonstrations, Transitions, tensors
 from simherd.settings import BehaviorSettings
 from simherd.specs import Array, describe_actions, observation_difference
-from simherd.training.collector import Newcomer
-from simherd.training.demo_paths import demo_files, demo_paths
+from simherd.training.collector import NewBehavior
+from simherd.training.settings_checks import demo_files, demo_paths
 from simherd.unity.demo import Demo, DemoError, EmptyDemoError, read_demo
 from simherd.unity.images import FloatOrder, ImageLayout
 
@@ -26,9 +25,12 @@ _log = logging.getLogger(__name__)
 
 
 def load_demos(
-    behavior: Newcomer, settings: BehaviorSettings, order: FloatOrder
+    behavior: NewBehavior, settings: BehaviorSettings, order: FloatOrder
 ) -> dict[str, Demonstrations]:
-    """By `demo_path`. A file names no package version, so it is taken to be the simulator's."""
+    """Returns the demonstrations that the settings name, by `demo_path`.
+
+    A file names no package version, so it is taken to be the simulator's.
+    """
     channels_first = ImageLayout.of_package(behavior.package or "", order).floats_are_channels_first
     loaded = {}
     for key, demo_path in demo_paths(settings):
@@ -42,7 +44,7 @@ def load_demos(
 def _usable(
     where: str, files: list[Path], spec: BehaviorSpec, floats_are_channels_first: bool
 ) -> Iterator[Demo]:
-    """Unity leaves a file behind for every Play with Record ticked, so empty ones are skipped."""
+    """Yields the recordings with steps. Unity leaves a file for every Play with Record ticked."""
     empty = []
     for file in files:
         demo = _read(where, file, spec, floats_are_channels_first)
@@ -87,7 +89,7 @@ def _read(
 
 
 def _action_difference(demo: Demo, spec: BehaviorSpec) -> str | None:
-    """By the records, since a demo's header leaves out actuator components."""
+    """Compares by the records, since a demo's header leaves out actuator components."""
     wanted, declared = spec.action_spec, demo.spec.action_spec
     recorded = demo.continuous.shape[1], demo.discrete.shape[1]
     instead = f"instead of {describe_actions(wanted)}"
@@ -114,18 +116,24 @@ def _joined(demos: Iterator[Demo]) -> Demonstrations:
     cpu, parts, lengths = torch.device("cpu"), [], []
     for demo in demos:
         rows = _rows_with_action(demo)
-        taken, ended = (demo.continuous[rows + 1], demo.discrete[rows + 1]), demo.done[rows + 1]
-        others = (taken[0], taken[1].astype(np.int64), demo.reward[rows + 1], ended, ended)
+        continuous, discrete = demo.continuous[rows + 1], demo.discrete[rows + 1].astype(np.int64)
+        reward, ended = demo.reward[rows + 1], demo.done[rows + 1]
         observations = tensors([_compact(values)[rows] for values in demo.observations], cpu)
         no_masks = np.zeros((len(rows), 0), np.bool_)
-        parts.append(Transitions(observations, [], *tensors([no_masks, *others], cpu)))
+        parts.append(
+            Transitions(
+                observations,
+                [],
+                *tensors([no_masks, continuous, discrete, reward, ended, ended], cpu),
+            )
+        )
         lengths.append(np.diff(np.flatnonzero(np.diff(rows, prepend=-2, append=-2) != 1)))
     _share_types(parts)
     return Demonstrations(Transitions.join(parts), np.concatenate(lengths))
 
 
 def _compact(values: Array) -> Array:
-    """Images as bytes, where that loses nothing."""
+    """Returns images as bytes, where that loses nothing."""
     if values.ndim != 4:
         return values
     as_bytes = np.empty(values.shape, np.uint8)

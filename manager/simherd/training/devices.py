@@ -1,14 +1,25 @@
-"""Which device a run trains on, and what the user should know about that."""
+"""Chooses the device that a run trains on, after taking small gradient steps on it.
+
+`torch.cuda.is_available()` only says that the driver sees a card. The build of torch may have no
+kernels for it, its memory may be taken, and cuBLAS and cuDNN each fail only at their first use.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import logging
+import subprocess
+import sys
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch import Tensor, nn
 
+from simherd.algorithms.fast.adam import FlatAdam
 from simherd.errors import SettingsError
-from simherd.training.device_probe import first_line, probe
+from simherd.herd.environment import worker_environment
 
 _INSTALL_PAGE = "https://pytorch.org/get-started/locally/"
 _FIXES = {
@@ -25,6 +36,11 @@ _CUDNN_FIX = (
     "Remove other copies of cuDNN from LD_LIBRARY_PATH (on Windows, PATH), or install a build of "
     f"torch that fits the card from {_INSTALL_PAGE}."
 )
+_TOLERANCE = 0.05
+"""As a share of the gradient's length. Cards may multiply with only three digits (TF32)."""
+_CHILD_TIMEOUT_S = 120
+_QUOTED_LINES = 2
+_log = logging.getLogger(__name__)
 
 
 class DeviceChoice(NamedTuple):
@@ -37,7 +53,10 @@ class DeviceChoice(NamedTuple):
 
 
 def examine_device(name: str | None) -> DeviceChoice:
-    """Without a name, CUDA gives way to the CPU if it fails. A named device is refused instead."""
+    """Finds a device that works. Without a `name`, the CPU replaces a failing CUDA.
+
+    Raises a `SettingsError` if the named device fails.
+    """
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -70,3 +89,103 @@ def _probed(device: torch.device) -> DeviceChoice:
         f"cuDNN fails: {cudnn_failure}."
     )
     return DeviceChoice(device, warning, _CUDNN_FIX)
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The device that the run trains on. Warns if CUDA is there but does not work."""
+    choice = examine_device(name)
+    if choice.warning:
+        _log.warning("%s %s", choice.warning, choice.fix)
+    return choice.device
+
+
+class _DenseProbe(nn.Module):
+    """A test network that needs torch's own kernels and cuBLAS, as every run does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(nn.Flatten(), nn.Linear(192, 16), nn.SiLU(), nn.Linear(16, 4))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.log_softmax(self.layers(images), 1)
+
+
+class _CudnnProbe(nn.Module):
+    """A test network that uses cuDNN, unless that is turned off."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.convolution, self.memory = nn.Conv2d(3, 8, 3), nn.LSTM(36, 8)
+
+    def forward(self, images: Tensor) -> Tensor:
+        output: Tensor = self.memory(self.convolution(images).flatten(2))[0]
+        return output
+
+
+def probe(device: torch.device) -> str | None:
+    """Raises if the device cannot train. If only cuDNN fails, turns that off and returns why."""
+    _compare_with_cpu(_DenseProbe, device)
+    cudnn_failure = None
+    if device.type == "cuda" and torch.backends.cudnn.enabled:
+        cudnn_failure = _cudnn_abort(device) or _cudnn_error(device)
+        if cudnn_failure is None:
+            return None
+        torch.backends.cudnn.enabled = False
+    _compare_with_cpu(_CudnnProbe, device)
+    return cudnn_failure
+
+
+def first_line(problem: object) -> str:
+    """Shortens an error to its first line, since CUDA's go on with general advice on debugging."""
+    return str(problem).strip().partition("\n")[0][:300].rstrip(". ") or type(problem).__name__
+
+
+def _cudnn_abort(device: torch.device) -> str | None:
+    """Tries cuDNN in a child process, since it aborts if it cannot load one of its libraries."""
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", "-m", __name__, str(device)],
+            env=worker_environment(threads=1),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            timeout=_CHILD_TIMEOUT_S,
+            start_new_session=True,  # Else Ctrl-C would look like its failure.
+        )
+    except subprocess.TimeoutExpired:
+        return f"a small test did not finish in {_CHILD_TIMEOUT_S} s"
+    if child.returncode == 0:
+        return None
+    last_output = " ".join(child.stdout.strip().splitlines()[-_QUOTED_LINES:])
+    return first_line(f"a small test ended with status {child.returncode}. {last_output}")
+
+
+def _cudnn_error(device: torch.device) -> str | None:
+    try:
+        _compare_with_cpu(_CudnnProbe, device)
+    except RuntimeError as error:
+        return first_line(error)
+    return None
+
+
+def _compare_with_cpu(build: Callable[[], nn.Module], device: torch.device) -> None:
+    expected, gradient = _gradient_step(build, torch.device("cpu")), _gradient_step(build, device)
+    if not (gradient - expected).norm() <= _TOLERANCE * expected.norm():
+        raise RuntimeError("it computes other gradients than the CPU does")
+
+
+def _gradient_step(build: Callable[[], nn.Module], device: torch.device) -> Tensor:
+    """Returns the gradient. Copying it back waits for the device, whose errors arrive late."""
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        network, images = build(), torch.rand(4, 3, 8, 8)
+        optimizer = FlatAdam(dict(network.to(device).named_parameters()))
+        optimizer.backward(network(images.to(device)).square().mean())
+        optimizer.step(learning_rate=0.001)
+        return optimizer.gradient.cpu()
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(Exception):  # The parent meets these errors itself.
+        _compare_with_cpu(_CudnnProbe, torch.device(sys.argv[1]))

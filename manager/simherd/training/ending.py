@@ -13,29 +13,30 @@ import traceback
 from pathlib import Path
 
 from simherd.cause import Cause, Phase, Process
+from simherd.checkpoints.results import behaviors_with_checkpoints
+from simherd.checkpoints.status import TrainingStatus
 from simherd.diagnosis.diagnose import cause_of, diagnose
-from simherd.diagnosis.evidence import Evidence, Finding
+from simherd.diagnosis.evidence import Evidence, KnownFailure
 from simherd.diagnosis.logs import read_log
 from simherd.errors import EnvExitedError
 from simherd.files import CONFIGURATION_FILE, EVENTS_FILE, LATEST, LOG_FOLDER, append_event
 from simherd.herd.system.limits import describe_bytes, memory_limit
-from simherd.training.results import behaviors_with_checkpoints
-from simherd.training.status import TrainingStatus
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def explain(error: BaseException, phase: Phase, run: Path, process: Process = "trainer") -> Cause:
+    """Turns an exception that has ended the run in the folder `run` into its cause."""
     if isinstance(error, EnvExitedError):
         return error.cause
     if isinstance(error, OSError) and error.errno in _DISK_FULL:
         folder = next(place for place in (run, *run.absolute().parents) if place.exists())
         free = describe_bytes(shutil.disk_usage(folder).free)
         summary = f"Cannot write {error.filename or run}: {error.strerror} ({free} free)."
-        error = Finding("disk-full", summary)
+        error = KnownFailure("disk-full", summary)
     elif isinstance(error, OSError) and _is_within(error.filename, run):
-        error = Finding("results-lost", f"Cannot write {error.filename}: {error.strerror}.")
-    if isinstance(error, Finding):
+        error = KnownFailure("results-lost", f"Cannot write {error.filename}: {error.strerror}.")
+    if isinstance(error, KnownFailure):
         return cause_of(error, process, phase)
     facts = {
         "error": "".join(traceback.format_exception_only(error)).strip().partition("\n")[0],
@@ -52,6 +53,7 @@ def _is_within(filename: object, run: Path) -> bool:
 
 
 def record_failure(run: Path, cause: Cause) -> None:
+    """Writes the cause into the run's events.jsonl and its status file."""
     log_dir = run / LOG_FOLDER
     # The herd has recorded its workers' exits, but not what it refused before launching any.
     if (
@@ -64,6 +66,7 @@ def record_failure(run: Path, cause: Cause) -> None:
 
 
 def how_to_continue(run: Path) -> str:
+    """Returns a sentence with the last good checkpoint and the command that resumes from it."""
     if not behaviors_with_checkpoints(run):
         return "The run has ended. It had not yet saved a checkpoint."
     saved = ", ".join(

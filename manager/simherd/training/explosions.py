@@ -4,7 +4,7 @@ Each input has an accepted magnitude. A value far beyond that is capped, which l
 what it is. If it keeps growing, the physics has exploded, and the simulator is at fault. If it
 stays or comes back, it belongs to the scene, and is accepted.
 
-This is the trainer's business and not the herd's: a finite value harms only what learns from it,
+The trainer does this, and not the herd: a finite value harms only what learns from it,
 and what is usual in a scene must outlast the restart of a simulator.
 """
 
@@ -19,10 +19,10 @@ from dataclasses import dataclass
 import numpy as np
 from mlagents_envs.base_env import DecisionSteps, TerminalSteps
 
-from simherd.learning.input_units import LARGE
-from simherd.learning.networks import Actor
-from simherd.learning.normalizer import RunningMoments
-from simherd.learning.outliers import SENTINEL
+from simherd.algorithms.input_units import LARGE
+from simherd.networks.actor_critic import Actor
+from simherd.networks.normalizer import RunningMoments
+from simherd.networks.outliers import SENTINEL
 from simherd.specs import Array, describe_sensor
 
 _RECORD = 2.0
@@ -30,16 +30,16 @@ _RECORD = 2.0
 _CAP, _CAP_IF_EXPONENTIAL = 100.0, 16.0
 """As multiples of the accepted magnitude, which is at least 1."""
 _SETTLING_STEPS = 32
-"""Of its simulator. A value that sets no record for so long has stopped growing."""
+"""A value that sets no record for this many steps of its simulator has stopped growing."""
 _EXPLODED, _MOST_FOR_ONE_JUMP = 9.0, 3.0
 """In powers of ten. One jump, as to a sentinel, is no explosion, however far it goes."""
 _SIGHTINGS_OF_AN_OBSERVATION, _SIGHTINGS_OF_A_REWARD = 16, 2
 _WORTH_A_WARNING = 1e6
 _LARGEST_UNSCALED = 4e9
-"""For an input that is not normalized. Beyond it, the square of a gradient overflows.
+"""The limit for an input that is not normalized. Beyond it, a gradient's square overflows.
 
 It is a multiple of the first size for a vector's input that is `LARGE` from the start, since the
-learner scales the weights that read such an input.
+algorithm scales the weights that read such an input.
 """
 _MOST_FOR_A_SHORT_CLIMB = 1e4
 """As a multiple of the accepted magnitude. A fall or a chain of bonuses may well go so far."""
@@ -49,7 +49,7 @@ _log = logging.getLogger(__name__)
 
 
 class Explosion(Exception):
-    """The value in one `row` of a simulator's step has exploded."""
+    """Raised when the value in one `row` of a simulator's step has exploded."""
 
     def __init__(self, row: int, summary: str) -> None:
         super().__init__(summary)
@@ -69,13 +69,13 @@ class Capped:
 
 @dataclass
 class _Rise:
-    """One input of one simulator, since it left its accepted magnitude."""
+    """The history of one input of one simulator, since it left its accepted magnitude."""
 
     start: float
     record: float
     record_step: int
     follows_first_step: bool
-    """Then the magnitude that was accepted may have been part of it."""
+    """If so, the magnitude that was accepted at first may have been part of this rise."""
     growth: float = 0.0
     records: int = 0
     steps_to_double: int = 0
@@ -106,7 +106,10 @@ class _Rise:
 
 
 class _Magnitudes:
-    """Follows a reward, each index of a vector, each feature of entities, or a whole image."""
+    """Keeps the accepted magnitude of each input of one sensor or reward, and caps outliers.
+
+    An input is a reward, an index of a vector, a feature of entities, or a whole image.
+    """
 
     def __init__(self, label: str, steps: Counter[int], is_reward: bool, is_scaled: bool) -> None:
         self.label = label
@@ -126,7 +129,7 @@ class _Magnitudes:
         self._sightings: dict[int, tuple[int, float]] = {}
         """By input: how often it has been over its cap, and the smallest record of those times."""
         self._first_step = (-1, 0)
-        """A worker and its step."""
+        """The worker that sent the first values, and its step count at that time."""
         self._warned: set[str] = set()
 
     def is_usual(self, values: Array) -> bool:
@@ -208,9 +211,9 @@ class _Magnitudes:
         self._awaits_first_sizes = True
 
     def _accept_first_sizes(self, sizes: Array, is_vector: bool) -> None:
-        """What most agents send at first is accepted. A vector's input may begin with zeros.
+        """Accepts what most agents send at first. A vector's input may begin with zeros.
 
-        The learner takes its units from the first steps, so it must see those uncapped.
+        The algorithm takes its units from the first steps, so it must see those uncapped.
         """
         if len(sizes) >= _FEWEST_AGENTS_TO_AGREE or not self._is_reward:
             typical = np.sort(sizes, 0)[(len(sizes) - 1) // 2]
@@ -224,7 +227,7 @@ class _Magnitudes:
         self._awaits_first_sizes = is_vector and is_early and bool(self._has_been_zero.any())
 
     def _settle(self, index: int) -> None:
-        """Judges the rises that have stopped."""
+        """Decides, for each rise that has stopped, whether its level is accepted from now on."""
         rises = self._rises.get(index, {})
         needed = _SIGHTINGS_OF_A_REWARD if self._is_reward else _SIGHTINGS_OF_AN_OBSERVATION
         for worker, rise in list(rises.items()):
@@ -289,7 +292,7 @@ class ExplosionGuard:
     """Checks what one behavior's agents send, over all simulators and their replacements."""
 
     def __init__(self, behavior: str, actor: Actor, steps: Counter[int]) -> None:
-        """The caller counts each worker's `steps`."""
+        """`steps` holds the number of steps of each worker, which the caller keeps up to date."""
         self._sensors = [
             _Magnitudes(
                 f"behavior {behavior}, {describe_sensor(index, sensor.name)}",
@@ -306,7 +309,7 @@ class ExplosionGuard:
         self._has_ordinary_rewards = False
 
     def is_usual(self, observations: Sequence[Array], reward: Array, group_reward: Array) -> bool:
-        """The quick check, on any number of workers' rows. If it fails, `cap` each worker's."""
+        """Quickly checks any number of workers' rows. If it fails, call `cap` for each worker."""
         for magnitudes, values in zip(self._sensors, observations, strict=True):
             if values.itemsize > 1 and not magnitudes.is_usual(values):  # Not bytes of a PNG.
                 return False
@@ -314,7 +317,7 @@ class ExplosionGuard:
         return own.is_usual(reward) and group.is_usual(group_reward)
 
     def cap(self, worker: int, steps: DecisionSteps | TerminalSteps) -> Capped:
-        """Changes `steps`, or raises an `Explosion`."""
+        """Caps the outliers in `steps` in place, or raises an `Explosion`."""
         is_exploding = np.zeros(len(steps), np.bool_)
         for magnitudes, values in zip(self._sensors, steps.obs, strict=True):
             if values.itemsize > 1 and not magnitudes.is_usual(values):
@@ -330,12 +333,12 @@ class ExplosionGuard:
         return Capped(sent - np.stack(rewards, 1), is_exploding)
 
     def forget(self, worker: int) -> None:
-        """Its simulator has exited. What that was sending at the end proves nothing."""
+        """Drops the rises of a simulator that has exited, since its last values prove nothing."""
         for magnitudes in (*self._sensors, *self._rewards):
             magnitudes.forget(worker)
 
     def _refuse_absurd(self, magnitudes: _Magnitudes, rewards: Array, agents: Array) -> None:
-        """No scene pays so much on purpose, so this needs no growth."""
+        """Raises at a reward that no scene pays on purpose, without waiting for it to grow."""
         usual = max(each.accepted.max(initial=1) for each in self._rewards)
         limit = _ABSURD_REWARD if self._has_ordinary_rewards else _UNLEARNABLE_REWARD
         if float(np.abs(rewards).max()) > max(limit, _WORTH_A_WARNING * usual):

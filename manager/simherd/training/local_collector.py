@@ -12,21 +12,21 @@ import numpy as np
 from mlagents_envs.base_env import ActionTuple, BehaviorSpec, DecisionSteps, TerminalSteps
 from torch import Tensor
 
-from simherd.diagnosis.evidence import Finding
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.herd.events import Event, EventKind
-from simherd.herd.manager import EnvManager
-from simherd.learning.policy import Choices, Policy
-from simherd.learning.rollout import Rollout
-from simherd.learning.silent_agents import SWEEP_STEPS
-from simherd.learning.trajectories import Arrivals, TrajectoryAssembler, agent_keys
 from simherd.reporting.progress import WorkerProgress
 from simherd.reporting.stats import Aggregation
+from simherd.rollouts.open_episodes import AgentSteps, agent_keys
+from simherd.rollouts.policy import Actions, Policy
+from simherd.rollouts.rollout import Rollout
+from simherd.rollouts.trajectories import TrajectoryAssembler
+from simherd.rollouts.vanished_agents import SWEEP_STEPS
 from simherd.settings.parameters import Sampler
-from simherd.side_channels import StatsAggregationMethod, StatsSideChannel
+from simherd.side_channels import StatsAggregationMethod
 from simherd.specs import Array, action_difference, observation_difference, split_behavior_key
-from simherd.training.collector import Harvest, Newcomer, Seat, SeatPlan
+from simherd.training.collector import CollectResult, NewBehavior, PolicyId, PolicyPlan
 from simherd.training.explosions import Explosion, ExplosionGuard
-from simherd.training.parameters import Parameters
+from simherd.training.simulators import Simulators
 
 _STATES = {
     None: "waiting to start",
@@ -47,7 +47,7 @@ _log = logging.getLogger(__name__)
 
 
 class _Part(NamedTuple):
-    """One team of one behavior in one event."""
+    """The steps of one team of one behavior in one event."""
 
     event: Event
     key: str
@@ -56,58 +56,60 @@ class _Part(NamedTuple):
     terminals: TerminalSteps
 
 
-class _Half(NamedTuple):
-    """The decisions or the terminal steps of one seat, from any number of workers."""
+class _JoinedSteps(NamedTuple):
+    """Either the decisions or the terminal steps of one policy, from any number of workers."""
 
     parts: list[_Part]
-    arrivals: Arrivals
+    sent: AgentSteps
 
 
 class LocalCollector:
     """Steps a herd with the acting policies, and assembles what it sends into rollouts."""
 
-    def __init__(
-        self,
-        herd: EnvManager,
-        stats_channels: Sequence[StatsSideChannel],
-        parameters: Parameters,
-        longest_collect_s: float = 1.0,
-    ) -> None:
+    def __init__(self, simulators: Simulators, longest_collect_s: float = 1.0) -> None:
         self._longest_collect_s = longest_collect_s
-        self._herd = herd
-        self._stats_channels = stats_channels
-        self._parameters = parameters
-        self._policies: dict[Seat, Policy] = {}
-        self._assemblers: dict[Seat, TrajectoryAssembler] = {}
+        self._herd = simulators.herd
+        self._stats_channels = simulators.stats_channels
+        self._parameters = simulators.parameters
+        self._policies: dict[PolicyId, Policy] = {}
+        self._assemblers: dict[PolicyId, TrajectoryAssembler] = {}
         self._specs: dict[str, BehaviorSpec] = {}
         self._behavior_and_team: dict[str, tuple[str, int]] = {}
         self._held: list[Event] = []
         self._agent_steps: Counter[int] = Counter()
         self._steps: Counter[int] = Counter()
-        self._lessons = {info.worker_id: parameters.stamp for info in herd.workers}
-        """For each worker, the parameters under which its next step will have been played."""
+        self._lessons = {info.worker_id: self._parameters.stamp for info in self._herd.workers}
+        """For each worker, the stamp of the parameters under which its next step is played."""
         self._guards: dict[str, ExplosionGuard] = {}
         self._warned_of_vanishing: set[str] = set()
         self._woken = False
 
     def hold(self, events: list[Event]) -> None:
-        """Those that were polled before there was a collector."""
+        """Takes the events that were polled before this collector existed, to answer them first."""
         self._held += events
 
-    def add_seat(self, seat: Seat, plan: SeatPlan) -> None:
-        self._policies[seat] = Policy(seat.behavior, plan.actor, plan.seed, plan.deterministic)
-        self._policies[seat].version = plan.version
-        self._assemblers[seat] = TrajectoryAssembler(
+    def add_policy(self, policy_id: PolicyId, plan: PolicyPlan) -> None:
+        self._policies[policy_id] = Policy(
+            policy_id.behavior, plan.actor, plan.seed, plan.deterministic
+        )
+        self._policies[policy_id].version = plan.version
+        self._assemblers[policy_id] = TrajectoryAssembler(
             plan.time_horizon, plan.tracks_groups, self._lessons
         )
-        if seat.behavior not in self._guards:
-            self._guards[seat.behavior] = ExplosionGuard(seat.behavior, plan.actor, self._steps)
+        if policy_id.behavior not in self._guards:
+            self._guards[policy_id.behavior] = ExplosionGuard(
+                policy_id.behavior, plan.actor, self._steps
+            )
 
-    def has_seat(self, newcomer: Newcomer) -> bool:
-        return any(Seat(newcomer.behavior, t) in self._policies for t in (None, newcomer.team))
+    def has_policy_for(self, new_behavior: NewBehavior) -> bool:
+        return any(
+            PolicyId(new_behavior.behavior, t) in self._policies for t in (None, new_behavior.team)
+        )
 
-    def load_weights(self, seat: Seat, weights: Mapping[str, Tensor], version: int) -> None:
-        self._policies[seat].load(weights, version)
+    def load_weights(
+        self, policy_id: PolicyId, weights: Mapping[str, Tensor], version: int
+    ) -> None:
+        self._policies[policy_id].load(weights, version)
 
     def set_parameters(self, samplers: Mapping[str, Sampler]) -> None:
         self._parameters.send(samplers)
@@ -115,16 +117,20 @@ class LocalCollector:
             if info.phase in _BEFORE_FIRST_RESET:
                 self._lessons[info.worker_id] = self._parameters.stamp
 
-    def restart_episodes(self) -> dict[Seat, Rollout]:
+    def restart_episodes(self) -> dict[PolicyId, Rollout]:
         self._herd.reset()
         for worker in self._herd.workers:
             self._cut_off(worker.worker_id)
             self._lessons[worker.worker_id] = self._parameters.stamp
         return self.take_rollouts()
 
-    def take_rollouts(self) -> dict[Seat, Rollout]:
-        """All closed trajectories, however few."""
-        return {seat: each.take() for seat, each in self._assemblers.items() if each.ready_steps}
+    def take_rollouts(self) -> dict[PolicyId, Rollout]:
+        """Returns all closed trajectories, however few."""
+        return {
+            policy_id: each.take()
+            for policy_id, each in self._assemblers.items()
+            if each.ready_steps
+        }
 
     def workers(self) -> list[WorkerProgress]:
         return [
@@ -141,81 +147,84 @@ class LocalCollector:
         self._woken = True
         self._herd.wake()
 
-    def collect(self, wanted: Mapping[Seat, int]) -> Harvest:
-        harvest = Harvest()
+    def collect(self, wanted: Mapping[PolicyId, int]) -> CollectResult:
+        result = CollectResult()
         now = time.perf_counter()
         deadline = now + self._longest_collect_s
-        ready: list[Seat] = []
+        ready: list[PolicyId] = []
         # Only counts decide when a rollout is handed over, never the clock: a seed repeats a run.
-        while now < deadline and not (ready or harvest.exits or self._woken):
+        while now < deadline and not (ready or result.exits or self._woken):
             events, self._held = self._held or self._herd.poll(deadline - now), []
             polled = time.perf_counter()
-            harvest.waiting_s += polled - now
-            if newcomers := self._find_newcomers(events):
-                harvest.newcomers, self._held = newcomers, events
+            result.waiting_s += polled - now
+            if new_behaviors := self._find_new_behaviors(events):
+                result.new_behaviors, self._held = new_behaviors, events
                 break
-            self._serve(events, harvest)
+            self._serve(events, result)
             ready = [
-                seat
-                for seat, assembler in self._assemblers.items()
-                if assembler.ready_steps >= (1 if harvest.exits else wanted[seat])
+                policy_id
+                for policy_id, assembler in self._assemblers.items()
+                if assembler.ready_steps >= (1 if result.exits else wanted[policy_id])
             ]
             now = time.perf_counter()
-            harvest.acting_s += now - polled
+            result.acting_s += now - polled
         self._woken = False
-        is_any_team_ready = any(seat.team is not None for seat in ready)
-        harvest.rollouts = {
-            seat: assembler.take()
-            for seat, assembler in self._assemblers.items()
-            if seat in ready or (is_any_team_ready and seat.team is not None)
+        is_any_team_ready = any(policy_id.team is not None for policy_id in ready)
+        result.rollouts = {
+            policy_id: assembler.take()
+            for policy_id, assembler in self._assemblers.items()
+            if policy_id in ready or (is_any_team_ready and policy_id.team is not None)
             if assembler.ready_steps
         }
-        harvest.simulator_stats = list(self._take_simulator_stats())
-        return harvest
+        result.simulator_stats = list(self._take_simulator_stats())
+        return result
 
-    def _find_newcomers(self, events: list[Event]) -> list[Newcomer]:
-        newcomers = []
+    def _find_new_behaviors(self, events: list[Event]) -> list[NewBehavior]:
+        new_behaviors = []
         for event in events:
             for key, (decisions, _) in event.steps.items():
                 if key not in self._behavior_and_team:
                     name, team = self._behavior_and_team[key] = split_behavior_key(key)
                     spec, package = event.specs[key], self._herd.versions.get("package")
                     _check_other_team(key, name, self._specs.setdefault(name, spec), spec)
-                    newcomers.append(Newcomer(name, team, spec, decisions.obs, package))
-        return sorted(newcomers, key=lambda newcomer: newcomer.team)
+                    new_behaviors.append(NewBehavior(name, team, spec, decisions.obs, package))
+        return sorted(new_behaviors, key=lambda new_behavior: new_behavior.team)
 
-    def _serve(self, events: list[Event], harvest: Harvest) -> None:
+    def _serve(self, events: list[Event], result: CollectResult) -> None:
+        """Answers the steps among `events` with actions, records them, and notes the exits."""
         steps = [event for event in events if event.kind is EventKind.STEP]
-        harvest.simulator_steps += len(steps)
+        result.simulator_steps += len(steps)
         for event in steps:
             if event.first:
                 self._cut_off(event.worker_id)
             self._steps[event.worker_id] += 1
             for decisions, _ in event.steps.values():
-                harvest.decisions += len(decisions)
+                result.decisions += len(decisions)
                 self._agent_steps[event.worker_id] += len(decisions)
-        halves = self._by_seat(steps)
-        if not self._is_usual(halves):
+        by_policy = self._by_policy(steps)
+        if not self._is_usual(by_policy):
             steps = [event for event in steps if self._cap_or_reject(event)]
-            halves = self._by_seat(steps)
+            by_policy = self._by_policy(steps)
 
-        # The simulators get their actions first, and step while the books are kept.
+        # The simulators get their actions first, and step while the trajectories are recorded.
         answers: dict[Event, dict[str, ActionTuple]] = {event: {} for event in steps}
         chosen = {}
-        for seat, (decided, ended) in halves.items():
-            if ended and self._policies[seat].memory_size:  # It must forget before it acts anew.
-                self._end_episodes(seat, ended)
+        for policy_id, (decided, ended) in by_policy.items():
+            if (
+                ended and self._policies[policy_id].memory_size
+            ):  # It must forget before it acts anew.
+                self._end_episodes(policy_id, ended)
             if decided:
-                chosen[seat] = self._choose(seat, decided, answers)
-        for event, actions in answers.items():
-            self._herd.act(event, actions)
-        for seat, (decided, ended) in halves.items():
-            if ended and not self._policies[seat].memory_size:
-                self._end_episodes(seat, ended)
+                chosen[policy_id] = self._choose(policy_id, decided, answers)
+        for event, answer in answers.items():
+            self._herd.act(event, answer)
+        for policy_id, (decided, ended) in by_policy.items():
+            if ended and not self._policies[policy_id].memory_size:
+                self._end_episodes(policy_id, ended)
             if decided:
-                forbidden, choices = chosen[seat]
-                self._record(seat, decided, forbidden, choices)
-            self._assemblers[seat].end_step()
+                action_mask, actions = chosen[policy_id]
+                self._record(policy_id, decided, action_mask, actions)
+            self._assemblers[policy_id].end_step()
 
         for event in events:
             worker_id = event.worker_id
@@ -225,35 +234,39 @@ class LocalCollector:
                     self._cut_off(worker_id)
                 for guard in self._guards.values():
                     guard.forget(worker_id)
-                harvest.exits.append(event)
+                result.exits.append(event)
             elif self._steps[worker_id] % SWEEP_STEPS == 0:
                 self._cut_off_vanished(worker_id)
 
-    def _parts_of(self, event: Event) -> Iterator[tuple[Seat, _Part]]:
+    def _parts_of(self, event: Event) -> Iterator[tuple[PolicyId, _Part]]:
         for key, (decisions, terminals) in event.steps.items():
             name, team = self._behavior_and_team[key]
-            seat = Seat(name) if (name, None) in self._policies else Seat(name, team)
-            yield seat, _Part(event, key, team, decisions, terminals)
+            policy_id = PolicyId(name) if (name, None) in self._policies else PolicyId(name, team)
+            yield policy_id, _Part(event, key, team, decisions, terminals)
 
-    def _by_seat(self, steps: list[Event]) -> dict[Seat, tuple[_Half | None, _Half | None]]:
-        """Each seat's decisions and terminal steps."""
-        parts: defaultdict[Seat, list[_Part]] = defaultdict(list)
+    def _by_policy(
+        self, steps: list[Event]
+    ) -> dict[PolicyId, tuple[_JoinedSteps | None, _JoinedSteps | None]]:
+        """Joins the events into each policy's decisions and its terminal steps."""
+        parts: defaultdict[PolicyId, list[_Part]] = defaultdict(list)
         for event in steps:
-            for seat, part in self._parts_of(event):
-                parts[seat].append(part)
-        halves = {}
-        for seat, group in parts.items():
+            for policy_id, part in self._parts_of(event):
+                parts[policy_id].append(part)
+        by_policy = {}
+        for policy_id, group in parts.items():
             decided = [part for part in group if len(part.decisions.agent_id)]
             ended = [part for part in group if len(part.terminals.agent_id)]
-            halves[seat] = (
-                _half(decided, [part.decisions for part in decided]) if decided else None,
-                _half(ended, [part.terminals for part in ended]) if ended else None,
+            by_policy[policy_id] = (
+                _join_steps(decided, [part.decisions for part in decided]) if decided else None,
+                _join_steps(ended, [part.terminals for part in ended]) if ended else None,
             )
-        return halves
+        return by_policy
 
-    def _is_usual(self, halves: Mapping[Seat, tuple[_Half | None, _Half | None]]) -> bool:
-        for seat, both in halves.items():
-            guard = self._guards[seat.behavior]
+    def _is_usual(
+        self, by_policy: Mapping[PolicyId, tuple[_JoinedSteps | None, _JoinedSteps | None]]
+    ) -> bool:
+        for policy_id, both in by_policy.items():
+            guard = self._guards[policy_id.behavior]
             for _, sent in filter(None, both):
                 if not guard.is_usual(sent.observations, sent.reward, sent.group_reward):
                     return False
@@ -262,8 +275,8 @@ class LocalCollector:
     def _cap_or_reject(self, event: Event) -> bool:
         """Caps the outliers in a step. Returns False if it has ended the simulator instead."""
         worker_id, withheld = event.worker_id, []
-        for seat, part in self._parts_of(event):
-            guard, assembler = self._guards[seat.behavior], self._assemblers[seat]
+        for policy_id, part in self._parts_of(event):
+            guard, assembler = self._guards[policy_id.behavior], self._assemblers[policy_id]
             for steps in (part.terminals, part.decisions):
                 if not len(steps) or guard.is_usual(steps.obs, steps.reward, steps.group_reward):
                     continue
@@ -272,7 +285,7 @@ class LocalCollector:
                     capped = guard.cap(worker_id, steps)
                 except Explosion as explosion:
                     assembler.discard(int(keys[explosion.row]))
-                    self._herd._reject(event, Finding("nan-data", explosion.summary))
+                    self._herd._reject(event, KnownFailure("nan-data", explosion.summary))
                     return False
                 for key in keys[capped.is_exploding].tolist():
                     assembler.discard(key)
@@ -285,55 +298,60 @@ class LocalCollector:
         return True
 
     def _choose(
-        self, seat: Seat, decided: _Half, answers: dict[Event, dict[str, ActionTuple]]
-    ) -> tuple[Array, Choices]:
-        policy, memory = self._policies[seat], None
-        parts, arrivals = decided
-        forbidden = np.zeros((len(arrivals.keys), 0), np.bool_)
+        self,
+        policy_id: PolicyId,
+        decided: _JoinedSteps,
+        answers: dict[Event, dict[str, ActionTuple]],
+    ) -> tuple[Array, Actions]:
+        policy, memory = self._policies[policy_id], None
+        parts, sent = decided
+        action_mask = np.zeros((len(sent.keys), 0), np.bool_)
         if masks := [part.decisions.action_mask for part in parts if part.decisions.action_mask]:
-            forbidden = np.concatenate(_joined_sensors(masks), axis=1)
+            action_mask = np.concatenate(_joined_sensors(masks), axis=1)
         if policy.memory_size:
-            memory = self._assemblers[seat].recall(arrivals.keys, policy.memory_size)
-        choices = policy.choose(arrivals.observations, forbidden, memory)
-        continuous, discrete = choices.scaled, choices.discrete.astype(np.int32)
+            memory = self._assemblers[policy_id].recall(sent.keys, policy.memory_size)
+        actions = policy.choose(sent.observations, action_mask, memory)
+        continuous, discrete = actions.scaled, actions.discrete.astype(np.int32)
         start = 0
         for part in parts:
             rows = slice(start, start := start + len(part.decisions))
             answers[part.event][part.key] = ActionTuple(continuous[rows], discrete[rows])
-        return forbidden, choices
+        return action_mask, actions
 
-    def _end_episodes(self, seat: Seat, ended: _Half) -> None:
-        parts, arrivals = ended
+    def _end_episodes(self, policy_id: PolicyId, ended: _JoinedSteps) -> None:
+        parts, sent = ended
         if any(part.event.superseded for part in parts):
             for part in parts:
                 _pass_on_superseded_rewards(part)
-            arrivals = _half(parts, [part.terminals for part in parts]).arrivals
+            sent = _join_steps(parts, [part.terminals for part in parts]).sent
         interrupted = _joined([part.terminals.interrupted for part in parts])
-        self._assemblers[seat].end_episodes(arrivals, interrupted)
+        self._assemblers[policy_id].end_episodes(sent, interrupted)
 
-    def _record(self, seat: Seat, decided: _Half, forbidden: Array, choices: Choices) -> None:
-        parts, arrivals = decided
+    def _record(
+        self, policy_id: PolicyId, decided: _JoinedSteps, action_mask: Array, actions: Actions
+    ) -> None:
+        parts, sent = decided
         team = np.repeat([part.team for part in parts], [len(part.decisions) for part in parts])
         group = _joined([part.decisions.group_id for part in parts])
         if any(part.event.superseded for part in parts):
             live = _joined([_live_rows(part) for part in parts])
-            arrivals, choices = arrivals.only(live), choices.only(live)
-            forbidden, team, group = forbidden[live], team[live], group[live]
-        version = self._policies[seat].version
-        self._assemblers[seat].record(arrivals, forbidden, choices, team, group, version)
+            sent, actions = sent.only(live), actions.only(live)
+            action_mask, team, group = action_mask[live], team[live], group[live]
+        version = self._policies[policy_id].version
+        self._assemblers[policy_id].record(sent, action_mask, actions, team, group, version)
 
     def _cut_off_vanished(self, worker_id: int) -> None:
-        for seat, assembler in self._assemblers.items():
+        for policy_id, assembler in self._assemblers.items():
             count = assembler.cut_off_vanished(worker_id)
-            if count and seat.behavior not in self._warned_of_vanishing:
-                self._warned_of_vanishing.add(seat.behavior)
+            if count and policy_id.behavior not in self._warned_of_vanishing:
+                self._warned_of_vanishing.add(policy_id.behavior)
                 _log.warning(
                     "%d agents of behavior %s have stopped deciding without ending their episodes. "
                     "Their steps are kept as if a time limit had struck, but rewards since their "
                     "last decisions are lost. Call EndEpisode on an agent that is done, or disable "
                     "it. If they decide again, such agents are waited for longer.",
                     count,
-                    seat.behavior,
+                    policy_id.behavior,
                 )
 
     def _cut_off(self, worker_id: int) -> None:
@@ -351,26 +369,28 @@ class LocalCollector:
 
 def _check_other_team(key: str, name: str, known: BehaviorSpec, spec: BehaviorSpec) -> None:
     if difference := observation_difference(known, spec) or action_difference(known, spec):
-        raise Finding(
+        raise KnownFailure(
             "bad-behavior",
             f"{key} differs from the other team of behavior {name}: {difference}.",
             "Give agents with different sensors or actions different Behavior Names.",
         )
 
 
-def _half(parts: list[_Part], halves: Sequence[DecisionSteps | TerminalSteps]) -> _Half:
-    keys = [agent_keys(p.event.worker_id, h.agent_id) for p, h in zip(parts, halves, strict=True)]
-    arrivals = Arrivals(
+def _join_steps(
+    parts: list[_Part], per_part: Sequence[DecisionSteps | TerminalSteps]
+) -> _JoinedSteps:
+    keys = [agent_keys(p.event.worker_id, h.agent_id) for p, h in zip(parts, per_part, strict=True)]
+    sent = AgentSteps(
         _joined(keys),
-        _joined_sensors([half.obs for half in halves]),
-        _joined([half.reward for half in halves]),
-        _joined([half.group_reward for half in halves]),
+        _joined_sensors([steps.obs for steps in per_part]),
+        _joined([steps.reward for steps in per_part]),
+        _joined([steps.group_reward for steps in per_part]),
     )
-    return _Half(parts, arrivals)
+    return _JoinedSteps(parts, sent)
 
 
 def _pass_on_superseded_rewards(part: _Part) -> None:
-    """A decision that its own terminal entry follows starts nothing, but has earned a reward."""
+    """Moves the reward of a decision just before its agent's terminal step to that step."""
     for row in part.event.superseded.get(part.key, ()):
         # With two terminal entries, the decision lay between them, and belongs to the second.
         ending = np.flatnonzero(part.terminals.agent_id == part.decisions.agent_id[row])[-1:]

@@ -10,73 +10,114 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from simherd.errors import SettingsError
+from simherd.checkpoints import restore
+from simherd.checkpoints.format import Checkpoint
+from simherd.checkpoints.results import RunFolder
+from simherd.checkpoints.saver import UnsavedBehavior, save_elsewhere
+from simherd.checkpoints.status import TrainingStatus
+from simherd.errors import EnvExitedError, SettingsError
 from simherd.files import TIMERS_FILE, write_atomically
-from simherd.herd.events import Event
-from simherd.learning.rollout import Rollout
-from simherd.reporting.failures import FailureReports, name_worker
+from simherd.herd.events import Event, Outcome
+from simherd.reporting.failures import FailureReports, name_worker, what_next
 from simherd.reporting.progress import BehaviorProgress, Progress
-from simherd.training import behavior_settings, restore, saved_run
+from simherd.reporting.timers import Timers
+from simherd.rollouts.rollout import Rollout
+from simherd.settings import RunSettings
 from simherd.training.behavior import BehaviorTrainer
-from simherd.training.checkpoint_format import Checkpoint
-from simherd.training.checkpoints import CheckpointFolder, Saved, find_behavior
-from simherd.training.collector import Collector, Harvest, Newcomer, Seat
-from simherd.training.context import RunContext
-from simherd.training.demos import load_demos
-from simherd.training.exits import handle_exit
-from simherd.training.file_names import choose_name
-from simherd.training.first_contact import check_behavior, warn_of_scrambled_images
-from simherd.training.memory_budget import MemoryBudget
-from simherd.training.rescue import save_elsewhere
-from simherd.training.results import behaviors_with_checkpoints
-from simherd.training.time_keeper import TimeKeeper
-from simherd.unity.images import forced_order_warning
+from simherd.training.behavior_setup import TrainerFactory
+from simherd.training.collector import Collector, CollectResult, NewBehavior, PolicyId
+from simherd.training.curriculum import Curriculum
+from simherd.training.devices import choose_device
+from simherd.training.metrics import TimeKeeper
+from simherd.training.self_play import SelfPlay
+from simherd.training.stop import Stop
+from simherd.training.updates import ThreadBudget
+from simherd.training.watchers import Watchers
 
 _log = logging.getLogger(__name__)
 
 
 class Run:
-    def __init__(self, context: RunContext, collector: Collector) -> None:
+    """Moves rollouts from the collector to each behavior's trainer, and weights back.
+
+    It also advances lessons and self-play, reports failed simulators, and keeps the time limit.
+    """
+
+    def __init__(
+        self,
+        *,
+        settings: RunSettings,
+        seed: int,
+        folder: RunFolder,
+        status: TrainingStatus | None,
+        collector: Collector,
+        curriculum: Curriculum,
+        timers: Timers,
+        stop: Stop,
+        watchers: Watchers,
+    ) -> None:
+        """`status` is None in inference, which writes nothing."""
         self.trainers: dict[str, BehaviorTrainer] = {}
         self.has_collected = False
         self.rescued_to: Path | None = None
         """The run that has the weights, if this one's folder could not take them."""
-        self._context = context
-        self._settings = context.settings
+        self._settings = settings
+        self._seed = seed
+        self._folder = folder
         self._collector = collector
+        self._curriculum = curriculum
+        self._timers = timers
+        self._stop = stop
+        self._watchers = watchers
+        self._self_play = SelfPlay()
+        env = settings.env_settings
+        is_repeatable = env.seed != -1 and env.num_envs == 1 and not settings.simherd.ray
+        self._threads = ThreadBudget(is_repeatable)
+        self._factory = TrainerFactory(
+            settings=settings,
+            seed=seed,
+            folder=folder,
+            status=status,
+            device=choose_device(settings.torch_settings.device),
+            threads=self._threads,
+            timers=timers,
+            stop=stop,
+            curriculum=curriculum,
+            self_play=self._self_play,
+            on_stats=watchers.on_stats,
+        )
         self._latest_failure: str | None = None
         self._failures = FailureReports()
-        self._seats: list[Seat] = []
+        self._policy_ids: list[PolicyId] = []
         self._versions_sent: dict[str, int] = {}
-        self._memory = MemoryBudget(context.device)
-        self._time = TimeKeeper(context.timers)
-        self._unjudged_steps = 0.0
-        """Of each simulator, since the curriculum was last asked."""
-        self._saved = saved_run.read_saved(context.folder, self._settings.simherd.resume_step)
-        """Of behaviors that have not appeared yet."""
-        if newest := saved_run.newest(self._saved):
-            context.curriculum.resume(newest.lessons)
-            context.self_play.resumed_team = newest.self_play.get("learning_team")
-        context.curriculum.announce()
-        collector.set_parameters(context.curriculum.samplers)
-        self._first_contact = self._clock_save = time.monotonic()
+        self._time = TimeKeeper(timers)
+        self._steps_since_lesson_check = 0.0
+        """In steps of one simulator."""
+        if newest := restore.newest(self._factory.unclaimed):
+            curriculum.resume(newest.lessons)
+            self._self_play.resumed_team = newest.self_play.get("learning_team")
+        curriculum.announce()
+        collector.set_parameters(curriculum.samplers)
+        self._first_contact = self._last_timed_save = time.monotonic()
 
     def train(self) -> None:
-        """Until every behavior is past its max_steps, or a stop. Saves however it ends."""
-        stop = self._context.stop
+        """Trains until every behavior is past its max_steps, or until a stop. Always saves."""
+        stop = self._stop
         stop.wake = self._collector.wake
         try:
-            with self._context.threads.for_work(0):
+            with self._threads.for_work(0):
                 while not stop.is_requested() and not self._is_finished():
-                    wanted = {seat: self._steps_wanted(seat) for seat in self._seats}
+                    wanted = {
+                        policy_id: self._steps_wanted(policy_id) for policy_id in self._policy_ids
+                    }
                     self._process(self._collector.collect(wanted))
-                    if view := self._context.watchers.view:
+                    if view := self._watchers.view:
                         view.offer(self._progress)
             if stop.error:
                 raise stop.error
             for trainer in self.trainers.values():
                 trainer.save(final=True)
-            if not self._context.folder.read_only:
+            if not self._folder.read_only:
                 self._time.advise()
         except BaseException:
             self._save_after_failure()
@@ -84,133 +125,162 @@ class Run:
         finally:
             self._close()
 
-    def _steps_wanted(self, seat: Seat) -> int:
-        self_play, own = self._context.self_play, self.trainers[seat.behavior].steps_wanted
-        if seat.team is None:
-            return own
-        due = self_play.steps_until_due(seat)
-        return due if self_play.is_opponent(seat) else min(own, due)
+    def _steps_wanted(self, policy_id: PolicyId) -> int:
+        lesson_waits = self._curriculum.waits_for(policy_id.behavior)
+        for_trainer = self.trainers[policy_id.behavior].steps_wanted(lesson_waits)
+        if policy_id.team is None:
+            return for_trainer
+        due = self._self_play.steps_until_due(policy_id)
+        return due if self._self_play.is_opponent(policy_id) else min(for_trainer, due)
 
-    def _process(self, harvest: Harvest) -> None:
-        self._time.note(harvest)
-        for newcomer in harvest.newcomers:
-            self._seat(newcomer)
-        if harvest.newcomers:
-            self._field_opponents()
+    def _process(self, result: CollectResult) -> None:
+        self._time.note(result)
+        for new_behavior in result.new_behaviors:
+            self._add_team(new_behavior)
+        if result.new_behaviors:
+            self._swap_opponents()
         for trainer in self.trainers.values():
-            for tag, values, aggregation in harvest.simulator_stats:
-                trainer.summaries.book.add(tag, values, aggregation)
-        self._unjudged_steps += harvest.simulator_steps / self._settings.env_settings.num_envs
-        self._absorb(harvest.rollouts)
-        if not self._context.folder.read_only:
-            if harvest.rollouts:  # Not by the clock: a seed repeats a run.
+            for tag, values, aggregation in result.simulator_stats:
+                trainer.summaries.stats.add(tag, values, aggregation)
+        self._steps_since_lesson_check += (
+            result.simulator_steps / self._settings.env_settings.num_envs
+        )
+        self._learn_from(result.rollouts)
+        if not self._folder.read_only:
+            if result.rollouts:  # Not by the clock: a seed repeats a run.
                 self._advance_lessons()
             self._advance_self_play()
-        if not self._context.stop.is_requested():  # Else the same signal ended the simulators.
-            is_alone = self._settings.env_settings.num_envs == 1
-            for event in harvest.exits:
-                self._note_exit(event)
-                handle_exit(event, is_alone, self._failures, self.trainers.values())
+        if not self._stop.is_requested():  # Else the same signal ended the simulators.
+            for event in result.exits:
+                self._handle_exit(event)
         self._failures.flush()
         self._watch_the_clock()
 
-    def _note_exit(self, event: Event) -> None:
-        assert event.cause
-        when, who = time.strftime("%H:%M:%S"), name_worker(event.worker_id, event.cause)
-        self._latest_failure = f"{when}, worker {who}: {event.cause.summary}"
-        if on_event := self._context.watchers.on_event:
+    def _handle_exit(self, event: Event) -> None:
+        """Reports a simulator's exit, and saves if the user may be leaving. Raises if fatal."""
+        cause = event.cause
+        assert cause
+        when, who = time.strftime("%H:%M:%S"), name_worker(event.worker_id, cause)
+        self._latest_failure = f"{when}, worker {who}: {cause.summary}"
+        if on_event := self._watchers.on_event:
             on_event(event)
+        if event.outcome is Outcome.FATAL:
+            if cause.restartable and (event.specs or event.generation):
+                _log.warning("No worker is left to restart (see --max-lifetime-restarts).")
+            raise EnvExitedError(cause)
+
+        is_alone = self._settings.env_settings.num_envs == 1
+        next_step = what_next(event, is_alone)
+        is_editor = is_alone and event.outcome is Outcome.WAITING
+        if is_editor and cause.code == "sim-quit":
+            _log.info("The Editor left Play mode.")
+        else:
+            self._failures.report(event.worker_id, cause, next_step)
+        if is_editor:
+            for trainer in self.trainers.values():
+                trainer.save(final=True)
+            _log.info("%s Ctrl-C ends the run.", next_step)
+        elif cause.code == "sim-quit":  # Someone may be about to end the whole run.
+            for trainer in self.trainers.values():
+                trainer.save_latest()
 
     def _progress(self) -> Progress:
         behaviors = [
             BehaviorProgress(
-                name,
-                each.step,
-                each.settings.max_steps,
-                each.scores.reward,
-                each.rating,
-                each.is_training,
+                name=name,
+                step=each.state.step,
+                max_steps=each.state.settings.max_steps,
+                reward=each.scores.reward,
+                elo=each.state.league.latest.rating if each.state.league else None,
+                is_training=each.is_training,
             )
             for name, each in self.trainers.items()
         ]
-        lessons = self._context.curriculum.lesson_names
-        workers = self._collector.workers()
-        return Progress(behaviors, workers, lessons, self._latest_failure, self._seconds_left)
+        return Progress(
+            behaviors=behaviors,
+            workers=self._collector.workers(),
+            lessons=self._curriculum.lesson_names,
+            latest_failure=self._latest_failure,
+            seconds_left=self._seconds_left,
+        )
 
     @property
     def _seconds_left(self) -> float:
         limit = self._settings.simherd.stop_after_minutes or math.inf
-        return max(0.0, limit * 60 - self._context.timers.elapsed_s)
+        return max(0.0, limit * 60 - self._timers.elapsed_s)
 
     def _watch_the_clock(self) -> None:
-        limit, stop = self._settings.simherd.stop_after_minutes, self._context.stop
+        limit, stop = self._settings.simherd.stop_after_minutes, self._stop
         if not self._seconds_left and not stop.is_requested():
             _log.info("The run has lasted its %g minutes (--stop-after-minutes).", limit)
             stop.request("time_limit")
         period = self._settings.simherd.checkpoint_minutes * 60
-        if period and time.monotonic() - self._clock_save >= period:
+        if period and time.monotonic() - self._last_timed_save >= period:
             for trainer in self.trainers.values():
-                trainer.save_by_the_clock()
-            self._clock_save = time.monotonic()
+                trainer.save_latest()
+            self._last_timed_save = time.monotonic()
 
-    def _absorb(self, rollouts: Mapping[Seat, Rollout]) -> None:
-        self_play = self._context.self_play
-        for seat, rollout in rollouts.items():
+    def _learn_from(self, rollouts: Mapping[PolicyId, Rollout]) -> None:
+        self_play = self._self_play
+        for policy_id, rollout in rollouts.items():
             self.has_collected = True
-            if self_play.is_opponent(seat):
-                self_play.note_opponent(seat, rollout)
+            if self_play.is_opponent(policy_id):
+                self_play.note_opponent(policy_id, rollout)
                 continue
-            if seat.team is not None:
-                self_play.note_learner(seat, rollout)
-            self._context.curriculum.note_rollout(seat.behavior, rollout)
-            self.trainers[seat.behavior].absorb(rollout)
+            if policy_id.team is not None:
+                self_play.note_learning_team(policy_id, rollout)
+            self._curriculum.note_rollout(policy_id.behavior, rollout)
+            self.trainers[policy_id.behavior].enqueue(rollout)
         for name, trainer in self.trainers.items():
-            if trainer.catch_up() or trainer.updates != self._versions_sent.get(name):
+            if trainer.catch_up() or trainer.state.updates != self._versions_sent.get(name):
                 self._send_weights(name)
 
     def _send_weights(self, name: str) -> None:
         trainer = self.trainers[name]
-        self._versions_sent[name] = trainer.updates
-        for seat in self._seats:
-            if seat.behavior == name and not self._context.self_play.is_opponent(seat):
-                self._collector.load_weights(seat, trainer.acting_weights, trainer.updates)
+        self._versions_sent[name] = trainer.state.updates
+        for policy_id in self._policy_ids:
+            if policy_id.behavior == name and not self._self_play.is_opponent(policy_id):
+                self._collector.load_weights(
+                    policy_id, trainer.acting_weights, trainer.state.updates
+                )
 
     def _advance_lessons(self) -> None:
-        curriculum = self._context.curriculum
-        progress = {name: trainer.progress for name, trainer in self.trainers.items()}
-        if any(each.step >= each.settings.summary_freq for each in self.trainers.values()):
+        curriculum = self._curriculum
+        states = [trainer.state for trainer in self.trainers.values()]
+        progress = {each.name: each.step / max(each.settings.max_steps, 1) for each in states}
+        if any(each.step >= each.settings.summary_freq for each in states):
             curriculum.warn_of_absent(self.trainers)
-        moved, needs_reset = curriculum.advance(progress, self._unjudged_steps)
-        self._unjudged_steps = 0
+        moved, needs_reset = curriculum.advance(progress, self._steps_since_lesson_check)
+        self._steps_since_lesson_check = 0
         if moved:
             self._collector.set_parameters(curriculum.samplers)
             if needs_reset:
-                self._absorb(self._collector.restart_episodes())
+                self._learn_from(self._collector.restart_episodes())
             curriculum.forget_episodes()
 
     def _advance_self_play(self) -> None:
-        self_play = self._context.self_play
+        self_play = self._self_play
         training = [name for name, trainer in self.trainers.items() if trainer.is_training]
         if (team := self_play.next_team(training)) is not None:
-            self._absorb(self._collector.restart_episodes())  # Still in their old roles.
+            self._learn_from(self._collector.restart_episodes())  # Still in their old roles.
             self_play.change_team(team)
             for name in self.trainers:
                 self._send_weights(name)
-        self._field_opponents()
+        self._swap_opponents()
 
-    def _field_opponents(self) -> None:
-        for seat, weights in self._context.self_play.swaps():
-            self._collector.load_weights(seat, weights, version=-1)
+    def _swap_opponents(self) -> None:
+        for policy_id, weights in self._self_play.swaps():
+            self._collector.load_weights(policy_id, weights, version=-1)
 
     def _is_finished(self) -> bool:
-        if self._context.folder.read_only or not self.trainers:
+        if self._folder.read_only or not self.trainers:
             return False
         if any(trainer.is_training for trainer in self.trainers.values()):
             return False
         # On a resume, a behavior that appears late may be the only one with steps left.
         waited = time.monotonic() - self._first_contact
         return waited > self._settings.env_settings.timeout_wait or not any(
-            self._has_steps_left(checkpoint) for checkpoint, _ in self._saved.values()
+            self._has_steps_left(checkpoint) for checkpoint, _ in self._factory.unclaimed.values()
         )
 
     def _has_steps_left(self, checkpoint: Checkpoint) -> bool:
@@ -218,92 +288,50 @@ class Run:
             return checkpoint.step <= self._settings.for_behavior(checkpoint.behavior).max_steps
         return False
 
-    def _seat(self, newcomer: Newcomer) -> None:
-        name = newcomer.behavior
+    def _add_team(self, new_behavior: NewBehavior) -> None:
+        """Gives a newly seen team its policy, and its behavior a trainer if it has none."""
+        name = new_behavior.behavior
         if name not in self.trainers:
             is_first = not self.trainers
-            self.trainers[name] = self._new_trainer(newcomer)
+            self.trainers[name] = self._factory.create(new_behavior)
             if is_first:
                 self._first_contact = time.monotonic()
-                if on_first_step := self._context.watchers.on_first_step:
+                if on_first_step := self._watchers.on_first_step:
                     on_first_step()
         trainer = self.trainers[name]
-        seat = Seat(name, newcomer.team if trainer.league else None)
-        if seat in self._seats:
+        policy_id = PolicyId(name, new_behavior.team if trainer.state.league else None)
+        if policy_id in self._policy_ids:
             _log.info("Behavior %s has several teams. They all act with one policy.", name)
             return
-        if trainer.league:
-            self._context.self_play.join(name, trainer.league, newcomer.team)
-        self._seats.append(seat)
-        self._collector.add_seat(seat, trainer.plan_seat())
-
-    def _new_trainer(self, newcomer: Newcomer) -> BehaviorTrainer:
-        name, folder = newcomer.behavior, self._context.folder
-        settings = behavior_settings.configured(name, self._settings, folder)
-        saved = self._saved.pop(name, None)
-        initial = None if saved else restore.find_initial_weights(name, folder, self._settings)
-        if folder.read_only:
-            if not (played := saved or initial):
-                raise SettingsError(
-                    f"--inference: {folder.path} has no checkpoint of behavior {name}, only of "
-                    f"{', '.join(behaviors_with_checkpoints(folder.path))}. Check --run-id and "
-                    "--env."
-                )
-            settings = behavior_settings.for_inference(name, settings, played[0])
-        check_behavior(name, newcomer.spec, settings)
-        if not folder.read_only:
-            self._memory.reserve(newcomer, settings)
-        order = self._settings.simherd.float_image_order
-        if (source := saved or initial) and source[0].is_imported and order == "auto":
-            warn_of_scrambled_images(newcomer)
-        if warning := forced_order_warning(newcomer.package, order, newcomer.sample):
-            _log.warning("%s", warning)
-        demos = load_demos(newcomer, settings, order)
-        files = CheckpointFolder(folder.path, self._folder_name(name, saved))
-        trainer = BehaviorTrainer(
-            name, newcomer.spec, settings, demos, self._context, files, newcomer.package
-        )
-        trainer.start(saved, initial)
-        if folder.read_only:
-            return trainer
-        if not trainer.is_training:
-            _log.warning(
-                "%s is past its max_steps (%d) already. Raise that to train it further.",
-                *(name, settings.max_steps),
-            )
-        elif folder.resumes and not saved and (self._saved or self.trainers):
-            _log.info("%s has no checkpoint in this run, and starts at step 0.", name)
-        return trainer
-
-    def _folder_name(self, behavior: str, saved: Saved | None) -> str:
-        folder = self._context.folder
-        if saved:
-            return saved.path.parent.name
-        if folder.read_only:
-            return find_behavior(folder.path, behavior).name
-        taken = [each.files.name for each in self.trainers.values()]
-        taken += [each.path.parent.name for each in self._saved.values()]
-        return choose_name(folder.path, behavior, taken)
+        if trainer.state.league:
+            self._self_play.join(name, trainer.state.league, new_behavior.team)
+        self._policy_ids.append(policy_id)
+        self._collector.add_policy(policy_id, trainer.plan_policy())
 
     def _save_after_failure(self) -> None:
+        """Saves every behavior, in a new folder if the run's own cannot be written."""
         is_unwritable = False
         for trainer in self.trainers.values():
             try:
                 trainer.save_after_failure()
             except Exception as error:  # It must not hide the failure that ended the run.
-                _log.warning("%s could not be saved in full: %s", trainer.name, error)
+                _log.warning("%s could not be saved in full: %s", trainer.state.name, error)
                 is_unwritable |= isinstance(error, OSError)
         if is_unwritable:
-            behaviors = [trainer.unsaved_state for trainer in self.trainers.values()]
-            behaviors += [(each, None) for each, _ in self._saved.values() if not each.is_imported]
-            settings = self._settings.for_record(self._context.seed)
-            self.rescued_to = save_elsewhere(self._context.folder.path, settings, behaviors)
+            behaviors = [trainer.checkpointer.unsaved for trainer in self.trainers.values()]
+            behaviors += [
+                UnsavedBehavior(each)
+                for each, _ in self._factory.unclaimed.values()
+                if not each.is_imported
+            ]
+            settings = self._settings.for_record(self._seed)
+            self.rescued_to = save_elsewhere(self._folder.path, settings, behaviors)
 
     def _close(self) -> None:
         self._failures.flush(everything=True)
         for trainer in self.trainers.values():
             trainer.summaries.close()
-        if not self._context.folder.read_only and self._context.folder.is_in_place:
-            timers = json.dumps(self._context.timers.to_dict(), indent=4).encode()
+        if not self._folder.read_only and self._folder.is_in_place:
+            timers = json.dumps(self._timers.to_dict(), indent=4).encode()
             with contextlib.suppress(OSError):
-                write_atomically(self._context.folder.log_dir / TIMERS_FILE, timers)
+                write_atomically(self._folder.log_dir / TIMERS_FILE, timers)

@@ -1,42 +1,92 @@
-"""The herd that a run's settings describe."""
+"""The one place that sets up a herd from settings, for training, Ray, `eval` and `doctor`.
+
+It loads no torch, so that the simulators can start while that is imported.
+"""
 
 from __future__ import annotations
 
+import functools
+import importlib
 import logging
+import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from simherd.errors import SettingsError
+from simherd.herd.events import Event
 from simherd.herd.manager import EnvManager
 from simherd.herd.source import Source
-from simherd.hosts.unity_sources import UnityEditor, UnityListener, UnityPlayer
 from simherd.settings import RunSettings
-from simherd.side_channels import EngineConfigurationChannel, StatsSideChannel
-from simherd.training.parameters import Parameters
-from simherd.training.python_envs import factory_for
+from simherd.settings.parameters import Sampler
+from simherd.side_channels import EngineConfigurationChannel, IncomingMessage, StatsSideChannel
+from simherd.training.curriculum import ParameterSender
+from simherd.training.settings_checks import is_python_env
+from simherd.unity.sources import UnityEditor, UnityListener, UnityPlayer
 
+_MODULE_AND_FUNCTION = re.compile(r"(?P<module>[\w./\\]+?)(\.py)?:(?P<function>[\w.]+)")
+_LONGEST_POLL_S = 1.0
 _log = logging.getLogger(__name__)
 
 
-def launch_herd(
+class Simulators(NamedTuple):
+    """A launched herd, with the side channels that it was given. The caller closes `herd`."""
+
+    herd: EnvManager
+    stats_channels: Sequence[StatsSideChannel]
+    """One for each simulator, with the game's own stats."""
+    parameters: ParameterSender
+
+
+class _DiscardedStats(StatsSideChannel):
+    """Drops the game's own stats, which would pile up where nobody reads them."""
+
+    def on_message_received(self, msg: IncomingMessage) -> None:
+        pass
+
+
+def launch_simulators(
     settings: RunSettings,
+    *,
     seed: int,
-    log_dir: Path | None,
-    stats: Sequence[StatsSideChannel],
-    parameters: Parameters,
+    samplers: Mapping[str, Sampler] | None = None,
+    log_dir: Path | None = None,
+    count: int | None = None,
     first_worker_id: int = 0,
-) -> EnvManager:
-    """One simulator for each channel in `stats`."""
+    seed_offset: int = 0,
+    keeps_stats: bool = True,
+) -> Simulators:
+    """Launches the simulators that the settings describe.
+
+    Args:
+        seed: The run's seed.
+        samplers: The environment parameters to start with, if not those of the first lessons.
+        log_dir: Where the simulators' logs and events.jsonl go. None keeps none.
+        count: How many to launch, if not `num_envs`.
+        first_worker_id: The id of the first worker, for one part of a cluster's herd.
+        seed_offset: Added to the simulators' seed, but not to that of the parameters' samplers.
+        keeps_stats: Whether the caller reads the game's own stats.
+    """
     env, own = settings.env_settings, settings.simherd
     engine = EngineConfigurationChannel()
     engine.set_configuration_parameters(
         **settings.engine_settings.model_dump(exclude={"no_graphics", "no_graphics_monitor"})
     )
+    parameters = ParameterSender(settings, seed)
+    parameters.send(samplers or {})
+    channel_class = StatsSideChannel if keeps_stats else _DiscardedStats
+    stats_channels = [channel_class() for _ in range(count or env.num_envs)]
     factory = factory_for(env.env_path)
+    sources = [
+        factory or _unity_source(settings, worker_id, channel)
+        for worker_id, channel in enumerate(stats_channels, first_worker_id)
+    ]
     herd = EnvManager(
-        [factory or _source(settings, *each) for each in enumerate(stats, first_worker_id)],
-        seed=seed,
+        sources,
+        seed=seed + seed_offset,
         side_channels=[] if factory else [engine, parameters.channel],
         envs_per_worker=own.envs_per_worker,
         in_process=own.in_process,
@@ -51,11 +101,11 @@ def launch_herd(
         first_worker_id=first_worker_id,
     )
     if env.env_path is None:
-        _invite(settings)
-    return herd
+        _say_how_to_connect(settings)
+    return Simulators(herd, stats_channels, parameters)
 
 
-def _source(settings: RunSettings, worker_id: int, stats: StatsSideChannel) -> Source:
+def _unity_source(settings: RunSettings, worker_id: int, stats: StatsSideChannel) -> Source:
     env, engine, own = settings.env_settings, settings.engine_settings, settings.simherd
     common: dict[str, Any] = {
         "num_areas": env.num_areas,
@@ -80,11 +130,11 @@ def _source(settings: RunSettings, worker_id: int, stats: StatsSideChannel) -> S
 
 
 def _is_attended() -> bool:
-    """A person can be waited for without limit; a batch job must not wait forever."""
+    """Whether a person is at the terminal, who can be waited for without limit."""
     return any(stream is not None and stream.isatty() for stream in (sys.stdin, sys.stdout))
 
 
-def _invite(settings: RunSettings) -> None:
+def _say_how_to_connect(settings: RunSettings) -> None:
     env, own = settings.env_settings, settings.simherd
     if own.listen not in (None, "localhost", "127.0.0.1", "::1"):
         _log.warning(
@@ -97,5 +147,45 @@ def _invite(settings: RunSettings) -> None:
     else:
         _log.info(
             "Listening on ports %d to %d. Start one player for each, with --mlagents-port PORT.",
-            *(env.base_port, env.base_port + env.num_envs - 1),
+            env.base_port,
+            env.base_port + env.num_envs - 1,
         )
+
+
+def factory_for(path: str | None) -> Callable[[], Any] | None:
+    """Returns what makes `gym:ID` or `py:MODULE:FUNCTION`, or None for Unity.
+
+    Only the workers import what these name.
+    """
+    if path is None or not is_python_env(path):
+        return None
+    # Only here, since a run on Unity needs neither.
+    from simherd.python_envs.named_envs import call_named, make_registered
+    from simherd.python_envs.sources import TrainingFactory
+
+    kind, _, name = path.partition(":")
+    if kind == "gym" and name:
+        return TrainingFactory(path, functools.partial(make_registered, name, os.getcwd()))
+    if kind == "py" and (named := _MODULE_AND_FUNCTION.fullmatch(name)):
+        module = re.sub(r"[/\\]", ".", named["module"]).lstrip(".")
+        build = functools.partial(call_named, module, named["function"], os.getcwd())
+        return TrainingFactory(path, build)
+    raise SettingsError(
+        f"--env {path} names no environment. Write gym:CartPole-v1 for a registered one, or "
+        "py:my_module:make_env for a function that returns one."
+    )
+
+
+def poll_while_importing(herd: EnvManager, module: str) -> list[Event]:
+    """Lets the simulators start and reset while `module` is imported on another thread.
+
+    Returns the events so far, unanswered. The herd stays on this thread, which launched it.
+    """
+    events: list[Event] = []
+    with ThreadPoolExecutor(1, "simherd-import") as thread:
+        imported = thread.submit(importlib.import_module, module)
+        imported.add_done_callback(lambda _: herd.wake())
+        while not (imported.done() or any(event.cause for event in events)):
+            events += herd.poll(_LONGEST_POLL_S)
+    imported.result()
+    return events

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 
 class StopRequest:
-    """Ends every run that is given it. Safe in a signal handler or another thread."""
+    """Lets a program end the runs that are given it, from a signal handler or another thread."""
 
     def __init__(self) -> None:
         self._reason: str | None = None
@@ -24,7 +24,7 @@ class StopRequest:
 
     @contextlib.contextmanager
     def _for_one_run(self) -> Iterator[Stop]:
-        """What stops that run alone, such as its time limit, must not reach the next."""
+        """Yields a `Stop` for one run, so that its own time limit cannot end the next run."""
         self._runs.append(own := Stop())
         try:
             if self._reason:
@@ -35,7 +35,7 @@ class StopRequest:
 
 
 class Stop:
-    """One run's. It only sets flags, so is safe in a signal handler and cannot interrupt a save."""
+    """Tells one run to end. It only sets flags, so a signal handler cannot interrupt a save."""
 
     def __init__(self) -> None:
         self.reason: str | None = None

@@ -9,12 +9,11 @@ import numpy as np
 from mlagents_envs.base_env import ActionSpec, BehaviorSpec
 from numpy.typing import NDArray
 
-from simherd.diagnosis.evidence import Finding
-from simherd.specs import Array, Entries, ImageFormat
-from simherd.unity.finite import refuse_non_finite
+from simherd.diagnosis.evidence import KnownFailure
+from simherd.specs import AgentEntries, Array, ImageFormat
 from simherd.unity.images import ImageLayout
 from simherd.unity.messages import communicator_pb2 as pb
-from simherd.unity.sensors import SensorReader
+from simherd.unity.sensors import SensorReader, refuse_non_finite
 
 _MOST_ACTIONS = 1 << 20
 """Unity takes replies of 4 MiB at most, so a larger spec is damage."""
@@ -30,7 +29,7 @@ def read_action_spec(brain: pb.BrainParameters) -> ActionSpec:
         else:
             branches = sizes
     if min([continuous, *branches]) < 0 or continuous + sum(branches) > _MOST_ACTIONS:
-        raise Finding(
+        raise KnownFailure(
             "bad-behavior",
             f"Behavior {brain.brain_name} declares {continuous} continuous actions and discrete "
             f"branches {list(branches)}.",
@@ -39,7 +38,10 @@ def read_action_spec(brain: pb.BrainParameters) -> ActionSpec:
 
 
 class BehaviorReader:
-    """Unity never declares sensors, so the first entry of a behavior defines them."""
+    """Reads one behavior's agents from protobuf into arrays.
+
+    Unity never declares sensors, so the behavior's first agent defines them.
+    """
 
     def __init__(
         self,
@@ -60,8 +62,8 @@ class BehaviorReader:
         self.values_per_agent = self._mask_size + sum(sensor.values for sensor in self._sensors)
         self.spec = BehaviorSpec([sensor.spec for sensor in self._sensors], actions)
 
-    def read_step(self, infos: Sequence[pb.AgentInfo]) -> Entries:
-        """One message's entries, which hold no NaN or infinity."""
+    def read_step(self, infos: Sequence[pb.AgentInfo]) -> AgentEntries:
+        """Returns one message's entries. Raises a `KnownFailure` for NaN or infinity."""
         arrived = list(infos)
         rows = [info for info in arrived if not info.done]
         deciding = len(rows)
@@ -69,7 +71,7 @@ class BehaviorReader:
         rows += terminal
         ids = [info.id for info in rows]
         rewards, group_rewards = [info.reward for info in rows], [row.group_reward for row in rows]
-        entries = Entries(
+        entries = AgentEntries(
             deciding=deciding,
             agent_id=np.array(ids, np.int32),
             reward=np.array(rewards, np.float32),
@@ -77,7 +79,7 @@ class BehaviorReader:
             group_reward=np.array(group_rewards, np.float32),
             observations=self.read_observations(rows, ids),
             interrupted=np.array([info.max_step_reached for info in terminal], np.bool_),
-            forbidden=self.read_masks(rows[:deciding]),
+            action_mask=self.read_masks(rows[:deciding]),
             superseded=_superseded_decisions(arrived) if len(set(ids)) < len(ids) else [],
         )
         if not math.isfinite(sum(rewards) + sum(group_rewards)):  # Quicker than asking NumPy.
@@ -89,7 +91,7 @@ class BehaviorReader:
         per_agent = [info.observations for info in rows]
         if set(map(len, per_agent)) != {len(self._sensors)}:
             odd = next(info for info in rows if len(info.observations) != len(self._sensors))
-            raise Finding(
+            raise KnownFailure(
                 "obs-size",
                 f"Agent {odd.id} of behavior {self._name} has {len(odd.observations)} sensors, "
                 f"where its first agent had {len(self._sensors)}.",
@@ -100,7 +102,7 @@ class BehaviorReader:
         ]
 
     def read_masks(self, rows: Sequence[pb.AgentInfo]) -> NDArray[np.bool_]:
-        """True = forbidden. An agent that has never set a mask sends none."""
+        """Returns the masks, in which True forbids. An agent that never set a mask sends none."""
         size = self._mask_size
         masks = [info.action_mask for info in rows] if size else []
         if size not in map(len, masks):
@@ -111,7 +113,10 @@ class BehaviorReader:
 
 
 def _superseded_decisions(arrived: Sequence[pb.AgentInfo]) -> list[int]:
-    """An episode that ends while observations are collected sends a decision, then a terminal."""
+    """Returns the decision rows whose agent appears again later in the same message.
+
+    An episode that ends while observations are collected sends a decision, then a terminal step.
+    """
     row_of_agent: dict[int, int] = {}
     superseded = []
     row = 0

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 from mlagents_envs.base_env import BehaviorSpec
 
-from simherd.diagnosis.evidence import Finding
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.specs import Array, describe_sensor
 
 _NULL_DEVICE_GREY = 205 / 255
 _TOLERANCE = 1.5 / 255
 _DARKEST_GREY, _LIGHTEST_GREY = 0.05, 0.95  # Grid sensors send zeros and ones.
-_PATIENCE_STEPS = 20
+_MOST_FLAT_STEPS = 20
 
 
-class BlankCameraWatch:
+class BlankCameraDetector:
     """Looks at each image sensor of one behavior until it has shown a real frame."""
 
     def __init__(self, behavior: str, spec: BehaviorSpec, no_graphics: bool) -> None:
@@ -30,7 +30,7 @@ class BlankCameraWatch:
         }
         """For each sensor that is still in doubt, its steps of flat grey in a row."""
 
-    def look(self, observations: Sequence[Array]) -> None:
+    def check(self, observations: Sequence[Array]) -> None:
         for index in list(self.flat_steps):
             level = _flat_level(observations[index])
             if level == 0:  # An empty grid, or a fade from black: it proves nothing either way.
@@ -38,8 +38,8 @@ class BlankCameraWatch:
             elif level is not None and self._is_suspect(level):
                 self.flat_steps[index] += 1
                 certain = self._no_graphics and _is_null_device_grey(level)
-                if certain or self.flat_steps[index] >= _PATIENCE_STEPS:
-                    raise self._finding(index, level)
+                if certain or self.flat_steps[index] >= _MOST_FLAT_STEPS:
+                    raise self._failure(index, level)
             else:
                 del self.flat_steps[index]
 
@@ -48,7 +48,7 @@ class BlankCameraWatch:
             return _DARKEST_GREY < level < _LIGHTEST_GREY
         return _is_null_device_grey(level)
 
-    def _finding(self, index: int, level: float) -> Finding:
+    def _failure(self, index: int, level: float) -> KnownFailure:
         sensor = describe_sensor(index, self._sensors[index].name)
         steps = self.flat_steps[index]
         duration = f" for {steps} steps in a row" if steps > 1 else ""
@@ -57,7 +57,7 @@ class BlankCameraWatch:
             if self._no_graphics
             else "the player is likely a server build, or has no graphics device"
         )
-        return Finding(
+        return KnownFailure(
             "blank-camera",
             f"In behavior {self._behavior}, {sensor}, every pixel is {level:.3f}{duration}: "
             f"{reason}.",
@@ -69,7 +69,7 @@ def _is_null_device_grey(level: float) -> bool:
 
 
 def _flat_level(frames: Array) -> float | None:
-    """The one value, in 0..1, of all pixels of all agents; None if they differ."""
+    """Returns the value, in 0..1, that all pixels of all agents share, or None if they differ."""
     if not frames.any():
         return 0.0
     scale = 255 if frames.dtype == np.uint8 else 1

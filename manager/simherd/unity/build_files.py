@@ -1,14 +1,19 @@
-"""What a build's files say about it: its scripting backend, and which of them are damaged."""
+"""Inspects a build's files: its scripting backend, damaged files, and wrapper scripts."""
 
 from __future__ import annotations
 
 import itertools
 import os
 import re
+import shlex
+import shutil
 import struct
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+from simherd.diagnosis.evidence import KnownFailure
 
 _LFS_POINTER = re.compile(rb"(\xef\xbb\xbf)?version https://git-lfs\.github\.com/spec/")
 _LARGEST_LFS_POINTER = 1024
@@ -22,6 +27,11 @@ _ESSENTIAL = re.compile(
     r"|(mscorlib|Assembly-CSharp|UnityEngine\.CoreModule|Unity\.ML-Agents|Grpc\.Core)\.dll"
 )
 _ELF_64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
+
+_LONGEST_READ = 64 * 1024
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_SHELL = re.compile(rb"#!.*\b(ba|da|k|z)?sh\b")
+_USES_ARGUMENTS = re.compile(rb"\$\{?[@*1-9]|%~?\w*[*1-9]|\bgetopts\b|(?m:^\s*(source|\.) )")
 
 
 def data_folder(executable: Path) -> Path:
@@ -54,7 +64,7 @@ def is_lfs_pointer(content: bytes) -> bool:
 
 
 def is_essential(file: Path) -> bool:
-    """Whether no player can start and connect without it."""
+    """Whether a player needs this file in order to start and connect."""
     return bool(_ESSENTIAL.fullmatch(file.name)) and "StreamingAssets" not in file.parts
 
 
@@ -95,7 +105,7 @@ def _bundle_contents(executable: Path) -> Path | None:
 
 
 def _found_data_folder(executable: Path) -> Path | None:
-    """Beside a wrapper script, a single build is taken to be the one that it starts."""
+    """Finds the data folder. A wrapper script is assumed to start the only build beside it."""
     if os.path.isdir(named := data_folder(executable)):
         return named
     others = list(itertools.islice(executable.parent.glob("*_Data"), 2))
@@ -123,3 +133,55 @@ def _is_lfs_pointer_file(file: Path) -> bool:
         return is_small and is_lfs_pointer(file.read_bytes())
     except OSError:
         return False
+
+
+def check_script(executable: Path) -> None:
+    """Raises a `KnownFailure` for a script that the system cannot start."""
+    first_line = _start_of(executable).partition(b"\n")[0]
+    if sys.platform == "win32":
+        return
+    if first_line.startswith(_BYTE_ORDER_MARK + b"#!"):
+        raise KnownFailure(
+            "missing-lib",
+            f"The script {executable} begins with a byte order mark, which hides its #! line.",
+            "Save it as UTF-8 without BOM.",
+        )
+    words = os.fsdecode(first_line).removeprefix("#!").split()
+    if not first_line.startswith(b"#!") or not words:
+        return
+    through_env = Path(words[0]).name == "env" and len(words) == 2
+    # Some interpreters overlook a carriage return after an option. No shell does.
+    if first_line.endswith(b"\r") and (len(words) == 1 or through_env or _SHELL.match(first_line)):
+        raise KnownFailure(
+            "missing-lib",
+            f"The script {executable} has Windows line endings (CRLF), so its #! line names no "
+            "interpreter.",
+            f"Save it with LF line endings, or run: dos2unix {shlex.quote(str(executable))}",
+        )
+    interpreter = words[1] if through_env and not words[1].startswith("-") else words[0]
+    if not (shutil.which(interpreter) or os.path.exists(interpreter)):
+        raise KnownFailure(
+            "missing-lib",
+            f"The script {executable} needs the interpreter {interpreter}, which is not installed.",
+            "Install it, or correct the script's #! line.",
+        )
+
+
+def script_facts(executable: Path) -> dict[str, str]:
+    """Returns facts for the diagnosis: whether this is a `wrapper`, and `drops_arguments`."""
+    text = _start_of(executable)
+    is_batch_file = executable.suffix.lower() in (".bat", ".cmd")
+    if not (is_batch_file or text.startswith(b"#!")):
+        return {}
+    facts = {"wrapper": str(executable)}
+    if (is_batch_file or _SHELL.match(text)) and not _USES_ARGUMENTS.search(text):
+        facts["drops_arguments"] = "yes"
+    return facts
+
+
+def _start_of(executable: Path) -> bytes:
+    try:
+        with executable.open("rb") as file:
+            return file.read(_LONGEST_READ)
+    except OSError:
+        return b""

@@ -11,14 +11,14 @@ from google.protobuf.message import DecodeError, Message
 from mlagents_envs.base_env import BehaviorSpec
 from numpy.typing import NDArray
 
-from simherd.diagnosis.evidence import Finding
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import SimherdError
 from simherd.specs import Array
 from simherd.unity.behaviors import BehaviorReader, read_action_spec
 from simherd.unity.build_files import is_lfs_pointer
-from simherd.unity.finite import refuse_non_finite
 from simherd.unity.images import ImageLayout
 from simherd.unity.messages import communicator_pb2 as pb
+from simherd.unity.sensors import refuse_non_finite
 
 _BRAIN_OFFSET = 33
 _LONGEST_VARINT = 5
@@ -35,7 +35,7 @@ class EmptyDemoError(DemoError):
 
 @dataclass(frozen=True)
 class Demo:
-    """One agent's records in time order. A record's action is the one that *led to* it."""
+    """Holds one agent's records in time order. A record's action is the one that *led to* it."""
 
     behavior: str
     spec: BehaviorSpec
@@ -43,7 +43,7 @@ class Demo:
     observations: list[Array]
     reward: NDArray[np.float32]
     done: NDArray[np.bool_]
-    forbidden: NDArray[np.bool_]
+    action_mask: NDArray[np.bool_]
     continuous: NDArray[np.float32]
     discrete: NDArray[np.int32]
     has_action: NDArray[np.bool_]
@@ -51,7 +51,7 @@ class Demo:
 
 
 def read_demo(path: Path, floats_are_channels_first: bool = False) -> Demo:
-    """The file names no package version, so the caller says how float images are ordered."""
+    """Reads a .demo file. It names no package version, so the caller gives its float order."""
     unusable = f"{path} is not a usable .demo file"
     try:
         data = path.read_bytes()
@@ -60,7 +60,7 @@ def read_demo(path: Path, floats_are_channels_first: bool = False) -> Demo:
         demo = _read(data, ImageLayout(False, floats_are_channels_first)) if data else None
     except OSError as error:
         raise DemoError(f"Cannot read {path}: {error.strerror}. Check demo_path.") from error
-    except (Finding, DecodeError, EOFError) as error:
+    except (KnownFailure, DecodeError, EOFError) as error:
         raise DemoError(
             f"{unusable}: {str(error).rstrip('.')}. Copy it again, or record it anew."
         ) from error
@@ -70,7 +70,7 @@ def read_demo(path: Path, floats_are_channels_first: bool = False) -> Demo:
 
 
 def _read(data: bytes, layout: ImageLayout) -> Demo | None:
-    """None if it holds no step."""
+    """Parses a file's content. Returns None if it holds no step."""
     meta, meta_end = _delimited(pb.DemonstrationMeta, data, 0)
     if meta.api_version not in (0, 1):
         raise DecodeError(f"its format version is {meta.api_version}, not 1")
@@ -96,7 +96,7 @@ def _read(data: bytes, layout: ImageLayout) -> Demo | None:
         observations=observations,
         reward=reward,
         done=np.array([info.done for info in infos]),
-        forbidden=reader.read_masks(infos),
+        action_mask=reader.read_masks(infos),
         continuous=continuous,
         discrete=_rows([choices for _, choices in actions], np.int32),
         has_action=np.array([bool(floats or choices) for floats, choices in actions]),
@@ -104,7 +104,7 @@ def _read(data: bytes, layout: ImageLayout) -> Demo | None:
 
 
 def _records(data: bytes, offset: int, declared: int) -> list[pb.AgentInfoActionPair]:
-    """A recording that was never closed declares 0 steps, and may end inside a record."""
+    """Parses the steps. A recording that was never closed declares 0, and may end inside one."""
     records: list[pb.AgentInfoActionPair] = []
     while len(records) < declared or declared == 0:
         try:
@@ -151,7 +151,7 @@ def _floats(packed: bytes) -> list[float]:
 
 
 def _rows(rows: list[list[float]] | list[list[int]], dtype: type[np.generic]) -> Array:
-    """Sized by the records: the header's spec leaves out actuator components."""
+    """Stacks actions by their recorded size, as the header's spec omits actuator components."""
     sizes = {len(row) for row in rows} - {0}
     if len(sizes) > 1:
         raise DecodeError(f"its actions differ in size: {sorted(sizes)}")

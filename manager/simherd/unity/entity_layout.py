@@ -43,7 +43,10 @@ def scrambled(values: Array) -> Array:
 
 
 def expects_scrambled(model: onnx.ModelProto) -> bool | None:
-    """By its graph, so this works for ML-Agents' models too. None if it has no Buffer Sensor."""
+    """Whether the model is made for package 2.x, or None if it has no Buffer Sensor.
+
+    This looks at the graph, so it works for ML-Agents' models too.
+    """
     inputs = _entity_inputs(model)
     return any(_unscrambling(model, name) for name in inputs) if inputs else None
 

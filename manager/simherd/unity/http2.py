@@ -66,7 +66,7 @@ class ProtocolError(Exception):
 
 @dataclass(slots=True)
 class _Stream:
-    """One call, from its headers until its reply has left."""
+    """Holds the state of one call, from its headers until its reply has been sent."""
 
     window: int
     received: int = 0
@@ -76,7 +76,10 @@ class _Stream:
 
 
 class UnaryCalls:
-    """Give it what arrives, and send what gathers in `outgoing`."""
+    """Turns the bytes of one HTTP/2 connection into gRPC calls, and replies into bytes.
+
+    Pass what arrives to `receive`, and send what collects in `outgoing`.
+    """
 
     def __init__(self, method: str, largest_message: int) -> None:
         self.outgoing = bytearray()
@@ -114,7 +117,7 @@ class UnaryCalls:
         self._send(_WINDOW, 0, 0, (_LARGEST_WINDOW - _DEFAULT_WINDOW).to_bytes(4))
 
     def receive(self, data: bytes | memoryview) -> list[tuple[int, bytes]]:
-        """The stream and the request of each call that is now complete."""
+        """Returns the stream id and the request of each call that is now complete."""
         unread, start = self._unread, 0
         unread += data
         if not self.outgoing:
@@ -191,7 +194,7 @@ class UnaryCalls:
             self._streams[stream_id] = _Stream(self._new_stream_window)
 
     def _is_for_our_method(self, block: bytearray) -> bool:
-        """A client that has called it once is Unity, which calls no other. So decoding can stop."""
+        """Checks a call's path. After one match it stops decoding, as Unity calls no other."""
         if self._decoder:
             try:
                 headers = self._decoder.decode(bytes(block), raw=True)
@@ -281,7 +284,7 @@ class UnaryCalls:
             self._send(_RESET, 0, stream_id, _NO_ERROR.to_bytes(4))
 
     def _count_answer(self) -> None:
-        """For frames that a client can ask for without end, and then never read."""
+        """Limits the answers to frames that a client could send without end and never read."""
         self._unread_frames += 1
         if self._unread_frames > _MOST_UNREAD_FRAMES:
             raise ProtocolError("too many answers are unread")

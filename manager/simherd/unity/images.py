@@ -34,7 +34,7 @@ class ImageSizeError(ImageError):
 
 @dataclass(frozen=True)
 class ImageLayout:
-    """The two things about images that changed between packages under one communicator version."""
+    """Says how a Unity package lays out images. This changed under one communicator version."""
 
     shape_is_channels_first: bool
     """What `shape` means when the dimension properties do not say."""
@@ -65,7 +65,7 @@ def may_have_float_images(observations: Sequence[Array]) -> bool:
 def forced_order_warning(
     package: str | None, order: FloatOrder, observations: Sequence[Array]
 ) -> str | None:
-    """What to say if --float-image-order shows a policy other pixels than Unity shows a model."""
+    """Returns a warning if --float-image-order shows a policy other pixels than Unity would."""
     forced, usual = (ImageLayout.of_package(package or "", each) for each in (order, "auto"))
     if not package or forced == usual or not usual.shape_is_channels_first:
         return None
@@ -133,7 +133,7 @@ def _apply_mapping(planes: NDArray[np.uint8], channels: int, mapping: Sequence[i
 
 
 def _split_pngs(data: bytes) -> Iterator[bytes]:
-    """Files follow each other with no length, and pixel data may hold a signature by chance."""
+    """Splits joined PNG files by their chunks, as pixel data may hold a signature by chance."""
     start = 0
     while start < len(data) or start == 0:
         if not data.startswith(_PNG_SIGNATURE, start):
@@ -146,7 +146,7 @@ def _split_pngs(data: bytes) -> Iterator[bytes]:
 
 
 def _pass_chunk(data: bytes, start: int) -> tuple[bytes, int]:
-    """A chunk's kind and its end. Pillow does not look at the checksums of pixel data."""
+    """Returns a chunk's kind and its end. Verifies its checksum, which Pillow skips for pixels."""
     checked = start + _INTEGER_SIZE
     checksum = checked + _KIND_SIZE + int.from_bytes(data[start:checked], "big")
     end = checksum + _INTEGER_SIZE

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from simherd.diagnosis.evidence import Finding
+from simherd.diagnosis.evidence import KnownFailure
 
 PORT_FLAG = "--mlagents-port"
 _SUFFIXES = (".app", ".exe", ".x86_64", ".x86")
@@ -28,7 +28,7 @@ def find_player(path: str | os.PathLike[str], platform: str = sys.platform) -> P
     if nearby := _builds_near(given):
         fix = f"Give the path of the player's executable. Nearby: {', '.join(map(str, nearby))}"
     what = "is a folder with no player for this system" if os.path.isdir(given) else "is no player"
-    raise Finding("exe-not-found", f"{path} {what}. Tried: {', '.join(map(str, tried))}", fix)
+    raise KnownFailure("exe-not-found", f"{path} {what}. Tried: {', '.join(map(str, tried))}", fix)
 
 
 def _candidates(given: Path, base: Path, platform: str) -> Iterator[Path]:
@@ -78,7 +78,8 @@ def _listing(folder: Path) -> list[Path]:
 def player_arguments(port: int, no_graphics: bool, log: Path, extra: Sequence[str]) -> list[str]:
     return [
         *(["-nographics", "-batchmode"] if no_graphics else []),
-        *(PORT_FLAG, str(port)),
+        PORT_FLAG,
+        str(port),
         *([] if has_flag(extra, "-logfile") else ["-logFile", str(log)]),
         *extra,
     ]

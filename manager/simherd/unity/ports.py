@@ -10,21 +10,20 @@ from collections.abc import Sequence
 
 import psutil
 
-from simherd.diagnosis.evidence import Finding
+from simherd.diagnosis.evidence import KnownFailure
 
-HIGHEST_PORT = 65535
 _TAKEN = (errno.EADDRINUSE, errno.EACCES)  # Windows answers EACCES for exclusive or reserved ports.
 
 
 def listening_addresses(host: str | None) -> list[str]:
-    """Unity dials `localhost`, which may be either family, so loopback means both."""
+    """Returns the addresses to bind. Unity dials `localhost`, which may be IPv4 or IPv6."""
     if host is None or host == "localhost":
         return ["127.0.0.1", "::1"] if _bind_error("::1", 0) is None else ["127.0.0.1"]
     host = host.strip("[]")
     if host == "0.0.0.0" and _bind_error("::", 0) is None:
         return ["::"]  # Or a `localhost` that is only ::1 would not get through.
     if error := _bind_error(host, 0):
-        raise Finding(
+        raise KnownFailure(
             "port-in-use",
             f"Cannot listen on {host}: {error.strerror or error}.",
             "Give --listen an address of this machine, or 0.0.0.0 for all of them.",
@@ -51,10 +50,10 @@ def is_free(addresses: Sequence[str], port: int) -> bool:
 
 
 def listen(addresses: Sequence[str], port: int) -> list[socket.socket]:
-    """On all of these, or on none if the port is taken."""
+    """Listens on all of these addresses. Returns no socket if the port is taken."""
     if not is_free(addresses, port):
         return []
-    with contextlib.suppress(OSError), contextlib.ExitStack() as opened:  # Someone was quicker.
+    with contextlib.suppress(OSError), contextlib.ExitStack() as opened:  # Taken meanwhile.
         listeners = [opened.enter_context(_bound(address, port)) for address in addresses]
         for listener in listeners:
             listener.listen()

@@ -11,10 +11,9 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from simherd.diagnosis.evidence import Finding
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.unity import build_files
 from simherd.unity.players import find_player
-from simherd.unity.wrapper_scripts import check_script
 
 _STUB_PREFIX = "stub:"
 _SYSTEMS = {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}
@@ -28,14 +27,14 @@ _LFS_FIX = "Install Git LFS, and run `git lfs pull` in the repository that holds
 
 
 class CheckedPlayer(NamedTuple):
-    """The command that starts a player, and what is amiss with it that need not stop it."""
+    """Holds the command that starts a player, and warnings about its build."""
 
     command: tuple[str, ...]
     warnings: tuple[str, ...] = ()
 
 
 def resolve_command(path: str | os.PathLike[str]) -> CheckedPlayer:
-    """What to run for a build path. Raises a `Finding` if this machine cannot start it."""
+    """Returns the command for a build path, or raises a `KnownFailure` if it cannot run here."""
     given = os.fspath(path)
     if given.startswith(_STUB_PREFIX) and not os.path.exists(given):
         scene = given.removeprefix(_STUB_PREFIX)
@@ -45,36 +44,38 @@ def resolve_command(path: str | os.PathLike[str]) -> CheckedPlayer:
     _check_target(executable)
     _check_whole(executable.resolve())
     _check_permission(executable)
-    check_script(executable)
+    build_files.check_script(executable)
     _check_data_folder(executable)
     return CheckedPlayer((str(executable),), warnings)
 
 
-def launch_failure(executable: Path, error: OSError) -> Finding:
+def launch_failure(executable: Path, error: OSError) -> KnownFailure:
     """Explains an error from the system call that starts the player."""
     reason = error.strerror or str(error)
     if isinstance(error, PermissionError):
-        return Finding("no-exec-bit", f"{executable} may not be executed: {reason}.")
+        return KnownFailure("no-exec-bit", f"{executable} may not be executed: {reason}.")
     if isinstance(error, FileNotFoundError) and executable.exists():
-        return Finding(
+        return KnownFailure(
             "missing-lib",
             f"{executable} exists, but the loader that it names does not.",
             "Use a system with glibc (not Alpine). A 32-bit build needs the 32-bit libraries.",
         )
     if isinstance(error, FileNotFoundError):
-        return Finding("exe-not-found", f"{executable} is gone.")
+        return KnownFailure("exe-not-found", f"{executable} is gone.")
     cannot_run = f"This system cannot run {executable}: {reason}."
     if sys.platform == "darwin" and error.errno == errno.EBADARCH:
         fix = "On Apple silicon, an Intel build needs Rosetta: softwareupdate --install-rosetta"
-        return Finding("wrong-arch", cannot_run, fix)
+        return KnownFailure("wrong-arch", cannot_run, fix)
     if getattr(error, "winerror", None) == _WINDOWS_OTHER_CPU:
-        return Finding("wrong-arch", cannot_run)
+        return KnownFailure("wrong-arch", cannot_run)
     if error.errno not in _NO_PROGRAM:
-        return Finding("sim-exit", cannot_run, "Start it by hand, to see what the system says.")
+        return KnownFailure(
+            "sim-exit", cannot_run, "Start it by hand, to see what the system says."
+        )
     system, _ = _target(_head(executable))
     if system == "Linux":  # Its header is whole, yet names a CPU that is unknown here.
-        return Finding("wrong-arch", cannot_run)
-    return Finding(
+        return KnownFailure("wrong-arch", cannot_run)
+    return KnownFailure(
         "build-damaged",
         f"{executable} is no program that this system can run: {reason}.",
         "Copy or download the whole build again, and unpack it. A script must begin with #!.",
@@ -90,18 +91,18 @@ def _check_lfs_pointers(executable: Path) -> tuple[str, ...]:
     if len(pointers) > 1:
         summary += f" The build has {len(pointers)} such files."
     if needed:
-        raise Finding("build-damaged", summary, _LFS_FIX)
+        raise KnownFailure("build-damaged", summary, _LFS_FIX)
     return (f"{summary} {_LFS_FIX}",)
 
 
 def _check_whole(executable: Path) -> None:
     fix = "Copy or download the whole build again, and check that the disk is not full."
     if executable.stat().st_size == 0:
-        raise Finding("build-damaged", f"{executable} is an empty file.", fix)
+        raise KnownFailure("build-damaged", f"{executable} is an empty file.", fix)
     for program in (executable, *map(executable.with_name, build_files.ENGINE_LIBRARIES)):
         if build_files.is_cut_short(program):
             size = program.stat().st_size
-            raise Finding("build-damaged", f"{program} is cut short, at {size:,} bytes.", fix)
+            raise KnownFailure("build-damaged", f"{program} is cut short, at {size:,} bytes.", fix)
 
 
 def _head(executable: Path) -> bytes:
@@ -122,7 +123,7 @@ def _check_target(executable: Path) -> None:
     if (system == host_system and runs_natively) or _has_emulator(head):
         return
     target = f"{system} on {cpu}" if cpu else system
-    raise Finding(
+    raise KnownFailure(
         "wrong-arch",
         f"{executable} is a build for {target}; this machine is {host_system} on {host_cpu}.",
         f"Build the player for {host_system} on {host_cpu}.",
@@ -139,7 +140,7 @@ def _target(head: bytes) -> tuple[str | None, str | None]:
 
 
 def _has_emulator(head: bytes) -> bool:
-    """Linux runs foreign programs through registered handlers: WSL, QEMU, Rosetta in Docker."""
+    """Whether Linux has a handler for this foreign program, such as WSL, QEMU or Rosetta."""
     for handler in _BINFMT.glob("*"):
         try:
             lines = handler.read_text().splitlines()
@@ -157,12 +158,12 @@ def _has_emulator(head: bytes) -> bool:
 def _check_permission(executable: Path) -> None:
     if sys.platform != "win32" and not os.access(executable, os.X_OK):
         if executable.stat().st_mode & stat.S_IXUSR and _is_mounted_noexec(executable):
-            raise Finding(
+            raise KnownFailure(
                 "no-exec-bit",
                 f"{executable} is on a disk that is mounted noexec.",
                 "Copy the build folder to a disk that allows programs.",
             )
-        raise Finding(
+        raise KnownFailure(
             "no-exec-bit",
             f"{executable} is not executable; zip files and uploads lose that permission.",
             f"Run: chmod +x {shlex.quote(str(executable))}",
@@ -176,7 +177,7 @@ def _is_mounted_noexec(path: Path) -> bool:
 
 
 def _check_data_folder(executable: Path) -> None:
-    """Only a native program beside Unity's engine needs one; a wrapper script does not."""
+    """Requires the data folder of a native player. A wrapper script needs none."""
     folder = executable.resolve().parent
     if not any((folder / engine).exists() for engine in build_files.ENGINE_LIBRARIES):
         return
@@ -188,4 +189,4 @@ def _check_data_folder(executable: Path) -> None:
     fix = None
     if others := [path.name for path in folder.glob("*_Data")]:
         fix = f"Rename {others[0]} to {expected.name}, or give the executable its old name back."
-    raise Finding("missing-data", f"The player's data folder, {expected}, is missing.", fix)
+    raise KnownFailure("missing-data", f"The player's data folder, {expected}, is missing.", fix)

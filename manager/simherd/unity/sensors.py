@@ -1,4 +1,4 @@
-"""One sensor's observations, read from a batch of entries into one array."""
+"""Reads one sensor's observations into one array, and refuses NaN and infinity."""
 
 from __future__ import annotations
 
@@ -8,21 +8,22 @@ from collections.abc import Sequence
 import numpy as np
 from mlagents_envs.base_env import DimensionProperty, ObservationSpec, ObservationType
 
-from simherd.diagnosis.evidence import Finding
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.specs import Array, ImageFormat, describe_sensor
 from simherd.unity import images
-from simherd.unity.finite import refuse_non_finite
 from simherd.unity.messages import communicator_pb2 as pb
 
 _FLOAT_SIZE = 4
 _MOST_AXES = 8
 MOST_VALUES = 1 << 28
-"""Per step. More could not arrive uncompressed, so it is damage, or a few bytes of PNG that would
-fill the memory."""
+"""The limit for one step.
+
+More could not arrive uncompressed, so it is damage, or a small PNG that would fill the memory.
+"""
 
 
 class SensorReader:
-    """Learns a sensor's shape from its first observation, and holds later ones to it.
+    """Reads one sensor's observations, which must keep the shape of the first.
 
     Images come out channels first, whichever package sent them.
     """
@@ -41,9 +42,9 @@ class SensorReader:
         if len(properties) != len(shape):
             properties = (0,) * len(shape)
         if not 0 < len(shape) <= _MOST_AXES:
-            raise Finding("bad-message", f"In {self.label}, the shape has {len(shape)} axes.")
+            raise KnownFailure("bad-message", f"In {self.label}, the shape has {len(shape)} axes.")
         if min(shape) < 0 or math.prod(max(side, 1) for side in shape) > MOST_VALUES:
-            raise Finding("bad-message", f"In {self.label}, the shape is {list(shape)}.")
+            raise KnownFailure("bad-message", f"In {self.label}, the shape is {list(shape)}.")
 
         self._is_image = len(shape) == 3
         self._floats_are_hwc = False
@@ -81,7 +82,7 @@ class SensorReader:
 
     def _read_each(self, observations: Sequence[pb.Observation], agents: Sequence[int]) -> Array:
         if len(agents) * self.values > MOST_VALUES:
-            raise Finding(
+            raise KnownFailure(
                 "bad-message",
                 f"In {self.label}, {len(agents)} agents with shape {list(self._declared)} make "
                 f"more than {MOST_VALUES} values in one step.",
@@ -99,7 +100,7 @@ class SensorReader:
             return scaled
         data = observation.float_data.data
         if len(data) != self._byte_size:
-            raise self._finding(
+            raise self._failure(
                 "obs-size",
                 agent,
                 f"{len(data) / _FLOAT_SIZE:.10g} values where its shape {list(self._declared)} "
@@ -115,7 +116,7 @@ class SensorReader:
     def _check_shape(self, observation: pb.Observation, agent: int) -> None:
         if tuple(observation.shape) != self._declared:
             shape = observation.shape[:_MOST_AXES]
-            raise self._finding("obs-size", agent, f"shape {shape}, not {list(self._declared)}")
+            raise self._failure("obs-size", agent, f"shape {shape}, not {list(self._declared)}")
 
     def _from_floats(self, data: bytes, count: int) -> Array:
         values = np.frombuffer(data, "<f4")
@@ -135,7 +136,20 @@ class SensorReader:
             return images.decode_png(observation.compressed_data, self.spec.shape, mapping)
         except images.ImageError as error:
             code = "obs-size" if isinstance(error, images.ImageSizeError) else "bad-message"
-            raise self._finding(code, agent, str(error)) from error
+            raise self._failure(code, agent, str(error)) from error
 
-    def _finding(self, code: str, agent: int, sent: str) -> Finding:
-        return Finding(code, f"In {self.label}, agent {agent} sent {sent}.")
+    def _failure(self, code: str, agent: int, sent: str) -> KnownFailure:
+        return KnownFailure(code, f"In {self.label}, agent {agent} sent {sent}.")
+
+
+def refuse_non_finite(values: Array, agents: Sequence[int], what: str) -> None:
+    """Raises a `KnownFailure` that names the first NaN or infinity. Each agent has one row."""
+    if values.dtype == np.uint8 or np.isfinite(values).all():
+        return
+    row, *index = (int(axis) for axis in np.argwhere(~np.isfinite(values))[0])
+    value = values[(row, *index)]
+    place = f"at index {', '.join(map(str, index))} of" if index else "as"
+    raise KnownFailure(
+        "nan-data",
+        f"Agent {agents[row]} sent {'NaN' if np.isnan(value) else value} {place} {what}.",
+    )

@@ -5,13 +5,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from simherd.diagnosis.evidence import Finding
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.version import __version__
-
-COMMUNICATOR_VERSION = "1.5.0"
 
 Release = tuple[int, int, int]
 _OUR_COMMUNICATOR: Release = (1, 5, 0)
+COMMUNICATOR_VERSION = ".".join(map(str, _OUR_COMMUNICATOR))
 _NEWEST_KNOWN_PACKAGE: Release = (4, 1, 0)
 _KNOWN_PACKAGE_SERIES = {
     *((1, minor) for minor in range(10)),
@@ -30,7 +29,7 @@ def parse_release(version: str) -> Release | None:
 
 @dataclass(frozen=True)
 class Versions:
-    """What a player says of itself in the handshake."""
+    """Holds the versions that a player reports in the handshake."""
 
     communicator: str
     package: str
@@ -58,7 +57,9 @@ class Versions:
                     "Upgrade simherd, or install com.unity.ml-agents 2.0 to 4.1 in Unity's "
                     "Package Manager and build again."
                 )
-            raise Finding("api-version", f"The versions are incompatible: {self.describe()}.", fix)
+            raise KnownFailure(
+                "api-version", f"The versions are incompatible: {self.describe()}.", fix
+            )
 
         warnings = []
         if communicator[:2] > _OUR_COMMUNICATOR[:2]:

@@ -1,11 +1,11 @@
 """The known causes of failure, as one table. Adding a cause is adding a row to its topic's file.
 
-A row is recognised by any of its signs, or named directly by a `Finding`. Rows are tried from
-the top, so a log marker that explains a crash stands above the crash's signal.
+A row is recognised by any of its signatures, or named directly by a `KnownFailure`. Rows are tried
+from the top, so a log marker that explains a crash stands above the crash's signal.
 
-A sign's texts may quote `{process}`, `{ended}` (the exit status in words), the named groups of its
-marker, and facts. Those come from the evidence, `limits.py`, `tracebacks.py` and `crash_report.py`;
-`crashed` and `killed` say how the process ended.
+A signature's texts may quote `{process}`, `{ended}` (the exit status in words), the named groups of
+its marker, and facts. Those come from the evidence, `limits.py`, `tracebacks.py` and
+`crash_report.py`; `crashed` and `killed` say how the process ended.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from simherd.diagnosis.catalogue import (
     saving,
     silence,
 )
-from simherd.diagnosis.signs import KnownCause
+from simherd.diagnosis.signatures import KnownCause
 
 CATALOGUE: tuple[KnownCause, ...] = (
     *launch.CAUSES,

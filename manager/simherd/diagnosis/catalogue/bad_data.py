@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from simherd.diagnosis.catalogue.common import (
+from simherd.diagnosis.signatures import (
     ABRUPT,
     SIMULATOR,
+    KnownCause,
+    Restart,
+    Signature,
 )
-from simherd.diagnosis.signs import KnownCause, Restart, Sign
 
 CAUSES = (
     KnownCause(
@@ -31,7 +33,7 @@ CAUSES = (
         "of values that CollectObservations adds.",
         Restart.AFTER_GOOD_STEPS,
         (
-            Sign(
+            Signature(
                 "An agent adds {made} observations where Space Size is {declared}; Unity pads "
                 "the rest with zeros.",
                 marker=r"Fewer observations \((?P<made>\d+)\) made than vector observation size "
@@ -39,7 +41,7 @@ CAUSES = (
                 symptoms=("marker",),
                 live="warn",
             ),
-            Sign(
+            Signature(
                 "An agent adds {made} observations where Space Size is {declared}; Unity drops "
                 "the rest.",
                 marker=r"More observations \((?P<made>\d+)\) made than vector observation size "
@@ -75,7 +77,7 @@ CAUSES = (
         "Put fewer agents in a scene and use more environments, or send less on side channels.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The player hung up because a message was larger than gRPC allows.",
                 marker=r"[Rr]eceived message larger than max",
                 processes=SIMULATOR,

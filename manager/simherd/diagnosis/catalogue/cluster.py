@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from simherd.diagnosis.signs import KnownCause, Restart, Sign
+from simherd.diagnosis.signatures import KnownCause, Restart, Signature
 
 CAUSES = (
     KnownCause(
@@ -12,14 +12,14 @@ CAUSES = (
         "HOST:PORT` makes it one, with `--num-cpus 0` if it is to run no simulators.",
         Restart.HELPS,
         (
-            Sign(
+            Signature(
                 "The trainer cannot join Ray, as this machine is no node of the cluster.",
                 marker=r"Failed to connect to socket|Could not connect to socket",
                 processes=("trainer",),
                 phases=("launch",),
                 fact="on_ray",
             ),
-            Sign(
+            Signature(
                 "The trainer {ended}, likely because Ray has stopped on this machine: Ray then "
                 "ends its programs at once.",
                 statuses=(1,),

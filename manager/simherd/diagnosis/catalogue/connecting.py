@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from simherd.diagnosis.catalogue.common import (
-    GAVE_UP,
-)
 from simherd.diagnosis.evidence import Symptom
-from simherd.diagnosis.signs import KnownCause, Restart, Sign
+from simherd.diagnosis.signatures import (
+    GAVE_UP,
+    KnownCause,
+    Restart,
+    Signature,
+)
 
 _NO_CALL: tuple[Symptom, ...] = ("marker", "silence")
 _NO_COMMUNICATOR = r"Unexpected exception when trying to initialize communication"
@@ -19,7 +21,7 @@ CAUSES = (
         "again into an empty folder. The trained model also runs in an IL2CPP build.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The player never connected. It is an IL2CPP build, in which ML-Agents' gRPC "
                 "client does not work.",
                 symptoms=_NO_CALL,
@@ -28,7 +30,7 @@ CAUSES = (
                 unless=("still_loading", "stopped", "crashed"),
                 ran_before=False,
             ),
-            Sign(
+            Signature(
                 "The player could not start its communicator, as it is an IL2CPP build.",
                 # IL2CPP's stack frames name a module of zeros.
                 marker=_NO_COMMUNICATOR + r"[\s\S]{0,1000}?(MonoPInvokeCallback|IL2CPP|<0{32}>)",
@@ -43,21 +45,21 @@ CAUSES = (
         "Plugins folder. If that is so already, update the ML-Agents package.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The player cannot load its gRPC library, grpc_csharp_ext, as libdl.so is missing.",
                 "Put a link to the system's libdl.so.2, named libdl.so, into the build's Plugins "
                 "folder.",
                 marker=_NO_COMMUNICATOR + r".{0,200}DllNotFoundException: .{0,40}libdl\b",
                 phases=("launch",),
             ),
-            Sign(
+            Signature(
                 "The player cannot find its gRPC library, grpc_csharp_ext.",
                 "Copy that library, from the build's Plugins folder or from the ML-Agents package, "
                 "to one of the places that the log lists.",
                 marker=r"Not found in any of the possible locations.{0,600}grpc_csharp_ext",
                 phases=("launch",),
             ),
-            Sign(
+            Signature(
                 "The player cannot load its gRPC library, grpc_csharp_ext, likely because its path "
                 "has letters outside ASCII.",
                 "Move the build to a folder whose whole path is plain ASCII.",
@@ -65,21 +67,21 @@ CAUSES = (
                 when=lambda seen: not seen["path"].isascii(),
                 phases=("launch",),
             ),
-            Sign(
+            Signature(
                 "The player cannot load its gRPC library, grpc_csharp_ext.",
                 marker=r"DllNotFoundException: [^\n]{0,200}grpc_csharp_ext"
                 r"|Error loading native library[^\n]{0,600}grpc_csharp_ext",
                 phases=("launch",),
                 live="fail",
             ),
-            Sign(
+            Signature(
                 "The player could not start its communicator, likely because its gRPC library, "
                 "grpc_csharp_ext, did not load.",
                 marker=_NO_COMMUNICATOR,
                 phases=("launch",),
                 live="fail",
             ),
-            Sign(
+            Signature(
                 "The player never connected, likely because its gRPC library did not load.",
                 marker=r"Error loading native library",
                 symptoms=("silence",),
@@ -95,14 +97,14 @@ CAUSES = (
         "System32/drivers/etc/hosts), and remove any other address for that name.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The player could not connect: it dials `localhost`, which {bad_localhost}.",
                 marker=GAVE_UP,
                 when=lambda seen: seen["tried"] == seen["port"],
                 phases=("launch",),
                 fact="bad_localhost",
             ),
-            Sign(
+            Signature(
                 "The player never connected in {waited} s, likely because it dials `localhost`, "
                 "which {bad_localhost}.",
                 symptoms=("silence",),

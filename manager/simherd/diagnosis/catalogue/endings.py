@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from simherd.cause import Process
-from simherd.diagnosis.catalogue.common import (
+from simherd.diagnosis.signatures import (
     KILLS,
     OURS,
     SIMULATOR,
+    KnownCause,
+    Restart,
+    Signature,
 )
-from simherd.diagnosis.signs import KnownCause, Restart, Sign
 
 _RAISE_CPU_TIME = "Raise the limit (`ulimit -t unlimited`), or the job's."
 _PYTHON_ERROR_FIX = "The report says whose code raised it. Only if that is simherd's is it a bug."
 
 
-def _python_error_signs(processes: tuple[Process, ...]) -> tuple[Sign, ...]:
+def _python_error_signatures(processes: tuple[Process, ...]) -> tuple[Signature, ...]:
     fixes = {
         "bug": "The traceback ends inside simherd, so this is a bug: please report it.",
         "users_code": "Look at {users_code}, which is not part of simherd.",
@@ -24,9 +26,9 @@ def _python_error_signs(processes: tuple[Process, ...]) -> tuple[Sign, ...]:
         "is sound and no plug-in of yours is involved, please report the traceback.",
         None: "See the error and its traceback.",
     }
-    says = "The {process} raised {error}"
+    summary = "The {process} raised {error}"
     return tuple(
-        Sign(says, fix, symptoms=("exception",), processes=processes, fact=fact)
+        Signature(summary, fix, symptoms=("exception",), processes=processes, fact=fact)
         for fact, fix in fixes.items()
     )
 
@@ -38,13 +40,13 @@ CAUSES = (
         "If that was not intended, look for a call to Application.Quit or a closed window.",
         Restart.HELPS,
         (
-            Sign(
+            Signature(
                 "The simulator quit on purpose, and then crashed while shutting down.",
                 symptoms=("quit",),
                 fact="crashed",
             ),
-            Sign("The simulator quit on purpose; it did not crash.", symptoms=("quit",)),
-            Sign(
+            Signature("The simulator quit on purpose; it did not crash.", symptoms=("quit",)),
+            Signature(
                 "The script {wrapper} {ended} before any player had connected.",
                 "The script must last as long as the player: start the player with `exec`, not in "
                 "the background. If it does, look for a call to Application.Quit.",
@@ -54,7 +56,7 @@ CAUSES = (
                 unless=("crashed",),
                 ran_before=False,
             ),
-            Sign(
+            Signature(
                 "The simulator {ended}: it quit on purpose, and did not crash.",
                 statuses=(0,),
                 processes=SIMULATOR,
@@ -68,42 +70,42 @@ CAUSES = (
         "See the top frames in the log. Update the plugin or driver named there, or Unity.",
         Restart.HELPS,
         (
-            Sign(
+            Signature(
                 "The simulator crashed in the native library {plugin}, and {ended}.",
                 "Update or remove the plugin that {plugin} belongs to, and check what the scripts "
                 "pass to it.",
                 fact="plugin",
             ),
-            Sign(
+            Signature(
                 "The simulator crashed in the graphics driver ({driver}), and {ended}.",
                 "Update the graphics driver. If no agent has a camera, --no-graphics avoids it.",
                 fact="driver",
                 unless=("no_graphics",),
             ),
-            Sign(
+            Signature(
                 "The simulator crashed in the graphics driver ({driver}), and {ended}.",
                 "Update the graphics driver.",
                 fact="driver",
             ),
-            Sign(
+            Signature(
                 "The simulator crashed in ML-Agents' gRPC library ({grpc}), and {ended}.",
                 "Update the ML-Agents package, and build again.",
                 fact="grpc",
             ),
-            Sign(
+            Signature(
                 "The simulator crashed in the system library {system_library}, and {ended}.",
                 "The frames below it show which part of the player called it. Update that, or the "
                 "system.",
                 fact="system_library",
             ),
-            Sign(
+            Signature(
                 "The simulator crashed in Unity's engine, and {ended}.",
                 "Look at what any script in the frames asks of the engine, or update Unity. A "
                 "Development Build names more frames.",
                 fact="engine",
             ),
-            Sign("The simulator crashed in native code and {ended}.", fact="frames"),
-            Sign(
+            Signature("The simulator crashed in native code and {ended}.", fact="frames"),
+            Signature(
                 "The simulator crashed: it {ended}.",
                 "It logged no stack frames. Try a Development Build, or run the player in a "
                 "debugger, and update any native plugin.",
@@ -119,13 +121,13 @@ CAUSES = (
         "killer (see `dmesg`).",
         Restart.HELPS,
         (
-            Sign(
+            Signature(
                 "The simulator {ended}: it has used up its limit of CPU time.",
                 _RAISE_CPU_TIME,
                 statuses=("SIGXCPU",),
                 processes=SIMULATOR,
             ),
-            Sign("The simulator {ended}, from outside.", statuses=KILLS, processes=SIMULATOR),
+            Signature("The simulator {ended}, from outside.", statuses=KILLS, processes=SIMULATOR),
         ),
     ),
     KnownCause(
@@ -133,7 +135,7 @@ CAUSES = (
         "The simulator ended for a reason that is not in this table.",
         "Read the end of its log, and run the player by hand to see whether it ends alike.",
         Restart.HELPS,
-        (Sign("The simulator {ended}.", symptoms=("exit",), processes=SIMULATOR),),
+        (Signature("The simulator {ended}.", symptoms=("exit",), processes=SIMULATOR),),
     ),
     KnownCause(
         "connection-lost",
@@ -142,13 +144,13 @@ CAUSES = (
         "Play. Its own log (Editor.log or Player.log) says which.",
         Restart.HELPS,
         (
-            Sign(
+            Signature(
                 "The player closed its connection but ran on, so simherd ended it.",
                 "See the end of its log, and look for a call to Academy.Instance.Dispose.",
                 symptoms=("disconnect",),
                 fact="launched",
             ),
-            Sign(
+            Signature(
                 "The simulator's connection closed without a goodbye.",
                 symptoms=("disconnect",),
                 processes=SIMULATOR,
@@ -160,7 +162,7 @@ CAUSES = (
         "Python code in a worker raised an exception.",
         _PYTHON_ERROR_FIX,
         Restart.HELPS,
-        _python_error_signs(("worker",)),
+        _python_error_signatures(("worker",)),
     ),
     KnownCause(
         "worker-died",
@@ -169,14 +171,14 @@ CAUSES = (
         "After a crash, the stack shows which library was running.",
         Restart.HELPS,
         (
-            Sign(
+            Signature(
                 "The worker {ended}: it has used up its limit of CPU time.",
                 _RAISE_CPU_TIME,
                 statuses=("SIGXCPU",),
                 processes=("worker",),
             ),
-            Sign("The worker {ended}{doing}.", symptoms=("exit",), processes=("worker",)),
-            Sign("The worker's connection broke while it was alive.", processes=("worker",)),
+            Signature("The worker {ended}{doing}.", symptoms=("exit",), processes=("worker",)),
+            Signature("The worker's connection broke while it was alive.", processes=("worker",)),
         ),
     ),
     KnownCause(
@@ -184,7 +186,7 @@ CAUSES = (
         "Python code in the trainer, or in a collector on Ray, raised an exception.",
         _PYTHON_ERROR_FIX,
         Restart.USELESS,
-        _python_error_signs(OURS),
+        _python_error_signatures(OURS),
     ),
     KnownCause(
         "trainer-died",
@@ -192,6 +194,6 @@ CAUSES = (
         "After SIGKILL, find what sent it (see `dmesg` for the out-of-memory killer). After a "
         "crash, the stack shows which library was running; `simherd doctor` checks the install.",
         Restart.HELPS,
-        (Sign("The trainer {ended}.", processes=("trainer",)),),
+        (Signature("The trainer {ended}.", processes=("trainer",)),),
     ),
 )

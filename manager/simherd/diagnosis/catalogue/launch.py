@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from simherd.diagnosis.catalogue.common import (
+from simherd.diagnosis.signatures import (
     ABRUPT,
     STARTING,
     UNCONNECTED,
+    KnownCause,
+    Restart,
+    Signature,
 )
-from simherd.diagnosis.signs import KnownCause, Restart, Sign
 
 _ENGINE_RUNS = r"Forcing GfxDevice: Null|Begin MonoManager ReloadAssembly|UnloadTime: "
 _NOT_FOUND = r"(command not found|not found|No such file or directory)$"
@@ -19,7 +21,7 @@ CAUSES = (
         "Give the path of the player's executable.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The script {wrapper} {ended}: it cannot find {program}.",
                 "Correct that path in the script. A relative path starts from the folder where "
                 "simherd was started, not from the script's.",
@@ -38,7 +40,7 @@ CAUSES = (
         "Run `chmod +x` on the player, or move it to a disk that allows programs.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The script {wrapper} {ended}: it may not execute {program}.",
                 marker=r"(?m): (?P<program>[^:\n]{1,300}): Permission denied$",
                 statuses=(126,),
@@ -53,7 +55,7 @@ CAUSES = (
         "Copy or download the whole build again. In a Git repository, run `git lfs pull`.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The {process} cannot load {library}: {problem}.",
                 marker=r"error while loading shared libraries: (?P<library>[^:\n]{1,300}): "
                 r"(?P<problem>file too short|invalid ELF header)",
@@ -61,7 +63,7 @@ CAUSES = (
                 phases=UNCONNECTED,
                 unless=ABRUPT,
             ),
-            Sign(
+            Signature(
                 "The player {ended}, after finding its data file {file} corrupt.",
                 marker=r"The file '(?P<file>.{1,300}?)' is corrupted! Remove it and launch unity",
                 symptoms=("exit",),
@@ -76,11 +78,11 @@ CAUSES = (
         "Build the player for this machine's system and CPU.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The {process} {ended}: a library beside it is likely for another CPU.",
                 statuses=("STATUS_INVALID_IMAGE_FORMAT",),
             ),
-            Sign(
+            Signature(
                 "The script {wrapper} {ended}: {program} is likely for another system or CPU.",
                 "Build the player for this machine's system and CPU. If it is, copy it again.",
                 marker=r"(?m): (?P<program>[^:\n]{1,300}): "
@@ -97,7 +99,7 @@ CAUSES = (
         "Use a newer system or container image, or build on an older one.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The {process} needs glibc {needed}; this machine has {glibc}.",
                 marker=r"version `GLIBC_(?P<needed>[\d.]+)' not found",
                 outlived_by=_ENGINE_RUNS,
@@ -105,7 +107,7 @@ CAUSES = (
                 phases=UNCONNECTED,
                 unless=ABRUPT,
             ),
-            Sign(
+            Signature(
                 "The player's gRPC library needs glibc {needed}; this machine has {glibc}.",
                 marker=r"version `GLIBC_(?P<needed>[\d.]+)' not found.{0,400}grpc_csharp_ext",
                 phases=UNCONNECTED,
@@ -119,7 +121,7 @@ CAUSES = (
         "the package that provides it.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The {process} cannot load the library {library}.",
                 marker=r"error while loading shared libraries: (?P<library>[^\s:]+)",
                 outlived_by=_ENGINE_RUNS,
@@ -127,14 +129,14 @@ CAUSES = (
                 phases=UNCONNECTED,
                 unless=ABRUPT,
             ),
-            Sign(
+            Signature(
                 "The {process} cannot load the library {library}.",
                 marker=r"Library not loaded: (?P<library>\S+)",
                 outlived_by=_ENGINE_RUNS,
                 symptoms=("exit",),
                 phases=UNCONNECTED,
             ),
-            Sign(
+            Signature(
                 "The {process} {ended}: a DLL that it needs is missing or too old.",
                 statuses=("STATUS_DLL_NOT_FOUND", "STATUS_ENTRYPOINT_NOT_FOUND"),
             ),
@@ -147,7 +149,7 @@ CAUSES = (
         "in step.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The player cannot find its data folder, {data_folder}.",
                 marker=r"(?m)Player data not found|^Data folder not found\W*$",
                 outlived_by=_ENGINE_RUNS,
@@ -162,14 +164,14 @@ CAUSES = (
         "Use --no-graphics. If agents have cameras, install Mesa or a driver that matches the GPU.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The player found no usable OpenGL or Vulkan renderer.",
                 marker=r"No supported renderers found",
                 phases=UNCONNECTED,
                 unless=("no_graphics",),
                 live="fail",
             ),
-            Sign(
+            Signature(
                 "The player found no usable OpenGL or Vulkan renderer, and looked for one although "
                 "simherd passed -nographics.",
                 'If a script starts the player, make it pass its arguments on ("$@"). Otherwise '
@@ -179,7 +181,7 @@ CAUSES = (
                 fact="no_graphics",
                 live="fail",
             ),
-            Sign(
+            Signature(
                 "The player {ended}, likely because it found no usable OpenGL renderer.",
                 marker=r"Unable to find a supported OpenGL core profile",
                 outlived_by=_ENGINE_RUNS,
@@ -196,7 +198,7 @@ CAUSES = (
         "Use --no-graphics. If agents have cameras, run under Xvfb: xvfb-run simherd learn ...",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The player found no display to open its window on, and {ended}.",
                 marker=r"Desktop is 0 x 0 @|Error getting num native displays"
                 r"|Selected window backend: \(null\)",
@@ -214,7 +216,7 @@ CAUSES = (
         "Add `graphics` to NVIDIA_DRIVER_CAPABILITIES and install the EGL libraries (libegl1).",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The {process} found no EGL device to render with, and {ended}.",
                 marker=r"unable to find EGL device|Unable to create windowless context",
                 outlived_by=_ENGINE_RUNS,

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from simherd.diagnosis.catalogue.common import (
+from simherd.diagnosis.signatures import (
     ABRUPT,
     ILLEGAL_INSTRUCTIONS,
     OURS,
     RAISED,
+    KnownCause,
+    Restart,
+    Signature,
 )
-from simherd.diagnosis.signs import KnownCause, Restart, Sign
 
 _NO_THREAD = (
     r"can't start new thread|pthread_create(\(\))?( failed|: Resource temporarily)"
@@ -50,7 +52,7 @@ CAUSES = (
         "only hides the conflict and can give wrong results.",
         Restart.AFTER_GOOD_STEPS,
         (
-            Sign(
+            Signature(
                 "Two OpenMP runtimes were loaded into the {process} (OMP: Error #15); it {ended}.",
                 marker=r"OMP: Error #15",
                 symptoms=("exit",),
@@ -62,11 +64,11 @@ CAUSES = (
         "sigill",
         "A library uses instructions that this CPU lacks, typically x86 code under Rosetta. In a "
         "worker that has run before, the same signal is a crash like any other.",
-        "Install builds made for this CPU. On Apple silicon use an arm64 Python and player; "
+        "Install builds made for this CPU. On Apple silicon use an arm64 Python; "
         "`simherd doctor` compares the interpreter with the CPU.",
         Restart.USELESS,
         (
-            Sign(
+            Signature(
                 "The {process} {ended}: it likely ran an instruction that this CPU does not have.",
                 statuses=ILLEGAL_INSTRUCTIONS,
                 symptoms=("exit",),
@@ -81,12 +83,12 @@ CAUSES = (
         "leak if use keeps growing.",
         Restart.HELPS,
         (
-            Sign(
+            Signature(
                 "The {process} {ended}, and the kernel counted an out-of-memory kill. {memory}",
                 statuses=("SIGKILL",),
                 fact="oom_kill",
             ),
-            Sign(
+            Signature(
                 "An environment ran out of memory on the GPU.",
                 "Every worker takes its own share of that GPU. Use fewer workers, or end other "
                 "programs on it.",
@@ -94,13 +96,13 @@ CAUSES = (
                 symptoms=("exception",),
                 processes=("worker",),
             ),
-            Sign(
+            Signature(
                 "The {process} ran out of memory on the GPU.",
                 "Lower batch_size, end other programs on that GPU, or give --torch-device cpu.",
                 marker=_NO_GPU_MEMORY,
                 symptoms=("exception",),
             ),
-            Sign(
+            Signature(
                 "The {process} ran out of memory: {address_space}.",
                 _RAISE_ADDRESS_SPACE,
                 marker=f"{_NO_MEMORY}|{_NO_NATIVE_MEMORY}|failed to map segment from shared object",
@@ -108,25 +110,25 @@ CAUSES = (
                 fact="address_space",
                 unless=("killed",),
             ),
-            Sign(
+            Signature(
                 "The {process} cannot start a thread, likely because {address_space}.",
                 _RAISE_ADDRESS_SPACE,
                 marker=_NO_THREAD,
                 fact="address_space",
                 unless=("few_tasks",),
             ),
-            Sign(
+            Signature(
                 "The {process} ran out of memory. {memory}",
                 marker=_NO_NATIVE_MEMORY,
                 symptoms=(*RAISED, "silence"),
             ),
-            Sign(
+            Signature(
                 "The {process} ran out of memory. {memory}",
                 marker=_NO_MEMORY,
                 symptoms=RAISED,
                 unless=ABRUPT,
             ),
-            Sign(
+            Signature(
                 "The {process} {ended}: it ran out of memory. {memory}",
                 statuses=("STATUS_NO_MEMORY", "STATUS_COMMITMENT_LIMIT"),
             ),
@@ -138,7 +140,7 @@ CAUSES = (
         "Give the container more shared memory: docker run --shm-size=2g.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The {process} {ended}, likely because /dev/shm is full ({shm_full}).",
                 statuses=("SIGBUS",),
                 fact="shm_full",
@@ -151,7 +153,7 @@ CAUSES = (
         "Raise the limit (`ulimit -n 4096`), or use fewer environments.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The {process} has used up its limit of open files.",
                 marker=r"\[Errno 24\] Too many open files",
                 symptoms=RAISED,
@@ -165,7 +167,7 @@ CAUSES = (
         "Raise the limit (`ulimit -u`, or --pids-limit in Docker), or use fewer environments.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The {process} cannot start another process or thread. {task_limit}",
                 marker=_NO_THREAD,
                 symptoms=(*RAISED, "silence", "disconnect", "marker"),
@@ -179,21 +181,21 @@ CAUSES = (
         "Free some space, or move the run to another disk and give --results-dir.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The {process} could not write: the disk quota is used up.",
                 "Free some space, or ask for a larger quota. `quota -s` shows what is in use.",
                 marker=r"\[Errno \d+\] Dis[ck] quota exceeded",
                 symptoms=RAISED,
                 unless=ABRUPT,
             ),
-            Sign(
+            Signature(
                 "The {process} could not write: the disk is full.",
                 marker=_DISK_FULL,
                 symptoms=RAISED,
                 processes=OURS,
                 unless=ABRUPT,
             ),
-            Sign(
+            Signature(
                 "The {process} could not write: a disk is full.",
                 "Free some space on the disk that the error names. It need not be the one that "
                 "holds the results.",
@@ -209,11 +211,11 @@ CAUSES = (
         "Raise the limit (`ulimit -f unlimited`), or use a disk that is not formatted as FAT32.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The {process} {ended}: a file, such as its log, outgrew `ulimit -f`{file_size}.",
                 statuses=("SIGXFSZ",),
             ),
-            Sign(
+            Signature(
                 "The {process} could not write a file beyond the largest size allowed{file_size}.",
                 marker=r"\[Errno 27\] File too large",
                 symptoms=RAISED,
@@ -234,14 +236,14 @@ CAUSES = (
         "releases. `simherd doctor` lists the versions.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The {process} cannot load a library: {problem}",
                 marker=r"(?m)^(ModuleNotFoundError|ImportError): (?P<problem>.{1,200})",
                 symptoms=("exception",),
                 processes=OURS,
                 unless=("users_code",),
             ),
-            Sign(
+            Signature(
                 "The {process} loaded generated code that is too old for its protobuf.",
                 marker=r"Descriptors cannot (not )?be created directly",
                 symptoms=RAISED,

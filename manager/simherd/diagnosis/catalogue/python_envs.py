@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from simherd.diagnosis.signs import KnownCause, Restart, Sign
+from simherd.diagnosis.signatures import KnownCause, Restart, Signature
 
 CAUSES = (
     KnownCause(
@@ -30,6 +30,6 @@ CAUSES = (
         "An environment's constructor, `reset` or `step` raised an exception.",
         "See the traceback. To stop there in a debugger, use in_process=True or --in-process.",
         Restart.IF_IT_RAN_BEFORE,
-        (Sign("The environment raised {env_error}", fact="env_error"),),
+        (Signature("The environment raised {env_error}", fact="env_error"),),
     ),
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from simherd.diagnosis.signs import KnownCause, Restart
+from simherd.diagnosis.signatures import KnownCause, Restart
 
 CAUSES = (
     KnownCause(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from simherd.diagnosis.catalogue.common import (
+from simherd.diagnosis.signatures import (
     GAVE_UP,
     SIMULATOR,
     UNCONNECTED,
+    KnownCause,
+    Restart,
+    Signature,
 )
-from simherd.diagnosis.signs import KnownCause, Restart, Sign
 
 _CSHARP_EXCEPTION = r"(?m)^(?P<exception>([A-Z][\w.]{0,80})?Exception): "
 _CHECK_AGENTS = (
@@ -22,7 +24,7 @@ CAUSES = (
         "Raise --start-timeout (`start_timeout` in Python), or start fewer environments.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The player was likely still loading after {waited} s: its log kept growing.",
                 symptoms=("silence",),
                 fact="still_loading",
@@ -38,7 +40,7 @@ CAUSES = (
         "If it only loads slowly, raise --timeout-wait.",
         Restart.IF_IT_RAN_BEFORE,
         (
-            Sign(
+            Signature(
                 "The player never connected: it tried port {tried} and gave up, while simherd "
                 "listens on port {port}.",
                 "Something changes the player's port. Remove any --mlagents-port that a wrapper "
@@ -48,7 +50,7 @@ CAUSES = (
                 phases=UNCONNECTED,
                 live="fail",
             ),
-            Sign(
+            Signature(
                 "The player dialled the right port, {port}, but did not get through and gave up.",
                 "Check that no firewall or virus scanner blocks it. If a script starts the player, "
                 "it must set no proxy, and a container needs this machine's network "
@@ -58,7 +60,7 @@ CAUSES = (
                 phases=UNCONNECTED,
                 live="fail",
             ),
-            Sign(
+            Signature(
                 "The player never connected to port {port} in {waited} s, likely because the "
                 "script {wrapper} does not pass its arguments on.",
                 'End the line that starts the player with "$@" (in a batch file, %*). The '
@@ -67,7 +69,7 @@ CAUSES = (
                 phases=("launch",),
                 fact="drops_arguments",
             ),
-            Sign(
+            Signature(
                 "The player never connected to port {port} in {waited} s; it was {activity}.",
                 "Check that the first scene of the build has an active Agent, and that no dialog "
                 "is waiting. If it only loads slowly, raise --timeout-wait.",
@@ -76,14 +78,14 @@ CAUSES = (
                 fact="mono",
                 unless=("wrapper", "crashed", "stopped"),
             ),
-            Sign(
+            Signature(
                 "The player never connected to port {port} in {waited} s; it was {activity}.",
                 symptoms=("silence",),
                 processes=SIMULATOR,
                 phases=("launch",),
                 unless=("crashed", "stopped"),
             ),
-            Sign(
+            Signature(
                 "The player connected, but did not finish the handshake in {waited} s.",
                 "See the end of its log. If the machine is just busy, raise --start-timeout.",
                 symptoms=("silence",),
@@ -99,7 +101,7 @@ CAUSES = (
         "Fix the script at the first frame shown.",
         Restart.HELPS,
         (
-            Sign(
+            Signature(
                 "The simulator connected, but no agent asked for a decision in {waited} s, perhaps "
                 "because a script threw {exception}.",
                 f"Fix the script at the first frame shown, if it sets up an agent. {_CHECK_AGENTS}",
@@ -111,7 +113,7 @@ CAUSES = (
                 unless=("crashed", "stopped"),
                 ran_before=False,
             ),
-            Sign(
+            Signature(
                 "The simulator sent no step for {waited} s, likely because a script threw "
                 "{exception}.",
                 marker=_CSHARP_EXCEPTION,
@@ -121,7 +123,7 @@ CAUSES = (
                 phases=("reset", "step"),
                 unless=("crashed", "stopped"),
             ),
-            Sign(
+            Signature(
                 "A script threw {exception}. Unity goes on, but that agent may not be working.",
                 marker=_CSHARP_EXCEPTION,
                 symptoms=("marker",),
@@ -135,7 +137,7 @@ CAUSES = (
         _CHECK_AGENTS,
         Restart.USELESS,
         (
-            Sign(
+            Signature(
                 "The simulator connected, but no agent asked for a decision in {waited} s.",
                 symptoms=("silence",),
                 processes=SIMULATOR,
@@ -154,13 +156,13 @@ CAUSES = (
         "raise --timeout-wait.",
         Restart.HELPS,
         (
-            Sign(
+            Signature(
                 "The {process} sent nothing for {waited} s{doing}; it was {activity}.",
                 "Find what stopped it: a person, a debugger or a job scheduler.",
                 symptoms=("silence",),
                 fact="stopped",
             ),
-            Sign(
+            Signature(
                 "The {process} sent nothing for {waited} s{doing}; it was {activity}.",
                 symptoms=("silence",),
                 unless=("crashed",),

@@ -4,36 +4,33 @@ import sys
 
 if sys.platform == "win32":
     from simherd.herd.system.windows import (
-        Family,
+        ProcessGroup,
         dump_stack_on_request,
-        end_own_family,
-        kill_family,
+        end_own_group,
+        kill_group,
         leave_with_guardian,
-        raise_descriptor_limit,
         request_stack_dump,
         ward,
         yield_to_owner,
     )
 else:
     from simherd.herd.system.posix import (
-        Family,
+        ProcessGroup,
         dump_stack_on_request,
-        end_own_family,
-        kill_family,
+        end_own_group,
+        kill_group,
         leave_with_guardian,
-        raise_descriptor_limit,
         request_stack_dump,
         ward,
         yield_to_owner,
     )
 
 __all__ = [
-    "Family",
+    "ProcessGroup",
     "dump_stack_on_request",
-    "end_own_family",
-    "kill_family",
+    "end_own_group",
+    "kill_group",
     "leave_with_guardian",
-    "raise_descriptor_limit",
     "request_stack_dump",
     "ward",
     "yield_to_owner",

@@ -35,7 +35,7 @@ def usable_cpus() -> int:
 
 
 def memory_limit() -> int:
-    """In bytes."""
+    """Returns the bytes of memory that this process may use."""
     limits = [int(psutil.virtual_memory().total)]
     for folder in cgroup_folders("memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):

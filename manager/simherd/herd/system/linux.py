@@ -15,10 +15,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 def kill_when_pipe_closes(end: int, target: int) -> None:
-    """SIGKILL for `target` (a pid, or minus a group) if the other end closes while `end` is open.
+    """Has the kernel send SIGKILL to `target` if the pipe's other end closes while `end` is open.
 
-    Unlike the parent-death signal this reaches a whole group, such as a player behind a wrapper
-    script, and does not depend on the thread that launched it.
+    `target` is a pid, or minus a group id. Unlike the parent-death signal this reaches a whole
+    group, such as a player behind a wrapper script, and does not depend on the launching thread.
     """
     try:
         fcntl.fcntl(end, fcntl.F_SETOWN, target)
@@ -29,7 +29,7 @@ def kill_when_pipe_closes(end: int, target: int) -> None:
 
 
 def parent_death_hook() -> Callable[[], None]:
-    """For `preexec_fn`. The signal follows the launching thread, so that one must last."""
+    """Returns a `preexec_fn` that kills the child when the thread that launched it ends."""
     prctl = ctypes.CDLL(None).prctl
     parent = os.getpid()
 

@@ -1,4 +1,7 @@
-"""Linux and macOS: a family is a process group."""
+"""Process control on Linux and macOS, with process groups and lifeline pipes.
+
+A lifeline is a pipe that only the parent holds open, so it closes when the parent dies.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,6 @@ import contextlib
 import faulthandler
 import functools
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -14,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from subprocess import Popen
 
 from simherd.diagnosis.diagnose import cause_of
-from simherd.diagnosis.evidence import Finding
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import RunError
 from simherd.herd.system.process_limit import start_thread, starting_process
 
@@ -27,8 +29,11 @@ _LIFELINE_VARIABLE = "SIMHERD_LIFELINE"
 _open_lifelines: set[int] = set()
 
 
-class Family:
-    """A child and all that it starts. Its output goes to `popen.stdout`."""
+class ProcessGroup:
+    """Starts a child in a new process group, so that all that it starts can be ended with it.
+
+    Its output goes to `popen.stdout`.
+    """
 
     def __init__(
         self,
@@ -50,7 +55,7 @@ class Family:
                     stack.callback(os.close, stdin)
                     self._hold(write_end)
                 if sys.platform == "linux":
-                    tripwire = [self._hold(end) for end in os.pipe()]
+                    kill_pipe = [self._hold(end) for end in os.pipe()]
                     before_exec = None if watches_lifeline else linux.parent_death_hook()
                 self.popen = subprocess.Popen(
                     command,
@@ -65,8 +70,8 @@ class Family:
                 )
             if sys.platform == "linux":
                 # Both ends, as a dying process closes them in no certain order, and only the
-                # one that is still open can signal. No child has this pipe: a read would trip it.
-                for end in tripwire:
+                # one that is still open can signal. No child has it: a read would signal too.
+                for end in kill_pipe:
                     linux.kill_when_pipe_closes(end, -self.popen.pid)
         except BaseException:
             self.release()
@@ -76,7 +81,7 @@ class Family:
         _signal_group(self.popen.pid, signal.SIGTERM)
 
     def kill(self) -> None:
-        kill_family(self.popen.pid)
+        kill_group(self.popen.pid)
 
     def release(self) -> None:
         while self._lifelines:
@@ -92,7 +97,7 @@ class Family:
 
 @contextlib.contextmanager
 def ward(command: Sequence[str], environment: Mapping[str, str]) -> Iterator[Popen[bytes]]:
-    """A child that shares this process's terminal and group, and cannot outlive it."""
+    """Starts a child that shares this process's terminal and group, and cannot outlive it."""
     read_end, lifeline = os.pipe()
     try:
         with starting_process():
@@ -106,15 +111,15 @@ def ward(command: Sequence[str], environment: Mapping[str, str]) -> Iterator[Pop
         if sys.platform == "linux":
             linux.kill_when_pipe_closes(read_end, child.pid)
         yield child
-    except Finding as finding:
-        raise RunError(cause_of(finding, "trainer", "launch")) from finding
+    except KnownFailure as failure:
+        raise RunError(cause_of(failure, "trainer", "launch")) from failure
     finally:
         os.close(lifeline)
         os.close(read_end)
 
 
 def leave_with_guardian() -> None:
-    """In a `ward`."""
+    """Makes this process, which `ward` has started, exit as soon as its parent is gone."""
     lifeline = int(os.environ.pop(_LIFELINE_VARIABLE))
     os.set_inheritable(lifeline, False)
 
@@ -125,14 +130,14 @@ def leave_with_guardian() -> None:
     start_thread(leave_when_closed)
 
 
-def kill_family(leader: int) -> None:
+def kill_group(leader: int) -> None:
     _signal_group(leader, signal.SIGKILL)
 
 
-def end_own_family() -> None:
+def end_own_group() -> None:
     """Ends this process's group, if it leads one."""
     if os.getpgrp() == os.getpid():
-        kill_family(os.getpid())
+        kill_group(os.getpid())
 
 
 def dump_stack_on_request() -> None:
@@ -146,22 +151,11 @@ def request_stack_dump(pid: int) -> None:
 
 
 def yield_to_owner() -> None:
-    """Waking this process no longer preempts its owner, which may have others still to wake."""
+    """Keeps this worker from preempting its owner, which may have other workers still to wake."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def raise_descriptor_limit(needed: int) -> int:
-    """Raises the soft limit to `needed` as far as allowed, and returns the limit now in force."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY or soft >= needed:
-        return needed
-    wanted = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
-    with contextlib.suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def _signal_group(leader: int, number: int) -> None:
@@ -172,7 +166,7 @@ def _signal_group(leader: int, number: int) -> None:
 
 @functools.cache
 def _keep_lifelines_from_forks() -> None:
-    """A fork of the owner (a DataLoader, say) would otherwise keep the children alive."""
+    """Closes the lifelines in a fork (a DataLoader, say), which would keep the children alive."""
 
     def close_all() -> None:
         while _open_lifelines:

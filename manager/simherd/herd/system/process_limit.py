@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from simherd.diagnosis.evidence import Finding
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.herd.system import limits
 
 if sys.platform != "win32":
@@ -22,7 +22,7 @@ if sys.platform != "win32":
 # macOS counts only processes. Linux counts threads too: a worker has two, and two watch it.
 _FEWEST_PER_WORKER = 4 if sys.platform == "linux" else 1
 _AMPLE_PER_WORKER = 128 if sys.platform == "linux" else 4
-"""With a Unity player, which starts several threads for each core."""
+"""Enough for a worker with a Unity player, which starts several threads for each core."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class _Limit:
 
     name: str
     how_to_set: str
-    """With `{}` for the new value."""
+    """The command that raises it, with `{}` for the new value."""
     most: int
     in_use: int
 
@@ -44,7 +44,7 @@ class _Limit:
 
 
 def reserve_processes(workers: int) -> None:
-    """Raises the soft limit if it is tight, and a `Finding` if these workers cannot all start."""
+    """Lifts a tight soft limit. Raises a `KnownFailure` if these workers cannot all start."""
     needed, ample = workers * _FEWEST_PER_WORKER, workers * _AMPLE_PER_WORKER
     limit = _tight_limit(ample)
     if limit and sys.platform != "win32":
@@ -55,7 +55,7 @@ def reserve_processes(workers: int) -> None:
                 resource.setrlimit(resource.RLIMIT_NPROC, (wanted, hard))
         limit = _tight_limit(ample)
     if limit and limit.free < needed:
-        raise Finding(
+        raise KnownFailure(
             "process-limit",
             f"The workers need at least {needed} more processes and threads, and their simulators "
             f"need more still, but {limit}.",
@@ -65,7 +65,7 @@ def reserve_processes(workers: int) -> None:
 
 
 def start_thread(target: Callable[[], None]) -> threading.Thread:
-    """Starts a daemon thread. Raises a `Finding` if the system refuses it."""
+    """Starts a daemon thread. Raises a `KnownFailure` if the system refuses it."""
     thread = threading.Thread(target=target, daemon=True)
     try:
         thread.start()
@@ -76,7 +76,7 @@ def start_thread(target: Callable[[], None]) -> threading.Thread:
 
 @contextlib.contextmanager
 def starting_process() -> Iterator[None]:
-    """Turns a fork that the system refuses into a `Finding`."""
+    """Turns a fork that the system refuses into a `KnownFailure`."""
     try:
         yield
     except OSError as error:
@@ -85,10 +85,10 @@ def starting_process() -> Iterator[None]:
         raise _refusal("process") from error
 
 
-def _refusal(what: str) -> Finding:
+def _refusal(what: str) -> KnownFailure:
     refused = f"The system refused to start another {what}"
     if limit := _tight_limit(_AMPLE_PER_WORKER):
-        return Finding(
+        return KnownFailure(
             "process-limit",
             f"{refused}: {limit}.",
             f"Raise the limit ({limit.how_to_set.format('N')}) to allow about {_AMPLE_PER_WORKER} "
@@ -99,12 +99,12 @@ def _refusal(what: str) -> Finding:
         address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
         if address_space != resource.RLIM_INFINITY:
             size = limits.describe_bytes(address_space)
-            return Finding(
+            return KnownFailure(
                 "out-of-memory",
                 f"{refused}. Each needs address space, which `ulimit -v` limits to {size}.",
                 "Raise that limit, or use fewer environments.",
             )
-    return Finding("process-limit", f"{refused}.")
+    return KnownFailure("process-limit", f"{refused}.")
 
 
 def _tight_limit(wanted: int) -> _Limit | None:
@@ -120,7 +120,7 @@ def _tight_limit(wanted: int) -> _Limit | None:
 
 
 def _users_limit(wanted: int) -> _Limit | None:
-    """None where it does not bind: on Windows, for root, and far above what the machine runs."""
+    """Returns the limit of `ulimit -u`, or None on Windows, for root, or if it is far off."""
     if sys.platform != "win32" and os.getuid() != 0:
         most = resource.getrlimit(resource.RLIMIT_NPROC)[0]
         if most != resource.RLIM_INFINITY and most - _count_on_machine() < wanted:
@@ -134,7 +134,7 @@ def _users_limit(wanted: int) -> _Limit | None:
 
 
 def _count_on_machine() -> int:
-    """Of all users. Far quicker than asking each process whose it is."""
+    """Counts the tasks of all users, which is far quicker than asking each process."""
     try:
         return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[2])
     except OSError:

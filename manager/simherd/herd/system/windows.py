@@ -1,4 +1,4 @@
-"""Windows: a family is a job object, which the kernel ends when its last handle closes."""
+"""Process control on Windows, with job objects. The kernel ends one when its handle closes."""
 
 from __future__ import annotations
 
@@ -43,6 +43,8 @@ class _JobLimits(ctypes.Structure):
 
 
 class Job:
+    """A Windows job object, whose processes are all killed when it is closed."""
+
     def __init__(self) -> None:
         self._handle = wintypes.HANDLE(_checked(_kernel32.CreateJobObjectW(None, None)))
         limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE | _DIE_ON_UNHANDLED_EXCEPTION)
@@ -56,7 +58,7 @@ class Job:
         )
 
     def adopt(self, suspended: subprocess.Popen[bytes]) -> None:
-        """The process starts suspended so that it cannot have children outside the job."""
+        """Adds a suspended process to the job and resumes it, so that no child of it escapes."""
         try:
             opened = _kernel32.OpenProcess(_SET_QUOTA_AND_TERMINATE, False, suspended.pid)
             process = wintypes.HANDLE(_checked(opened))
@@ -79,8 +81,11 @@ class Job:
             _kernel32.CloseHandle(handle)
 
 
-class Family:
-    """A child and all that it starts. Its output goes to `popen.stdout`."""
+class ProcessGroup:
+    """Starts a child in a new job object, so that all that it starts can be ended with it.
+
+    Its output goes to `popen.stdout`.
+    """
 
     def __init__(
         self,
@@ -90,7 +95,7 @@ class Family:
         watches_lifeline: bool,
         inherited: Sequence[int] = (),
     ) -> None:
-        """The job does a lifeline's work here, and sockets cannot be `inherited`."""
+        """The job object takes the place of a lifeline, and sockets cannot be `inherited`."""
         assert not inherited
         command, environment = _without_launcher(command, environment)
         self._job = Job()
@@ -122,7 +127,7 @@ class Family:
 
 @contextlib.contextmanager
 def ward(command: Sequence[str], environment: Mapping[str, str]) -> Iterator[Popen[bytes]]:
-    """A child that shares this process's console, and cannot outlive it."""
+    """Starts a child that shares this process's console, and cannot outlive it."""
     command, variables = _without_launcher(command, environment)
     with contextlib.closing(Job()) as job:
         child = subprocess.Popen(
@@ -137,31 +142,27 @@ def ward(command: Sequence[str], environment: Mapping[str, str]) -> Iterator[Pop
 
 
 def leave_with_guardian() -> None:
-    """The guardian's job does this."""
+    """Does nothing: the guardian's job object ends this process."""
 
 
-def kill_family(leader: int) -> None:
-    """Another process's job closes with that process, and takes its members along."""
+def kill_group(leader: int) -> None:
+    """Does nothing: another process's job closes with that process, and ends its members."""
 
 
-def end_own_family() -> None:
-    """The owner's job does this."""
+def end_own_group() -> None:
+    """Does nothing: the owner's job object ends the group."""
 
 
 def dump_stack_on_request() -> None:
-    """Windows has no signal to ask with."""
+    """Does nothing: Windows has no signal to ask with."""
 
 
 def request_stack_dump(pid: int) -> None:
-    """Windows has no signal to ask with."""
+    """Does nothing: Windows has no signal to ask with."""
 
 
 def yield_to_owner() -> None:
-    """Only Linux has a scheduling class for this."""
-
-
-def raise_descriptor_limit(needed: int) -> int:
-    return needed  # Sockets and pipes are handles, which have no such limit.
+    """Does nothing: only Linux has a scheduling class for this."""
 
 
 def _without_launcher(

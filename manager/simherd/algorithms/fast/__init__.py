@@ -1,0 +1,1 @@
+"""Faster forms of autograd and of `torch.optim.Adam`. Each is tested against the original."""

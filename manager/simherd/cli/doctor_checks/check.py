@@ -1,0 +1,27 @@
+"""The result of one check."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from simherd.cause import Cause
+
+
+@dataclass(frozen=True)
+class Check:
+    """The result of one of the doctor's checks: what was found, and how to fix it."""
+
+    name: str
+    status: Literal["ok", "warning", "problem"]
+    detail: str
+    fix: str | None = None
+    data: dict[str, Any] = field(default_factory=dict)
+    """The same facts for programs."""
+
+    @classmethod
+    def of_cause(cls, name: str, cause: Cause) -> Check:
+        evidence = "\n".join(filter(None, (cause.traceback, cause.log_tail)))
+        lines = [f"{cause.summary} [{cause.code}]", *(f"| {s}" for s in evidence.splitlines())]
+        lines += [f"Full log: {cause.log_path}"] if cause.log_path else []
+        return cls(name, "problem", "\n".join(lines), cause.fix, {"cause": cause.to_dict()})

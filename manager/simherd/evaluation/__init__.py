@@ -1,1 +1,0 @@
-"""Plays exported models on a herd, and measures how well they do."""

@@ -1,1 +1,0 @@
-"""What runs in a worker: one host and one codec for each kind of source."""

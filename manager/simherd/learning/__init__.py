@@ -1,1 +1,0 @@
-"""Networks, rollouts, algorithms and export. Knows nothing of processes or gRPC."""

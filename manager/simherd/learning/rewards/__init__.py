@@ -1,1 +1,0 @@
-"""`reward_signals`: rewards that a network works out, beside the simulator's own."""

@@ -1,0 +1,332 @@
+"""Dense layers and the LSTM, initialised as ML-Agents' are so that its hyperparameters carry over.
+
+All randomness comes from a generator that is passed in, so two runs in a process share none.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from simherd.specs import Array
+
+if TYPE_CHECKING:
+    from simherd.networks.export import Graph
+
+NumPyForm = Callable[[Array], Array]
+WithBackward = tuple[Tensor, Callable[[Tensor], None]]
+"""Outputs, and a function that takes the gradient at them and overwrites parameters' `.grad`."""
+_Module = TypeVar("_Module", bound=type[nn.Module])
+
+BUILT_IN_TYPES: set[type[nn.Module]] = {
+    nn.Conv2d,
+    nn.Identity,
+    nn.LeakyReLU,
+    nn.LSTM,
+    nn.MaxPool2d,
+    nn.ModuleDict,
+    nn.ModuleList,
+    nn.Sequential,
+    nn.SiLU,
+}
+_LAYER_NORM_EPSILON = 1e-5
+_MOST_NUMPY_PRODUCTS = 1 << 18
+"""In a larger matrix product OpenBLAS starts threads, which then spin beside the simulators."""
+_FEWEST_ROWS_AT_ONCE = 8
+_GATES, _FORGET_GATE = 4, 1
+# torch orders an LSTM's gates as input, forget, cell, output; ONNX as input, output, forget, cell.
+_ONNX_GATE_ORDER = [0, 3, 1, 2]
+
+
+def built_in(module_type: _Module) -> _Module:
+    """Marks a class, but none of its subclasses, as one that the fast forms are tested against."""
+    BUILT_IN_TYPES.add(module_type)
+    return module_type
+
+
+def is_built_in(module: nn.Module) -> bool:
+    """Whether it and every module in it is exactly a built-in type, so fast forms may stand in."""
+    return all(type(each) in BUILT_IN_TYPES for each in module.modules())
+
+
+@built_in
+class Dense(nn.Module):
+    """`nn.Linear` without its draw from the global generator."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight)
+        self.bias = nn.Parameter(torch.zeros(len(weight)))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, self.weight, self.bias)
+
+    def to_backprop(self) -> BackpropDense:
+        return BackpropDense(self)
+
+    def to_numpy(self) -> NumPyDense:
+        return NumPyDense(as_array(self.weight), as_array(self.bias))
+
+    def to_onnx(
+        self, graph: Graph, inputs: str, outputs: slice = slice(None), on_entities: bool = False
+    ) -> str:
+        """`on_entities` is for inputs of [batch, entities, size], which Gemm does not take."""
+        if on_entities:
+            product = graph.op("MatMul", inputs, graph.constant(self.weight[outputs].t()))
+            return graph.op("Add", graph.constant(self.bias[outputs]), product)
+        weight, bias = graph.constant(self.weight[outputs]), graph.constant(self.bias[outputs])
+        return graph.op("Gemm", inputs, weight, bias, alpha=1.0, beta=1.0, transB=1)
+
+
+class BackpropDense:
+    """The form of a `Dense` layer with written-out gradients."""
+
+    def __init__(self, layer: Dense) -> None:
+        self._weight, self._weight_grad = with_grad(layer.weight)
+        self._bias, self._bias_grad = with_grad(layer.bias)
+        self._transposed = self._weight.t()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.addmm(self._bias, inputs, self._transposed)
+
+    def backward(self, inputs: Tensor, grad: Tensor) -> Tensor:
+        """Overwrites the parameters' `.grad`, and returns the gradient at the inputs."""
+        self.write_parameter_grads(inputs, grad)
+        return torch.mm(grad, self._weight)
+
+    def write_parameter_grads(self, inputs: Tensor, grad: Tensor) -> None:
+        torch.mm(grad.t(), inputs, out=self._weight_grad)
+        torch.sum(grad, 0, out=self._bias_grad)
+
+
+class NumPyDense:
+    """The NumPy form of a `Dense` layer, with a copy of the weights that the layer had."""
+
+    def __init__(self, weight: Array, bias: Array) -> None:
+        self._weight, self._bias = weight.T.copy(), bias.copy()
+        self._rows_at_once = _MOST_NUMPY_PRODUCTS // max(1, weight.size)
+
+    def __call__(self, inputs: Array) -> Array:
+        rows = len(inputs)
+        if rows <= self._rows_at_once:
+            outputs: Array = inputs @ self._weight
+        elif (size := _largest_divisor(rows, self._rows_at_once)) >= _FEWEST_ROWS_AT_ONCE:
+            chunks = inputs.reshape(-1, size, inputs.shape[1])
+            outputs = (chunks @ self._weight).reshape(rows, -1)
+        else:
+            outputs = torch.mm(torch.from_numpy(inputs), torch.from_numpy(self._weight)).numpy()
+        outputs += self._bias
+        return outputs
+
+
+@built_in
+class DenseStack(nn.Module):
+    """Dense layers of equal width, each followed by Swish."""
+
+    def __init__(
+        self, inputs: int, width: int, depth: int, generator: torch.Generator, gain: float = 1.0
+    ) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(
+            normal_dense(width if index else inputs, width, generator, gain)
+            for index in range(depth)
+        )
+
+    @property
+    def dense(self) -> list[Dense]:
+        """Its `layers`, under the type that they have."""
+        return list(self.layers)  # type: ignore[arg-type]
+
+    def forward(self, values: Tensor) -> Tensor:
+        for layer in self.layers:
+            values = functional.silu(layer.forward(values))  # `layer(...)` would slow SAC by 2%.
+        return values
+
+    def to_backprop(self) -> Callable[[Tensor], WithBackward]:
+        layers = [layer.to_backprop() for layer in self.dense]
+        one = self.dense[0].bias.new_ones(())
+
+        def forward(values: Tensor) -> WithBackward:
+            steps = []
+            for layer in layers:
+                outputs = layer.forward(values)
+                gate = outputs.sigmoid()
+                # With y = x s(x), dy/dx = y + s (1 - y). torch's kernel takes three times as long.
+                steps.append((layer, values, torch.lerp(outputs.mul_(gate), one, gate)))
+                values = outputs
+
+            def backward(grad: Tensor) -> None:
+                while len(steps) > 1:
+                    layer, inputs, swish_grad = steps.pop()
+                    grad = layer.backward(inputs, grad.mul_(swish_grad))
+                first, inputs, swish_grad = steps.pop()
+                first.write_parameter_grads(inputs, grad.mul_(swish_grad))
+
+            return values, backward
+
+        return forward
+
+    def to_numpy(self) -> NumPyForm:
+        layers = [layer.to_numpy() for layer in self.dense]
+
+        def forward(values: Array) -> Array:
+            for layer in layers:
+                # swish(x) = h (1 + tanh h), with h = x / 2. The form with exp could overflow.
+                values = layer(values)
+                values *= 0.5
+                values += values * np.tanh(values)
+            return values
+
+        return forward
+
+    def to_onnx(self, graph: Graph, values: str) -> str:
+        for layer in self.layers:
+            values = graph.swish(graph.add(layer, values))
+        return values
+
+
+@built_in
+class HyperLayer(nn.Module):
+    """A dense layer whose weights a hypernetwork makes from the agent's goal."""
+
+    def __init__(self, inputs: int, size: int, goal_size: int, generator: torch.Generator) -> None:
+        super().__init__()
+        self.shape = (inputs, size)
+        self.stack = DenseStack(goal_size, size, 2, generator)
+        bound = 1 / math.sqrt(size * inputs)
+        weight = torch.empty(inputs * size, size).uniform_(-bound, bound, generator=generator)
+        self.out = Dense(weight)
+        self.bias = nn.Parameter(torch.zeros(size))
+
+    def forward(self, values: Tensor, goal: Tensor) -> Tensor:
+        weights = self.out(layer_norm(self.stack(goal))).view(-1, *self.shape)
+        return functional.silu(torch.bmm(values.unsqueeze(1), weights).squeeze(1) + self.bias)
+
+    def to_onnx(self, graph: Graph, values: str, goal: str) -> str:
+        flat = graph.add(self.out, layer_norm_to_onnx(graph, graph.add(self.stack, goal)))
+        row = graph.op("Unsqueeze", values, axes=[1])
+        product = graph.op("MatMul", row, graph.reshape(flat, *self.shape))
+        product = graph.op("Squeeze", product, axes=[1])
+        return graph.swish(graph.op("Add", product, graph.constant(self.bias)))
+
+
+@built_in
+class Memory(nn.Module):
+    """One LSTM layer. Its state is one vector: the hidden state, followed by the cell's."""
+
+    def __init__(self, inputs: int, memory_size: int, generator: torch.Generator) -> None:
+        super().__init__()
+        self.units = memory_size // 2
+        with seeded(generator), torch.no_grad():
+            self.lstm = nn.LSTM(inputs, self.units, batch_first=True)
+            for name, parameter in self.lstm.named_parameters():
+                for gate, part in enumerate(parameter.chunk(_GATES)):
+                    if name.startswith("weight"):
+                        nn.init.xavier_uniform_(part)
+                    else:
+                        part.fill_(gate == _FORGET_GATE)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A deep copy clones each weight apart, and cuDNN needs them back in one buffer."""
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.lstm.flatten_parameters()
+
+    def forward(self, values: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """`values` are the rows of equally long sequences, and `state` has one row for each."""
+        hidden, cell = (half.contiguous() for half in state.unsqueeze(0).chunk(2, 2))
+        outputs, after = self.lstm(values.view(len(state), -1, values.shape[1]), (hidden, cell))
+        return outputs.flatten(0, 1), torch.cat(after, 2)[0]
+
+    def to_onnx(self, graph: Graph, values: str) -> str:
+        """Also adds the model's `recurrent_in` and `recurrent_out`."""
+        units, lstm = self.units, self.lstm
+
+        def gates(*names: str) -> str:
+            parts = [getattr(lstm, name).unflatten(0, (_GATES, units)) for name in names]
+            reordered = torch.cat([part[_ONNX_GATE_ORDER] for part in parts])
+            return graph.constant(reordered.flatten(0, 1).unsqueeze(0))
+
+        def swap_batch_and_time(values: str) -> str:
+            return graph.op("Transpose", values, perm=[1, 0, 2])
+
+        state = swap_batch_and_time(graph.input("recurrent_in", 1, 2 * units))
+        hidden = graph.op("Slice", state, axes=[2], starts=[0], ends=[units])
+        cell = graph.op("Slice", state, axes=[2], starts=[units], ends=[2 * units])
+        inputs = [
+            swap_batch_and_time(graph.reshape(values, 1, lstm.input_size)),
+            gates("weight_ih_l0"),
+            gates("weight_hh_l0"),
+            gates("bias_ih_l0", "bias_hh_l0"),
+            "",  # No sequence lengths.
+            hidden,
+            cell,
+        ]
+        outputs, hidden, cell = graph.ops("LSTM", 3, inputs, hidden_size=units)
+        state = swap_batch_and_time(graph.op("Concat", hidden, cell, axis=2))
+        graph.output("recurrent_out", state, 1, 2 * units)
+        return graph.reshape(swap_batch_and_time(graph.op("Squeeze", outputs, axes=[1])), units)
+
+
+def layer_norm(values: Tensor) -> Tensor:
+    return functional.layer_norm(values, values.shape[-1:], eps=_LAYER_NORM_EPSILON)
+
+
+def layer_norm_to_onnx(graph: Graph, values: str) -> str:
+    centred = graph.op("Sub", values, graph.op("ReduceMean", values, axes=[-1], keepdims=1))
+    squares = graph.op("Pow", centred, graph.constant(2.0))
+    variance = graph.op("ReduceMean", squares, axes=[-1], keepdims=1)
+    deviation = graph.op("Sqrt", graph.op("Add", variance, graph.constant(_LAYER_NORM_EPSILON)))
+    return graph.op("Div", centred, deviation)
+
+
+def normal_dense(inputs: int, outputs: int, generator: torch.Generator, gain: float = 1.0) -> Dense:
+    return Dense(torch.randn(outputs, inputs, generator=generator) * gain / math.sqrt(inputs))
+
+
+def xavier_dense(inputs: int, outputs: int, generator: torch.Generator, gain: float = 1.0) -> Dense:
+    return Dense(nn.init.xavier_uniform_(torch.empty(outputs, inputs), gain, generator))
+
+
+@contextlib.contextmanager
+def seeded(generator: torch.Generator) -> Iterator[None]:
+    """Seeds torch's own layers, which draw their first weights from the global generator."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(torch.randint(1 << 62, (), generator=generator)))
+        yield
+
+
+def noise_like(values: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.randn(values.shape, generator=generator).to(values.device)
+
+
+def concat(parts: Sequence[Tensor]) -> Tensor:
+    """Joins them side by side, without a copy if there is only one."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), 1)
+
+
+def with_grad(parameter: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns plain views of a parameter and its `.grad`, which are quicker to use."""
+    assert parameter.grad is not None
+    return parameter.detach(), parameter.grad
+
+
+def as_array(tensor: Tensor) -> Array:
+    return tensor.detach().cpu().numpy()
+
+
+def clip(values: Array, limit: float) -> Array:
+    clipped: Array = np.minimum(np.maximum(values, -limit), limit)  # np.clip is slower.
+    return clipped
+
+
+@functools.cache
+def _largest_divisor(number: int, most: int) -> int:
+    return next((each for each in range(min(number, most), 0, -1) if number % each == 0), 1)

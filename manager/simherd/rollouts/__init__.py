@@ -1,0 +1,1 @@
+"""Acting, and the experience that it yields: trajectories, buffers and advantages."""

@@ -1,0 +1,120 @@
+"""`--recipe fast`: chooses how a behavior is optimized, from its sensors, actions and network.
+
+`benchmarks.time_to_policy` measures these choices. The following were tried, and gained nothing:
+Muon and SOAP in place of Adam, learning again from earlier buffers with V-trace, raising the rate
+to reach a target KL, turning on `normalize`, twice the first standard deviation, and putting off an
+update until its buffer holds a few rewards. The last two doubled the steps on some tasks.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Collection
+from typing import Any
+
+from mlagents_envs.base_env import BehaviorSpec
+
+from simherd.settings import BehaviorSettings, RunSettings
+from simherd.settings.hyperparameters import OnPolicyHyperparameters
+from simherd.training.behavior_checks import check_spec
+from simherd.training.collector import NewBehavior
+
+_FIRST_BUFFER, _FULL_BUFFER = 512, 8192
+_MOST_BUFFER_VALUES = 1 << 30
+_MANY_ACTIONS, _MANY_AGENTS = 12, 64
+_RATE, _HIGHEST_RATE = 1.5e-3, 2e-3
+_UNITS_AT_THAT_RATE, _PIXELS_AT_THAT_RATE = 2 * 128, 32 * 32
+_log = logging.getLogger(__name__)
+
+
+def apply_recipe(behavior: NewBehavior, run: RunSettings) -> BehaviorSettings:
+    """Returns the behavior's settings with the recipe's choices in them, and says what changed."""
+    name, given = behavior.behavior, run.for_behavior(behavior.behavior)
+    check_spec(name, behavior.spec)
+    if not isinstance(given.hyperparameters, OnPolicyHyperparameters):
+        _log.warning(
+            "--recipe fast is for PPO and POCA, so %s trains with %s as its config says.",
+            name,
+            given.trainer_type,
+        )
+        return given
+    workers = math.ceil(run.env_settings.num_envs / run.simherd.envs_per_worker)
+    agents = len(behavior.sample[0]) * workers
+    kept = run.kept_from_recipe(name)
+    values, changes = given.model_dump(), []
+    for path, value in _choices(behavior.spec, given, agents, kept).items():
+        block, _, key = path.rpartition(".")
+        before = getattr(getattr(given, block) if block else given, key)
+        if path not in kept and value != before:
+            (values[block] if block else values)[key] = value
+            changes.append(f"\n  {path}: {_as_yaml(before)} -> {_as_yaml(value)}")
+    if changes:
+        _log.info("The fast recipe changes these settings of %s:%s", name, "".join(changes))
+    else:
+        _log.info("The settings of %s follow the fast recipe already.", name)
+    return BehaviorSettings.model_validate(values)
+
+
+def _choices(
+    spec: BehaviorSpec, given: BehaviorSettings, agents: int, kept: Collection[str]
+) -> dict[str, Any]:
+    """By dotted path. Applied to their own result, they change nothing."""
+    hyper, network = given.hyperparameters, given.network_settings
+    assert isinstance(hyper, OnPolicyHyperparameters)
+    actions = spec.action_spec.continuous_size + spec.action_spec.discrete_size
+    sensors = [sensor.shape for sensor in spec.observation_specs]
+
+    # Short trajectories keep the steps fresh, and `join_trajectories` undoes their cuts.
+    horizon = 16 if agents < _MANY_AGENTS else 8
+    sequence = network.memory.sequence_length if network.memory else 1
+    smallest = max(_FIRST_BUFFER * (2 if actions >= _MANY_ACTIONS else 1), sequence)
+    fitting = _MOST_BUFFER_VALUES // sum(map(math.prod, sensors))
+    largest = max(hyper.buffer_size, smallest, min(_FULL_BUFFER, fitting))
+    if "hyperparameters.buffer_size" in kept:
+        largest = hyper.buffer_size
+
+    # A step of Adam moves a network further if it is large, or if it reads a large image.
+    units = network.hidden_units * max(network.num_layers, 2)
+    rate = min(_RATE * math.sqrt(_UNITS_AT_THAT_RATE / units), _HIGHEST_RATE)
+    pixels = max((shape[1] * shape[2] for shape in sensors if len(shape) == 3), default=0)
+    rate = _rounded(rate * math.sqrt(_PIXELS_AT_THAT_RATE / max(pixels, _PIXELS_AT_THAT_RATE)))
+
+    replaced = {
+        "batch_size": min(smallest, max(largest, sequence)),
+        "buffer_size": largest,
+        "learning_rate": rate,
+        "learning_rate_schedule": "linear",  # At this rate, a good policy would never settle.
+        "beta_schedule": "linear",
+        "epsilon": 0.3,
+        "lambd": 0.97,
+        "num_epoch": 6,
+    }
+    # mlagents-learn has none of these keys, so a config that has one means it.
+    added = {
+        "initial_buffer_size": min(max(smallest, agents * horizon), largest),
+        "join_trajectories": True,
+        **({} if "hyperparameters.lambd" in kept else {"sparse_lambd": 0.92}),
+        "normalize_values": True,
+        "max_grad_norm": 1.0,
+        "target_kl": _rounded(0.05 * math.sqrt(actions)),
+        **({} if given.self_play else {"recover": True}),
+    }
+    replaced |= {key: value for key, value in added.items() if key not in hyper.model_fields_set}
+    choices: dict[str, Any] = {f"hyperparameters.{key}": each for key, each in replaced.items()}
+    choices["time_horizon"] = max(horizon, sequence)
+    if cloning := given.behavioral_cloning:  # It follows every update, and updates are now many.
+        batch = cloning.batch_size or hyper.batch_size
+        choices["behavioral_cloning.batch_size"] = batch
+        choices["behavioral_cloning.samples_per_update"] = cloning.samples_per_update or max(
+            batch, smallest
+        )
+    return choices
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def _as_yaml(value: object) -> str:
+    return "null" if value is None else str(value).lower()

@@ -1,1 +1,0 @@
-"""Side channels. Their public home is `simherd.side_channels`."""

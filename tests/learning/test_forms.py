@@ -1,0 +1,308 @@
+"""A module's `forward` is its definition: each faster form, and the export, must agree with it."""
+
+import math
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from simherd.algorithms.on_policy import Losses
+from simherd.algorithms.ppo import PPO
+from simherd.networks.action_heads import ActionNoise, Gaussian, MultiCategorical
+from simherd.networks.body import Body
+from simherd.networks.export import export_onnx
+from simherd.networks.layers import BUILT_IN_TYPES, Dense, DenseStack, is_built_in
+from simherd.networks.normalizer import RunningMoments
+from simherd.registries import ENCODERS
+from simherd.rollouts.batches import Batch
+from simherd.rollouts.policy import Policy
+from tests.learning.builders import (
+    ACTIONS,
+    Scene,
+    algorithm_for,
+    inputs_for,
+    random_inputs,
+    spec_of,
+    trained_looking,
+)
+from tests.learning.network_cases import CASES, case, sensor
+from tests.learning.onnx_models import KNOWN_GOOD_OPERATORS, run_model
+
+DENSE = case(sensor(4), sensor(0), sensor(3))
+NETWORKS = {
+    **{name: (each, ACTIONS["hybrid"], "ppo") for name, each in CASES.items()},
+    **{name: (DENSE, each, "ppo") for name, each in ACTIONS.items()},
+    "not normalized": (case(sensor(4), normalize=False), ACTIONS["hybrid"], "ppo"),
+    "sac": (DENSE, ACTIONS["hybrid"], "sac"),
+    "sac with everything": (CASES["everything"], ACTIONS["hybrid"], "sac"),
+}
+
+
+def built(name):
+    """Nothing is left at its initial value, where a mistake could multiply by 0 or 1."""
+    algorithm = algorithm_for(*NETWORKS[name])
+    weights = algorithm.optimizer.weights
+    size = 0.2 if algorithm.actor.body.is_dense else 0.03
+    weights += size * torch.randn(len(weights), generator=torch.Generator().manual_seed(1))
+    observations, _ = inputs_for(algorithm, seed=9)
+    algorithm.actor.normalizer.update([torch.from_numpy(0.1 * each + 1) for each in observations])
+    return algorithm
+
+
+@torch.no_grad()
+def by_forward(actor, observations, action_mask, memory, noise):
+    """Returns what the definition gives, under the names of `Actions`."""
+    inputs = [torch.from_numpy(values) for values in observations]
+    before = None if memory is None else torch.from_numpy(memory)
+    (continuous, discrete), after = actor(inputs, torch.from_numpy(action_mask), before, noise)
+    parts = [each for each in (continuous, discrete) if each]
+    expected = {
+        "continuous": continuous and continuous.actions,
+        "scaled": continuous and continuous.scaled,
+        "discrete": discrete and discrete.actions,
+        "log_probs": torch.cat([each.log_probs for each in parts], 1),
+        "entropy": sum(each.entropy for each in parts),
+        "next_memory": after,
+    }
+    return {name: values.numpy() for name, values in expected.items() if values is not None}
+
+
+def assert_acts_by_forward(actor, observations, action_mask, memory=None):
+    expected = by_forward(actor, observations, action_mask, memory, ActionNoise(seed=3))
+    as_sent = [np.rint(o * 255).astype(np.uint8) if o.ndim == 4 else o for o in observations]
+    chosen = Policy("B", actor, seed=3, deterministic=False).choose(as_sent, action_mask, memory)
+    for name, values in expected.items():
+        np.testing.assert_allclose(getattr(chosen, name), values, atol=1e-4, err_msg=name)
+    return chosen
+
+
+def assert_exports_forward(actor, observations, action_mask, memory=None):
+    expected = by_forward(actor, observations, action_mask, memory, ActionNoise(seed=None))
+    outputs = run_model(export_onnx(actor), observations, action_mask, memory)
+    assert outputs["memory_size"].tolist() == [actor.body.memory_size]
+    for name, output in (
+        ("scaled", "deterministic_continuous_actions"),
+        ("discrete", "deterministic_discrete_actions"),
+        ("next_memory", "recurrent_out"),
+    ):
+        if name in expected:
+            actual = outputs[output].reshape(expected[name].shape)
+            np.testing.assert_allclose(actual, expected[name], atol=1e-5, err_msg=name)
+
+
+def batch_for(ppo, rows=40):
+    """About half of its ratios lie outside the clipping range."""
+    observations, action_mask = random_inputs(ppo.actor.spec, rows)
+    action_mask[0] = True  # Only debug builds of Unity refuse a branch with nothing allowed.
+    chosen = Policy("B", ppo.actor, 3, deterministic=False).choose(observations, action_mask)
+    generator = torch.Generator().manual_seed(4)
+    change = 0.3 * torch.randn(chosen.log_probs.shape, generator=generator)
+    return Batch(
+        observations=ppo.actor.normalizer([torch.from_numpy(each) for each in observations]),
+        action_mask=torch.from_numpy(action_mask),
+        continuous=torch.from_numpy(chosen.continuous),
+        discrete=torch.from_numpy(chosen.discrete),
+        log_probs=torch.from_numpy(chosen.log_probs) + change,
+        advantages=torch.randn(rows, 1, generator=generator),
+        returns=torch.randn(rows, len(ppo.signals.by_name), generator=generator),
+    )
+
+
+def assert_learns_by_autograd_on_its_losses(ppo, batch=None):
+    batch = batch or batch_for(ppo)
+    losses = ppo.losses(batch, epsilon=0.2, beta=0.05)
+    assert losses.total != ppo.losses(batch, epsilon=100.0, beta=0.05).total, "nothing is clipped"
+    ppo.optimizer.backward(losses.total)
+    expected = ppo.optimizer.gradient.clone()
+
+    ppo.optimizer.gradient.fill_(math.nan)
+    parts = ppo.compute_gradients(batch, epsilon=0.2, beta=0.05)
+    torch.testing.assert_close(ppo.optimizer.gradient, expected, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(parts, {tag: value.abs() for tag, value in losses.parts.items()})
+    return parts
+
+
+def test_these_networks_hold_every_built_in_layer_and_encoder():
+    networks = [built(name).networks for name in NETWORKS]
+    assert all(is_built_in(each["actor"]) for each in networks)
+    assert {type(module) for each in networks for module in each.modules()} >= BUILT_IN_TYPES
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_acting_and_the_export_agree_with_forward_over_several_steps(name):
+    algorithm = built(name)
+    actor, memory = algorithm.actor, None
+    model = onnx.load_from_string(export_onnx(actor))
+    assert {node.op_type for node in model.graph.node} <= KNOWN_GOOD_OPERATORS
+    for step in range(3 if actor.body.memory else 1):
+        observations, action_mask = inputs_for(algorithm, step)
+        if actor.body.memory and memory is None:
+            memory = np.zeros((len(action_mask), actor.body.memory_size), np.float32)
+        assert_exports_forward(actor, observations, action_mask, memory)
+        memory = assert_acts_by_forward(actor, observations, action_mask, memory).next_memory
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
+def test_every_registered_encoder_takes_its_smallest_image_and_is_exported(encoder):
+    side = ENCODERS[encoder].smallest_side
+    ppo = algorithm_for(case(sensor(2, side, side), vis_encode_type=encoder))
+    assert_exports_forward(ppo.actor, *inputs_for(ppo))
+
+
+@pytest.mark.parametrize(("rows", "width"), [(48, 128), (47, 128), (10, 512), (300, 128)])
+def test_acting_agrees_with_forward_however_a_large_product_is_computed(rows, width):
+    spec = spec_of(ACTIONS["hybrid"])
+    ppo = algorithm_for(case(sensor(4), sensor(0), sensor(3), hidden_units=width), spec.action_spec)
+    assert_acts_by_forward(ppo.actor, *random_inputs(spec, rows))
+
+
+@pytest.mark.parametrize("signals", [["extrinsic"], ["rnd", "extrinsic", "curiosity"]])
+@pytest.mark.parametrize("actions", ACTIONS)
+def test_written_out_gradients_equal_autograds(actions, signals):
+    ppo = trained_looking(spec_of(ACTIONS[actions]), reward_signals={name: {} for name in signals})
+    parts = assert_learns_by_autograd_on_its_losses(ppo)
+    assert not any(each.requires_grad for each in parts.values()), "autograd was used"
+
+
+@pytest.mark.parametrize("is_subclass", [False, True])
+def test_pocas_actor_gets_autograds_gradients(is_subclass):
+    poca = trained_looking(spec_of(ACTIONS["hybrid"]), trainer_type="poca")
+    if is_subclass:
+        poca.actor.body.stack.__class__ = ReLUStack
+    poca.add(Scene(poca, agents=3, group=1).episodes(10, reward=0.1))
+    batch = poca.take_buffer()
+    batch.log_probs += 0.3 * torch.randn(batch.log_probs.shape, generator=poca.generator)
+    parts = assert_learns_by_autograd_on_its_losses(poca, batch)
+    assert parts["Losses/Policy Loss"].requires_grad == is_subclass
+
+
+@pytest.mark.parametrize("has_two_cores", [False, True])
+def test_actor_and_critic_side_by_side_get_the_gradients_of_the_whole(has_two_cores):
+    ppo = built("simple")
+    ppo.parallel.has_two_cores = has_two_cores
+    assert_learns_by_autograd_on_its_losses(ppo)
+
+
+class ReLUStack(DenseStack):
+    def forward(self, values):
+        for layer in self.layers:
+            values = functional.relu(layer(values))
+        return values
+
+
+class ExportedReLUStack(ReLUStack):
+    def to_onnx(self, graph, values):
+        for layer in self.layers:
+            values = graph.op("Relu", graph.add(layer, values))
+        return values
+
+
+class HalvedDense(Dense):
+    def forward(self, inputs):
+        return super().forward(inputs) / 2
+
+
+class NarrowGaussian(Gaussian):
+    def forward(self, hidden):
+        mean, log_std = super().forward(hidden)
+        return mean, log_std - 1
+
+
+class SharpCategorical(MultiCategorical):
+    def forward(self, hidden, action_mask=None):
+        return super().forward(3 * hidden, action_mask)
+
+
+class BoundedBody(Body):
+    def before_memory(self, inputs, extra=None):
+        return super().before_memory(inputs, extra).tanh()
+
+
+class BoundedMoments(RunningMoments):
+    def forward(self, values):
+        return super().forward(values).tanh()
+
+
+def with_subclass(path, subclass):
+    ppo = trained_looking(spec_of(ACTIONS["hybrid"]))
+    ppo.networks.get_submodule(path).__class__ = subclass
+    return ppo
+
+
+@pytest.mark.parametrize(
+    ("path", "subclass"),
+    [
+        ("actor.body.stack", ReLUStack),
+        ("actor.body.stack.layers.1", HalvedDense),
+        ("actor.body", BoundedBody),
+        ("actor.head.continuous", NarrowGaussian),
+        ("actor.head.discrete", SharpCategorical),
+        ("actor.head.discrete.logits", HalvedDense),
+        ("actor.normalizer.sensors.0", BoundedMoments),
+    ],
+)
+def test_a_subclass_acts_and_learns_by_its_own_forward_and_is_not_exported_as_its_base(
+    path, subclass
+):
+    ppo, plain = with_subclass(path, subclass), trained_looking(spec_of(ACTIONS["hybrid"]))
+    inputs = random_inputs(ppo.actor.spec, 20)
+    chosen, usual = (assert_acts_by_forward(each.actor, *inputs) for each in (ppo, plain))
+    assert not np.allclose(chosen.log_probs, usual.log_probs, atol=1e-3)
+    assert_learns_by_autograd_on_its_losses(ppo)
+    with pytest.raises(NotImplementedError, match=f"{subclass.__name__} overrides .* to_onnx"):
+        export_onnx(ppo.actor)
+
+
+@pytest.mark.parametrize(
+    ("path", "subclass"),
+    [("critic.body.stack", ReLUStack), ("critic.heads.extrinsic", HalvedDense)],
+)
+def test_a_subclass_in_the_critic_learns_by_its_own_forward(path, subclass):
+    assert_learns_by_autograd_on_its_losses(with_subclass(path, subclass))
+
+
+def test_a_subclass_with_an_onnx_form_of_its_own_is_exported():
+    actor = with_subclass("actor.body.stack", ExportedReLUStack).actor
+    assert_exports_forward(actor, *random_inputs(actor.spec, 20))
+
+
+@pytest.mark.parametrize("name", ["hybrid", "simple"])
+def test_a_subclass_of_ppo_learns_from_its_own_losses(name):
+    class DoubledPPO(PPO):
+        def losses(self, batch, epsilon, beta):
+            total, parts = super().losses(batch, epsilon, beta)
+            return Losses(2 * total, parts)
+
+    plain = built(name)
+    assert_learns_by_autograd_on_its_losses(
+        DoubledPPO(plain.actor.spec, plain.settings, seed=0, device=plain.device)
+    )
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv2d(2, 4, (3, 2), stride=(1, 2), padding=(2, 1), dilation=2, groups=2, bias=False),
+        nn.MaxPool2d((3, 2), padding=1),
+        nn.ReLU(),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_an_encoders_torch_layers_are_exported_with_their_options(layer, monkeypatch):
+    monkeypatch.setattr(ENCODERS["simple"], "build_layers", lambda *_: [layer])
+    ppo = algorithm_for(case(sensor(2, 9, 8)))
+    assert_exports_forward(ppo.actor, *inputs_for(ppo))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [nn.GELU(), nn.Conv2d(2, 2, 3, padding="same"), nn.MaxPool2d(2, ceil_mode=True)],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_a_torch_layer_with_no_onnx_form_is_refused_by_name(layer, monkeypatch):
+    monkeypatch.setattr(ENCODERS["simple"], "build_layers", lambda *_: [layer])
+    with pytest.raises(NotImplementedError, match=f"{type(layer).__name__}.* has no ONNX form"):
+        export_onnx(algorithm_for(case(sensor(2, 9, 8))).actor)
