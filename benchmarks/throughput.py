@@ -9,13 +9,14 @@ figure is a median. Use an idle machine: other processes take cores, and share p
 machine, "stolen" is the share of CPU time that its host gave to others; speeds fall fast with it.
 
 With `--against`, the other trainer is another install of simherd, such as an earlier release, and
-each workload must keep 95% of that one's speed. The two take turns at going first.
+each workload must keep 95% of that one's speed. A machine's own speed drifts by more than 5%, so
+both run at once and take turns of half a second, each suspended during the other's.
 """
 
 import contextlib
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from statistics import median
@@ -34,6 +35,7 @@ from benchmarks.command import (
 )
 from benchmarks.records import Record
 from benchmarks.trainers import SIMHERD, Run, Trainer, read_config, training
+from benchmarks.turns import on_own_clock, take_turns
 
 FEWEST_UPDATES = 10
 GRADIENT_STEP_TOLERANCE = 0.05
@@ -223,14 +225,38 @@ def compare(
     ]
 
 
-def compare_releases(workload: Workload, ours: Figures, theirs: Figures) -> Bar:
-    share = ours.steps_per_s / theirs.steps_per_s
-    return Bar(
-        f"{workload.name}: agent steps/s, this simherd / the other",
-        f"{share:.2f}x",
-        f"at least {LEAST_SHARE_OF_EARLIER_SPEED:g}x",
-        share >= LEAST_SHARE_OF_EARLIER_SPEED,
-    )
+def rates_in_turns(
+    trainers: Sequence[Trainer], workload: Workload, config: dict[str, Any], seed: int
+) -> list[float]:
+    """The agent steps per second of each trainer, counted over its own turns."""
+    simulators, stub_flags = workload.simulators, workload.stub_flags.split()
+    with contextlib.ExitStack() as stack:
+        runs = [
+            stack.enter_context(
+                training(trainer, config, simulators=simulators, seed=seed, stub_flags=stub_flags)
+            )
+            for trainer in trainers
+        ]
+        rates = []
+        for trainer, run, turns in zip(trainers, runs, take_turns(runs), strict=True):
+            if run.process.returncode != 0 or len(run.reports("start")) != simulators:
+                raise run.error(f"{trainer.name} did not train undisturbed")
+            rates.append(stepping_rate(on_own_clock(run.reports("progress"), turns)))
+            note(f"{workload.name}, {trainer.name}: {rates[-1]:,.0f} agent steps/s")
+        return rates
+
+
+def compare_releases(
+    other: Trainer, configs: Mapping[Workload, dict[str, Any]], seeds: range, json_file: Path | None
+) -> int:
+    rates, bars, least = {}, [], LEAST_SHARE_OF_EARLIER_SPEED
+    for workload, config in configs.items():
+        pairs = [rates_in_turns((SIMHERD, other), workload, config, seed) for seed in seeds]
+        rates[workload.name] = pairs
+        share = median(ours / theirs for ours, theirs in pairs)
+        what = f"{workload.name}: agent steps/s, this simherd / the other"
+        bars.append(Bar(what, f"{share:.2f}x", f"at least {least:g}x", share >= least))
+    return conclude(bars, {"steps_per_s": rates}, json_file)
 
 
 def _medians(repeats: Sequence[Figures]) -> Figures:
@@ -265,21 +291,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--repeats", type=positive_int, default=1)
     parser.add_argument("--against", type=Path, metavar="PROGRAM", help="another `simherd`")
     options = parser.parse_args(argv)
+    workloads = [workload for workload in WORKLOADS if workload.name in options.workloads]
+    configs = {each: config_of(each, options.updates or each.updates) for each in workloads}
+    seeds = range(1, options.repeats + 1)
     if options.against:
         if not options.against.is_file():
             parser.error(f"--against: there is no {options.against}")
-        peer = SIMHERD._replace(name="other simherd", program=options.against.absolute())
-    else:
-        peer = required_peer(parser, options.peer)
+        other = SIMHERD._replace(name="other simherd", program=options.against.absolute())
+        return compare_releases(other, configs, seeds, options.json)
 
-    workloads = [workload for workload in WORKLOADS if workload.name in options.workloads]
-    behaviors = {}
+    peer = required_peer(parser, options.peer)
     runs: dict[tuple[str, str], list[Figures]] = {}
     checkpoints = []
-    for workload in workloads:
-        config = config_of(workload, options.updates or workload.updates)
-        behaviors[workload.name] = config["default_settings"]
-        for seed in range(1, options.repeats + 1):
+    for workload, config in configs.items():
+        for seed in seeds:
             for trainer in (peer, SIMHERD) if seed % 2 else (SIMHERD, peer):
                 figures, checkpoint = measure(trainer, workload, config, seed)
                 runs.setdefault((workload.name, trainer.name), []).append(figures)
@@ -290,12 +315,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     medians = {key: _medians(repeats) for key, repeats in runs.items()}
     _print_figures(medians)
     bars = []
-    for workload in workloads:
+    for workload, config in configs.items():
         ours, theirs = (medians[workload.name, trainer.name] for trainer in (SIMHERD, peer))
-        if options.against:
-            bars.append(compare_releases(workload, ours, theirs))
-        else:
-            bars += compare(workload, behaviors[workload.name], ours, theirs)
+        bars += compare(workload, config["default_settings"], ours, theirs)
     every_run = [
         {"workload": workload, "trainer": trainer, **asdict(figures)}
         for (workload, trainer), repeats in runs.items()

@@ -10,6 +10,7 @@ from benchmarks.solving import steps_when_solved
 from benchmarks.steps_to_solve import compare
 from benchmarks.throughput import stepping_rate
 from benchmarks.time_to_policy import Comparison, Outcome, step_bars
+from benchmarks.turns import Turn, on_own_clock
 from unity_stub import baselines
 
 
@@ -49,6 +50,12 @@ def test_the_rate_counts_pauses_but_not_the_wait_for_the_exit() -> None:
         for source in "ab"
     ]
     assert stepping_rate(progress) == 2 * 1000 / 4
+
+
+def test_the_turns_of_another_run_do_not_count():
+    records = [{"time": time} for time in (100.25, 101.25, 103.0)]
+    turns = [Turn(100, 100.5), Turn(101, 101.5), Turn(102, 102.5)]
+    assert [each["time"] for each in on_own_clock(records, turns)] == [0.25, 0.75, 1.5]
 
 
 def test_a_half_written_line_is_read_once_it_is_whole(tmp_path: Path) -> None:
