@@ -10,7 +10,8 @@ machine, "stolen" is the share of CPU time that its host gave to others; speeds 
 
 With `--against`, the other trainer is another install of simherd, such as an earlier release, and
 each workload must keep 95% of that one's speed. A machine's own speed drifts by more than 5%, so
-both run at once and take turns of half a second, each suspended during the other's.
+both run at once and take turns of 0.2 s, each suspended during the other's.
+`--without-recording` compares in the same way with `--record-limit 0`, and allows a loss of 3%.
 """
 
 import contextlib
@@ -40,7 +41,7 @@ from benchmarks.turns import on_own_clock, take_turns
 FEWEST_UPDATES = 10
 GRADIENT_STEP_TOLERANCE = 0.05
 MOST_WORKER_MB = 50
-LEAST_SHARE_OF_EARLIER_SPEED = 0.95
+LEAST_SHARE_OF_EARLIER_SPEED, LEAST_SHARE_WHILE_RECORDING = 0.95, 0.97
 _SAMPLE_EVERY_S = 1.0
 _MB = 1e6
 
@@ -246,16 +247,21 @@ def rates_in_turns(
         return rates
 
 
-def compare_releases(
-    other: Trainer, configs: Mapping[Workload, dict[str, Any]], seeds: range, json_file: Path | None
+def compare_in_turns(
+    others: Mapping[Trainer, float],
+    configs: Mapping[Workload, dict[str, Any]],
+    seeds: range,
+    json_file: Path | None,
 ) -> int:
-    rates, bars, least = {}, [], LEAST_SHARE_OF_EARLIER_SPEED
+    """`others` has the least share of each one's speed that this simherd must reach."""
+    rates, bars = {}, []
     for workload, config in configs.items():
-        pairs = [rates_in_turns((SIMHERD, other), workload, config, seed) for seed in seeds]
-        rates[workload.name] = pairs
-        share = median(ours / theirs for ours, theirs in pairs)
-        what = f"{workload.name}: agent steps/s, this simherd / the other"
-        bars.append(Bar(what, f"{share:.2f}x", f"at least {least:g}x", share >= least))
+        rounds = [rates_in_turns((SIMHERD, *others), workload, config, seed) for seed in seeds]
+        rates[workload.name] = rounds
+        for place, (other, least) in enumerate(others.items(), 1):
+            share = median(each[0] / each[place] for each in rounds)
+            what = f"{workload.name}: agent steps/s, simherd / {other.name}"
+            bars.append(Bar(what, f"{share:.3f}x", f"at least {least:g}x", share >= least))
     return conclude(bars, {"steps_per_s": rates}, json_file)
 
 
@@ -290,15 +296,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--updates", type=positive_int, help="default: each workload's own")
     parser.add_argument("--repeats", type=positive_int, default=1)
     parser.add_argument("--against", type=Path, metavar="PROGRAM", help="another `simherd`")
+    parser.add_argument("--without-recording", action="store_true", help="measure its cost")
     options = parser.parse_args(argv)
     workloads = [workload for workload in WORKLOADS if workload.name in options.workloads]
     configs = {each: config_of(each, options.updates or each.updates) for each in workloads}
     seeds = range(1, options.repeats + 1)
+    others = {}
     if options.against:
         if not options.against.is_file():
             parser.error(f"--against: there is no {options.against}")
         other = SIMHERD._replace(name="other simherd", program=options.against.absolute())
-        return compare_releases(other, configs, seeds, options.json)
+        others[other] = LEAST_SHARE_OF_EARLIER_SPEED
+    if options.without_recording:
+        other = Trainer("no recording", SIMHERD.program, ("learn", "--record-limit=0"))
+        others[other] = LEAST_SHARE_WHILE_RECORDING
+    if others:
+        return compare_in_turns(others, configs, seeds, options.json)
 
     peer = required_peer(parser, options.peer)
     runs: dict[tuple[str, str], list[Figures]] = {}

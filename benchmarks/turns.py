@@ -10,7 +10,7 @@ import psutil
 from benchmarks.records import Record
 from benchmarks.trainers import Run
 
-_TURN_S = 0.5
+_TURN_S = 0.2
 
 
 class Turn(NamedTuple):

@@ -80,7 +80,7 @@ def test_the_table_of_causes_is_current():
 
 
 @pytest.mark.parametrize(
-    "command", ["learn", "sweep", "check", "doctor", "eval", "export", "report"]
+    "command", ["learn", "sweep", "check", "doctor", "status", "replay", "eval", "export", "report"]
 )
 def test_every_flag_is_documented(command):
     pages = ["settings.md"] if command == "learn" else ["settings.md", "commands.md"]

@@ -1,8 +1,10 @@
-"""The faults that corrupt a message."""
+"""The faults that corrupt a message, and the reading of its observed values."""
 
 import math
 import struct
 from collections.abc import Sequence
+
+import numpy as np
 
 from simherd.unity.messages import communicator_pb2 as pb
 from unity_stub.side_channels import STATS
@@ -56,6 +58,25 @@ def corrupt(request: bytes, kinds: Sequence[str]) -> tuple[bytes, list[str]]:
         else:
             _set_first_float(target, math.nan if kind == "nan-obs" else math.inf)
     return message.SerializeToString(), lasting
+
+
+def observed_at(request: bytes, index: int) -> list[float]:
+    """Return each agent's value at this index of its first vector observation."""
+    lists = pb.UnityMessage.FromString(request).unity_output.rl_output.agent_infos
+    vectors = (_first_vector(entry) for each in lists.values() for entry in each.value)
+    floats = (np.frombuffer(each.float_data.data, "<f4") for each in vectors)
+    return [float(values[index]) for values in floats if index < len(values)]
+
+
+def with_noise(request: bytes, size: float) -> bytes:
+    """Change each observed float by up to this share, differently in every run."""
+    message, random = pb.UnityMessage.FromString(request), np.random.default_rng()
+    for entries in message.unity_output.rl_output.agent_infos.values():
+        for observation in (each for entry in entries.value for each in entry.observations):
+            if len(values := np.frombuffer(observation.float_data.data, "<f4")):
+                factors = 1 + random.uniform(-size, size, len(values))
+                observation.float_data.data = (values * factors).astype("<f4").tobytes()
+    return message.SerializeToString()
 
 
 def _set_first_float(entry: pb.AgentInfo, value: float) -> None:

@@ -28,19 +28,29 @@ _FLOOD_BLOCK = (b"flood " * 13 + b".\n") * 1024
 _CHILD_LIFETIME = 600  # seconds: longer than any test, yet a leaked child ends in time
 
 
+class Threshold(NamedTuple):
+    """The moment at which any agent observes more than `value` at this index."""
+
+    place: int
+    value: float
+
+
 class Fault(NamedTuple):
-    """One `--fault`: what goes wrong, and at which step message or in which phase."""
+    """One `--fault`: what goes wrong, and at which step message or in which phase or state."""
 
     kind: str
     argument: str
-    moment: int | str
+    moment: int | str | Threshold
 
 
 def parse_fault(text: str) -> Fault:
     """Read `KIND[:ARGUMENT]@STEP`, or raise a ValueError that lists the choices."""
     what, _, when = text.rpartition("@")
-    if not (what and (when in _PHASES or (when.isdecimal() and int(when) > 0))):
-        raise ValueError(f"{text!r} must end in @ and a step from 1, or {', '.join(_PHASES)}")
+    state = re.fullmatch(r"(\d{1,9})>(-?\d+\.?\d*)", when)
+    if not (what and (state or when in _PHASES or (when.isdecimal() and int(when) > 0))):
+        raise ValueError(
+            f"{text!r} must end in @ and a step from 1, or {', '.join(_PHASES)}, or INDEX>VALUE"
+        )
     kind, colon, argument = what.partition(":")
     if kind not in (_ARGUMENTS if colon else _PLAIN_KINDS):
         kinds = [*(f"{name}:{value}" for name, value in _ARGUMENTS.items()), *_PLAIN_KINDS]
@@ -49,6 +59,8 @@ def parse_fault(text: str) -> Fault:
         raise ValueError(f"{argument!r} is none of {', '.join(signals.NAMES)}")
     if kind in ("exit", "flood", "log-flood") and not re.fullmatch(r"\d{1,10}", argument):
         raise ValueError(f"{kind} takes a whole number, not {argument!r}")
+    if state:
+        return Fault(kind, argument, Threshold(int(state[1]), float(state[2])))
     return Fault(kind, argument, when if when in _PHASES else int(when))
 
 
@@ -76,15 +88,23 @@ class Faults:
         self._log = log
         self._report = report
         self._bad_data: list[str] = []
-        self._due: dict[int | str, list[Fault]] = {}
+        self._due: dict[int | str | Threshold, list[Fault]] = {}
         for fault in faults:
             self._due.setdefault(fault.moment, []).append(fault)
+        self._thresholds = [moment for moment in self._due if isinstance(moment, Threshold)]
 
-    def trigger(self, moment: int | str) -> None:
+    def trigger_by_state(self, request: bytes) -> None:
+        """Let the faults happen whose threshold this outgoing message would pass."""
+        for each in self._thresholds:
+            if any(value > each.value for value in bad_data.observed_at(request, each.place)):
+                self.trigger(each)
+
+    def trigger(self, moment: int | str | Threshold) -> None:
         """Let the faults of this moment happen, in the order given."""
         for fault in self._due.pop(moment, ()):
             self._report.write_progress()
-            self._report.write("fault", kind=fault.kind, argument=fault.argument, step=moment)
+            step = self._report.exchanges + 1 if isinstance(moment, Threshold) else moment
+            self._report.write("fault", kind=fault.kind, argument=fault.argument, step=step)
             self._cause(fault.kind, fault.argument)
 
     def corrupt(self, request: bytes) -> bytes:

@@ -29,6 +29,8 @@ class Options:
     start_delay: float
     faults: Sequence[Fault]
     fault_once: Path | None
+    noise: float
+    ignore_seed: bool
     report: Path | None
     report_episodes: bool
     editor: bool
@@ -61,6 +63,8 @@ def parse_options(arguments: Sequence[str]) -> Options:
         start_delay=own.start_delay,
         faults=own.fault,
         fault_once=own.fault_once,
+        noise=own.noise,
+        ignore_seed=own.ignore_seed,
         report=own.report,
         report_episodes=own.report_episodes,
         editor=own.editor,
@@ -89,6 +93,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--blank-cameras", action="store_true", help="cameras see flat grey under -nographics")
     add("--fault", type=_fault, action="append", default=[], metavar="KIND@STEP")
     add("--fault-once", type=Path, metavar="FILE", help="only the creator of FILE has its faults")
+    add("--noise", type=float, default=0.0, metavar="SHARE", help="rounding noise in observations")
+    add("--ignore-seed", action="store_true", help="play differently in every run")
     add("--report", type=Path, metavar="DIR", help="write events to DIR/<pid>.jsonl")
     add("--report-episodes", action="store_true", help="add an event for every episode")
     add("--editor", action="store_true", help="obey play, stop, pause, resume and exit on stdin")

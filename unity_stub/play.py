@@ -1,12 +1,13 @@
 """Runs a scene while it is connected to a trainer, as one press of the Editor's Play does."""
 
 import contextlib
+import secrets
 import time
 from functools import partial
 from typing import NamedTuple
 
 from simherd.unity.messages import communicator_pb2 as pb
-from unity_stub import wire
+from unity_stub import bad_data, wire
 from unity_stub.academy import Academy
 from unity_stub.agent import Agent, Episode
 from unity_stub.communicator import InitParameters, RpcCommunicator, RpcException, initialize
@@ -79,7 +80,7 @@ class Play:
             options.scene_type,
             brain,
             channels,
-            seed=settings.seed,
+            seed=secrets.randbits(31) if options.ignore_seed else settings.seed,
             agents=options.agents,
             areas=max(settings.num_areas, 1),
         )
@@ -113,6 +114,9 @@ class Play:
         if self._options.step_delay:
             time.sleep(self._options.step_delay)
         self._faults.trigger(self._report.exchanges + 1)
+        self._faults.trigger_by_state(request)
+        if self._options.noise:
+            request = bad_data.with_noise(request, self._options.noise)
         self._report.count_exchange(decisions)
         try:
             response = self._communicator.exchange(self._faults.corrupt(request))

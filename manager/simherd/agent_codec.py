@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ from mlagents_envs.base_env import (
 )
 
 from simherd.errors import ActionError
-from simherd.specs import AgentEntries, Array, Steps, describe_actions
+from simherd.specs import AgentEntries, Array, Steps, describe_actions, is_finite
 
 _ALIGNMENT = 4
 
@@ -107,16 +106,16 @@ class _ArrayReader:
         self._offset = 0
 
     def take(self, dtype: str, *shape: int) -> Array:
-        values: Array = np.frombuffer(self._raw, dtype, math.prod(shape), self._offset)
+        values: Array = np.ndarray(shape, dtype, self._raw, self._offset)
         self._offset += values.nbytes + -values.nbytes % _ALIGNMENT
-        return values.reshape(shape)
+        return values
 
 
 def _read_behavior(
     reader: _ArrayReader, spec: BehaviorSpec, deciding: int, rows: int, dtypes: str
 ) -> tuple[DecisionSteps, TerminalSteps]:
-    ids, groups = reader.take("i", 2, rows)
-    rewards, group_rewards = reader.take("f", 2, rows)
+    ids, groups = reader.take("i", rows), reader.take("i", rows)
+    rewards, group_rewards = reader.take("f", rows), reader.take("f", rows)
     observations = [
         reader.take(dtype, rows, *sensor.shape)
         for dtype, sensor in zip(dtypes, spec.observation_specs, strict=True)
@@ -127,16 +126,20 @@ def _read_behavior(
         action_mask = reader.take("?", deciding, sum(branches))
         bounds = itertools.pairwise(itertools.accumulate(branches, initial=0))
         masks = [action_mask[:, start:end] for start, end in bounds]
-    first, rest = slice(deciding), slice(deciding, None)
-    return (
-        DecisionSteps(
-            [values[first] for values in observations],
-            rewards[first],
-            ids[first],
+    rest = slice(deciding, None)
+    if deciding == rows:
+        decided = DecisionSteps(observations, rewards, ids, masks, groups, group_rewards)
+    else:
+        decided = DecisionSteps(
+            [values[:deciding] for values in observations],
+            rewards[:deciding],
+            ids[:deciding],
             masks,
-            groups[first],
-            group_rewards[first],
-        ),
+            groups[:deciding],
+            group_rewards[:deciding],
+        )
+    return (
+        decided,
         TerminalSteps(
             [values[rest] for values in observations],
             rewards[rest],
@@ -170,7 +173,7 @@ def checked_actions(
             )
         parts.append(values)
     continuous, discrete = parts
-    if not np.isfinite(continuous).all():
+    if not is_finite(continuous):
         row, index = np.argwhere(~np.isfinite(continuous))[0]
         raise ActionError(
             f"Continuous action {index} in row {row} of behavior {name} is "

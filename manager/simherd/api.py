@@ -205,6 +205,7 @@ class _Training:
             self._settings, seed=self._seed, samplers=curriculum.samplers, log_dir=log_dir
         )
         with simulators.herd as herd:
+            herd._name_lesson(curriculum.lesson)
             # The lessons of a resumed run are in its checkpoints, which it takes torch to read.
             lacks_lessons = self._folder.resumes and curriculum.has_lessons
             must_wait = self._settings.simherd.in_process or lacks_lessons

@@ -32,6 +32,16 @@ class Cause:
     """The EOF, broken pipe or reset that revealed the failure, if one did."""
     host: str | None = None
     """On Ray, the node where it happened: `name (address)`."""
+    step: int | None = None
+    """The step that the simulator failed to make, counted from 1 since its launch."""
+    lesson: str | None = None
+    unusual: str | None = None
+    """Which agent's value lay furthest out in the steps just before."""
+    in_common: str | None = None
+    """What this failure shares with earlier ones of the same cause."""
+    recording: str | None = None
+    replay: str | None = None
+    """The command that plays the `recording` again."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -52,9 +62,17 @@ class Cause:
             if text:
                 lines.append(f"  {title}:")
                 lines.extend(f"    | {line}" for line in text.splitlines())
+        if self.step:
+            lesson = f", in the lesson {self.lesson}" if self.lesson else ""
+            lines.append(f"  When: in step {self.step} of this simulator{lesson}.")
+        for title, sentence in (("Just before", self.unusual), ("In common", self.in_common)):
+            if sentence:
+                lines.append(f"  {title}: {sentence}")
         lines.append(f"  Fix: {self.fix}")
         if what_next:
             lines.append(f"  Next: {what_next}")
         if self.log_path:
             lines.append(f"  Full log: {self.log_path}")
+        if self.replay:
+            lines.append(f"  Replay: {self.replay}")
         return "\n".join(lines)

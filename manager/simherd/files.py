@@ -18,25 +18,30 @@ EVENTS_FILE = "events.jsonl"
 TIMERS_FILE = "timers.json"
 LATEST, PREVIOUS, BEST = "checkpoint.pt", "checkpoint.previous.pt", "best.pt"
 """These three are in each behavior's folder."""
+PROGRESS_FILE = "progress.json"
 SWEEP_FILE = "sweep.json"
 STATUS_FILE = "training_status.json"
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    with writing_atomically(path) as file:
+def write_atomically(path: Path, data: bytes, is_durable: bool = True) -> None:
+    with writing_atomically(path, is_durable) as file:
         file.write(data)
 
 
 @contextlib.contextmanager
-def writing_atomically(path: Path) -> Iterator[BinaryIO]:
-    """Replace `path` so that a crash at any instant leaves the old content or the new."""
+def writing_atomically(path: Path, is_durable: bool = True) -> Iterator[BinaryIO]:
+    """Replace `path` so that a crash at any instant leaves the old content or the new.
+
+    That holds for a power cut only if it `is_durable`, which waits for the disk.
+    """
     partial = path.with_name(f".{path.name}.partial")
     try:
         partial.unlink(missing_ok=True)  # In a stranger's folder it may be a link to anywhere.
         with partial.open("xb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if is_durable:
+                os.fsync(file.fileno())
         _replace(partial, path)
     except BaseException as error:
         with contextlib.suppress(OSError):
@@ -44,7 +49,8 @@ def writing_atomically(path: Path) -> Iterator[BinaryIO]:
         if isinstance(error, OSError):
             error.filename = str(path)
         raise
-    _sync_folder(path.parent)
+    if is_durable:
+        _sync_folder(path.parent)
 
 
 def remove_partial_files(folder: Path) -> None:

@@ -33,6 +33,11 @@ class AgentEntries:
     """Deciding rows whose episode ended later in the same message."""
 
 
+def is_finite(values: Array) -> bool:
+    """On the few values of one step, NumPy's `all` would take most of the time."""
+    return b"\0" not in np.isfinite(values).tobytes()
+
+
 def split_behavior_key(key: str) -> tuple[str, int]:
     """`"Striker?team=1"` is behavior `Striker`, team 1."""
     match = re.fullmatch(r"(.*)\?team=(-?[0-9]{1,10})", key, re.DOTALL)

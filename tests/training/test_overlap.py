@@ -6,7 +6,7 @@ import pytest
 
 from simherd.algorithms.ppo import PPO
 from simherd.errors import RunError
-from simherd.reporting.timers import TimeSpent, describe_time
+from simherd.reporting.time_advice import TimeSpent, describe_time
 from simherd.training.behavior import BehaviorTrainer
 from tests.training.runs import FOREVER
 

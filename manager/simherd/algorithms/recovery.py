@@ -27,7 +27,7 @@ _LAST_EXPLORING = 0.75
 _LEAST_EXPLORING_BETA, _EXPLORING_BETA_FACTOR = 0.05, 4
 
 
-class _Score(NamedTuple):
+class Score(NamedTuple):
     """The mean reward of one round of episodes."""
 
     mean: float
@@ -37,13 +37,13 @@ class _Score(NamedTuple):
     """The mean in which even rare low rewards count in full."""
 
     @classmethod
-    def of(cls, rewards: Sequence[float]) -> _Score:
+    def of(cls, rewards: Sequence[float]) -> Score:
         capped = np.clip(rewards, *np.quantile(rewards, [_TRIMMED, 1 - _TRIMMED]))
         spread = float(capped.std())
         with_failures = float(np.minimum(rewards, capped).mean())
         return cls(float(capped.mean()), spread / math.sqrt(len(capped)), spread, with_failures)
 
-    def beats(self, other: _Score, errors: float, at_least: float = 0.0) -> bool:
+    def beats(self, other: Score, errors: float, at_least: float = 0.0) -> bool:
         return self.mean - other.mean > max(errors * math.hypot(self.error, other.error), at_least)
 
 
@@ -75,10 +75,10 @@ class Recovery:
         self._agents: set[int] = set()
         self._longest = self._lesson_began = 0
         self._round_start: _Snapshot | None = None
-        self._first: _Score | None = None
-        self._to_beat: _Score | None = None
-        self._best: tuple[_Score, _Snapshot] | None = None
-        self._reliable: tuple[_Score, _Snapshot] | None = None
+        self._first: Score | None = None
+        self._to_beat: Score | None = None
+        self._best: tuple[Score, _Snapshot] | None = None
+        self._reliable: tuple[Score, _Snapshot] | None = None
         self._returns_in_a_row = 0
         self._restart_patience(0)
 
@@ -111,7 +111,7 @@ class Recovery:
             return None
         if step - start.step < agents * self._longest:
             return None
-        score, self._rewards, self._longest = _Score.of(self._rewards), [], 0
+        score, self._rewards, self._longest = Score.of(self._rewards), [], 0
         self._first = self._first or score
         self._note_if_reliable(score, start, gain=score.mean - self._first.mean)
         notice = self._undo_collapse(score, step) or self._watch_for_stall(score, step)
@@ -120,7 +120,7 @@ class Recovery:
         self._round_start = self._snapshot(step)
         return notice
 
-    def _undo_collapse(self, score: _Score, step: int) -> str | None:
+    def _undo_collapse(self, score: Score, step: int) -> str | None:
         self.rate_share = min(1.0, self.rate_share * _REGAIN)
         if not self._best or not self._first:
             return None
@@ -139,7 +139,7 @@ class Recovery:
             f"weights of step {snapshot.step}, and learns at half the rate for a while."
         )
 
-    def _watch_for_stall(self, score: _Score, step: int) -> str | None:
+    def _watch_for_stall(self, score: Score, step: int) -> str | None:
         self._rounds_waited += 1
         if not self._to_beat or score.beats(self._to_beat, 1.0):
             self._to_beat = score
@@ -161,13 +161,13 @@ class Recovery:
             )
         return None
 
-    def _note_if_reliable(self, score: _Score, start: _Snapshot, gain: float) -> None:
+    def _note_if_reliable(self, score: Score, start: _Snapshot, gain: float) -> None:
         """A policy with uneven rewards may still be learning slowly, and is never gone back to."""
         is_as_good = not self._reliable or score.with_failures >= self._reliable[0].with_failures
         if is_as_good and score.spread < _RELIABLE_SPREAD * gain:
             self._reliable = score, start
 
-    def _return_to_reliable(self, score: _Score) -> str | None:
+    def _return_to_reliable(self, score: Score) -> str | None:
         """Once a task is solved, advantages are mostly noise, and updates wear the policy down."""
         if not self._reliable or not self._first:
             return None

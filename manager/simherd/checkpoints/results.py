@@ -42,6 +42,8 @@ if TYPE_CHECKING:
     from simherd.settings import RunSettings
 
 _LOCK_FILE = ".lock"
+_LOCK_WAIT_S = 0.2
+"""`is_locked` holds the lock for an instant."""
 _DEEPEST_RUN = 3
 """As in results/SWEEP/TRIAL/SEED."""
 _BAD_PLACE = (
@@ -245,7 +247,7 @@ def is_used(path: Path) -> bool:
 def locked(path: Path) -> Iterator[None]:
     """Holds the run's lock. The system drops it when its holder dies, so it is never stale."""
     (path / LOG_FOLDER).mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(path / LOG_FOLDER / _LOCK_FILE, timeout=0)
+    lock = filelock.FileLock(path / LOG_FOLDER / _LOCK_FILE, timeout=_LOCK_WAIT_S)
     try:
         lock.acquire()
     except filelock.Timeout:
@@ -258,6 +260,20 @@ def locked(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_locked(path: Path) -> bool | None:
+    """Whether a trainer holds the run. None if the lock cannot be tried, as in another user's."""
+    file = path / LOG_FOLDER / _LOCK_FILE
+    if file.is_symlink() or not file.is_file():
+        return False
+    try:
+        with filelock.FileLock(file, timeout=_LOCK_WAIT_S):
+            return False
+    except filelock.Timeout:
+        return True
+    except (OSError, NotImplementedError):
+        return None
 
 
 def move_run_aside(path: Path, held: contextlib.ExitStack) -> Path:

@@ -38,7 +38,9 @@ def run(args: argparse.Namespace) -> int:
         report = {"ok": not problems, "checks": list(map(dataclasses.asdict, checks))}
         print(json.dumps(report, indent=2))
     else:
-        print(f"\nProblems found: {problems}." if problems else "\nNo problem found.")
+        notes = sum(check.status == "note" for check in checks)
+        verdict = f"Problems found: {problems}." if problems else "No problem found."
+        print(f"\n{verdict}" + f" Notes to read: {notes}." * bool(notes))
     return exit_codes.FAILED if problems else exit_codes.DONE
 
 

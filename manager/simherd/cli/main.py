@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-_COMMANDS = ("learn", "sweep", "check", "doctor", "eval", "export", "report")
+_COMMANDS = ("learn", "sweep", "check", "doctor", "status", "replay", "eval", "export", "report")
 """Each is a module here, with `add_arguments` and `run`. Its docstring is its help."""
 _INTERRUPTED = 130
 

@@ -122,7 +122,13 @@ class _AssignedHerd:
             result = CollectResult()
         paths = [event.cause.log_path for event in result.exits if event.cause]
         logs = {path: read_log(Path(path)) for path in paths if path}
-        return CollectReply(result, collector.workers(), logs=logs)
+        recordings = {}
+        for event in result.exits if self.assignment.log_dir else ():
+            if path := event.cause and event.cause.recording:
+                with contextlib.suppress(OSError):
+                    recordings[path] = Path(path).read_bytes()
+                    Path(path).unlink()
+        return CollectReply(result, collector.workers(), logs=logs, recordings=recordings)
 
     def _apply(self, item: BroadcastItem) -> None:
         if isinstance(item, NewPolicy):
@@ -133,7 +139,7 @@ class _AssignedHerd:
             weights |= {name: torch.tensor(values) for name, values in item.changed.items()}
             self._collector.load_weights(item.policy_id, weights, item.version)
         else:
-            self._collector.set_parameters(item.by_name)
+            self._collector.set_parameters(item.by_name, item.lesson)
 
 
 class _LogBuffer(logging.Handler):

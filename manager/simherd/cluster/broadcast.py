@@ -80,8 +80,8 @@ class WeightBroadcast:
             topic = policy_id, "weights" if is_new else "normalizer"
             self._publish(topic, NewWeights(policy_id, version, changed))
 
-    def set_parameters(self, samplers: Mapping[str, Sampler]) -> None:
-        self._publish("parameters", NewParameters(dict(samplers)))
+    def set_parameters(self, samplers: Mapping[str, Sampler], lesson: str | None = None) -> None:
+        self._publish("parameters", NewParameters(dict(samplers), lesson))
 
     def _publish(self, topic: Hashable, item: BroadcastItem) -> None:
         self.revision += 1

@@ -68,8 +68,8 @@ class RayCollector:
         with self._transporting():
             self._broadcast.set_weights(policy_id, weights, version)
 
-    def set_parameters(self, samplers: Mapping[str, Sampler]) -> None:
-        self._broadcast.set_parameters(samplers)
+    def set_parameters(self, samplers: Mapping[str, Sampler], lesson: str | None = None) -> None:
+        self._broadcast.set_parameters(samplers, lesson)
 
     def workers(self) -> list[WorkerProgress]:
         return list(self._fleet.workers())

@@ -17,14 +17,18 @@ from simherd.cluster.handle import CollectorHandle, PendingCall
 from simherd.cluster.messages import Assignment, CollectReply
 from simherd.cluster.nodes import NodeWatch
 from simherd.diagnosis.catalogue import BY_CODE
+from simherd.diagnosis.commands import command_line
 from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import KnownFailure
 from simherd.diagnosis.logs import read_log
+from simherd.files import write_atomically
+from simherd.guarded_read import MIB
 from simherd.herd.agreement import Agreement
 from simherd.herd.events import Event, EventKind, Outcome
 from simherd.herd.journal import Journal
 from simherd.herd.old_logs import archive_log
-from simherd.reporting.progress import WorkerProgress
+from simherd.recording.folder import FOLDER, delete_older_failures, next_failure_path
+from simherd.reporting.progress import NOT_CONNECTED, RETIRED, WorkerProgress
 
 _LONGEST_TICK_S = 1.0
 """A longer gap counts as this: the trainer was learning or suspended, and did not listen."""
@@ -79,13 +83,15 @@ class Fleet:
     def workers(self) -> Iterator[WorkerProgress]:
         for handle in self.handles:
             unstarted = [
-                WorkerProgress(id_, "not connected yet", 0, 0) for id_ in handle.share.worker_ids
+                WorkerProgress(id_, NOT_CONNECTED, 0, 0) for id_ in handle.share.worker_ids
             ]
             for worker in self._workers.get(handle) or unstarted:
-                state = "retired" if handle.is_retired else "waiting for a node"
+                state = RETIRED if handle.is_retired else "waiting for a node"
                 restarts = worker.restarts + handle.restarts
                 yield worker._replace(
-                    state=worker.state if handle.process else state, restarts=restarts
+                    state=worker.state if handle.process else state,
+                    restarts=restarts,
+                    restart_in=worker.restart_in if handle.process else None,
                 )
 
     def close(self) -> None:
@@ -113,6 +119,7 @@ class Fleet:
             assert event.cause
             log_path = _keep_log(handle.assignment, event.cause.log_path, reply)
             event.cause = replace(event.cause, host=host, log_path=log_path)
+            event.cause = _keep_recording(handle.assignment, event.cause, reply)
             if event.outcome is Outcome.FATAL:
                 event.outcome = self._retire(handle, event.cause)
             self._announce(event)
@@ -180,6 +187,24 @@ class Fleet:
 
 def _room_for(handle: CollectorHandle) -> str:
     return f"a node with {handle.share.cpus:g} free CPU{'s' * (handle.share.cpus > 1)}"
+
+
+def _keep_recording(assignment: Assignment, cause: Cause, reply: CollectReply) -> Cause:
+    """Puts a recording from a node among the run's own, and returns the cause that names it."""
+    if not (assignment.log_dir and cause.replay and cause.recording in reply.recordings):
+        return cause
+    folder = Path(assignment.log_dir, FOLDER)
+    path = next_failure_path(folder, cause.code)
+    try:
+        folder.mkdir(exist_ok=True)
+        write_atomically(path, reply.recordings[cause.recording])
+    except OSError as error:
+        _log.warning("Cannot write %s: %s. That failure cannot be replayed.", path, error.strerror)
+        return replace(cause, recording=None, replay=None)
+    delete_older_failures(folder, round(assignment.settings.simherd.record_limit * MIB))
+    flags = ["--show"] * cause.replay.endswith(" --show")
+    replay = command_line("simherd", "replay", str(path), *flags)
+    return replace(cause, recording=str(path), replay=replay)
 
 
 def _keep_log(assignment: Assignment, path: str | None, reply: CollectReply) -> str | None:

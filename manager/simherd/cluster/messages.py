@@ -61,6 +61,7 @@ class NewParameters(NamedTuple):
     """Carries the environment parameters."""
 
     by_name: Mapping[str, Sampler]
+    lesson: str | None
 
 
 BroadcastItem: TypeAlias = NewPolicy | NewWeights | NewParameters
@@ -85,3 +86,5 @@ class CollectReply:
     """The level and text of each record that was logged on the node."""
     logs: dict[str, str] = field(default_factory=dict)
     """The logs of the simulators that exited, by path."""
+    recordings: dict[str, bytes] = field(default_factory=dict)
+    """Their recordings, by the path that each had on the node."""

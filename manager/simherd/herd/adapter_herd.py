@@ -11,6 +11,8 @@ from simherd.cause import Phase
 from simherd.errors import EnvExitedError
 from simherd.herd.events import Event
 from simherd.herd.manager import EnvManager
+from simherd.herd.source import SideChannelMessage
+from simherd.recording.recorder import RequestTranslator
 
 _EARLY_S = 0.03
 
@@ -39,6 +41,14 @@ class AdapterHerd(EnvManager):
         for event, data in requests:
             self._slots[event.worker_id].request(event, data, phase, doing)
 
+    def send_side_messages(self, worker_id: int, messages: Sequence[SideChannelMessage]) -> None:
+        """Sends these, exactly as they are, with the worker's next actions or reset."""
+        self._shared.router.queue(worker_id, messages)
+
+    def new_translator(self, worker_id: int) -> RequestTranslator | None:
+        """Returns what turns this worker's requests and replies into plain data, if it has any."""
+        return self._slots[worker_id].source._new_translator()
+
     def unanswered_event(self, worker_id: int) -> Event | None:
         """Returns the event that this worker waits on, unless `poll` has yet to return it."""
         event = self._slots[worker_id].unanswered
@@ -59,6 +69,7 @@ class AdapterHerd(EnvManager):
                 reply = slot.worker.take_reply(remaining * 1000 if remaining > 0 else 0)
                 if reply is not None:
                     replies[slot.id], slot.unanswered, slot.requested = reply, event, None
+                    slot.note_reply(reply)
         return replies
 
     def await_handshakes(self) -> None:

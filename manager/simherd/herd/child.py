@@ -64,6 +64,10 @@ class ChildProcess:
             self._reaper = start_thread(lambda: self._reap(on_exit))
             undo.pop_all()
 
+    @property
+    def output_size(self) -> int:
+        return self._capture.size
+
     def wait(self, timeout: float) -> bool:
         """Returns whether the process ended in time."""
         Deadline(timeout).wait_until(lambda: not self._reaper.is_alive(), self._reaper.join)

@@ -23,6 +23,8 @@ class OutputCapture:
 
     def __init__(self, pipe: IO[bytes], path: Path) -> None:
         self.path = path
+        self.size = 0
+        """That of the file. It can be read on every step, with no system call."""
         self._thread = start_thread(lambda: self._pump(pipe))
 
     def finish(self, timeout: float) -> None:
@@ -38,6 +40,7 @@ class OutputCapture:
                     if file.tell() + len(chunk) > LARGEST_LOG:
                         _drop_middle(file)
                     file.write(chunk)
+                    self.size = file.tell()
 
 
 def _drop_middle(file: IO[bytes]) -> None:

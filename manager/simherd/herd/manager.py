@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import pkgutil
@@ -22,6 +23,7 @@ from simherd import defaults
 from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import EnvExitedError, UsageError
+from simherd.guarded_read import MIB
 from simherd.herd.deadline import Deadline
 from simherd.herd.descriptors import reserve_descriptors
 from simherd.herd.event_loop import EventLoop
@@ -32,6 +34,8 @@ from simherd.herd.slot import RestartBudget, SharedState, WorkerInfo, WorkerSlot
 from simherd.herd.source import LaunchSpec, SideChannelLike, Source
 from simherd.herd.system.limits import usable_cpus
 from simherd.herd.system.process_limit import reserve_processes
+from simherd.recording.folder import FOLDER
+from simherd.recording.recorder import HerdRecordings
 from simherd.specs import ImageFormat
 
 _AS_SOURCES = "simherd.python_envs.sources:as_sources"
@@ -66,6 +70,8 @@ class EnvManager:
             closing unless something failed.
         first_worker_id: For one of several herds in a run, so that ids, ports and log files
             differ. Seeds count from `seed` all the same.
+        record_limit: The MiB that each simulator's recording may take in `log_dir`. It is kept if
+            the simulator fails, for `simherd replay`. 0 records nothing.
 
     Raises:
         EnvExitedError: If a source cannot possibly start, such as a path with no player.
@@ -90,6 +96,7 @@ class EnvManager:
         images: ImageFormat = "float32",
         log_dir: str | os.PathLike[str] | None = None,
         first_worker_id: int = 0,
+        record_limit: float = defaults.RECORD_LIMIT_MIB,
     ) -> None:
         try:
             sources = _as_sources(sources, envs_per_worker, in_process, self._serves_requests)
@@ -105,6 +112,14 @@ class EnvManager:
             raise UsageError(f'images must be "float32" or "uint8", not {images!r}.')
         if first_worker_id < 0:
             raise UsageError(f"first_worker_id must be 0 or more, not {first_worker_id}.")
+        if not (
+            isinstance(record_limit, int | float)
+            and 0 <= record_limit <= defaults.MOST_RECORDED_MIB
+        ):
+            raise UsageError(
+                f"record_limit must be from 0 to {defaults.MOST_RECORDED_MIB} MiB, not "
+                f"{record_limit!r}."
+            )
         self._first_id = first_worker_id
         numbered = enumerate(sources, first_worker_id)
         router = SideChannelRouter(
@@ -120,7 +135,12 @@ class EnvManager:
         self.seed = secrets.randbelow(defaults.RANDOM_SEED_RANGE) if seed is None else int(seed)
         self.log_dir = Path(log_dir or tempfile.mkdtemp(prefix="simherd-")).absolute()
         self.log_dir.mkdir(parents=True, exist_ok=True)
-        self._shared = SharedState(len(sources), EventLoop(), router, Journal(self.log_dir))
+        recordings = None
+        if record_limit:
+            limit = round(record_limit * MIB)
+            recordings = HerdRecordings(self.log_dir / FOLDER, limit, len(sources), os.getcwd())
+        journal = Journal(self.log_dir)
+        self._shared = SharedState(len(sources), EventLoop(), router, journal, recordings)
         self._slots = [
             WorkerSlot(
                 source,
@@ -239,6 +259,10 @@ class EnvManager:
         """In place of `act`: ends this simulator for what it sent. Its exit event follows."""
         self._slots[event.worker_id - self._first_id].reject(event, failure)
 
+    def _name_lesson(self, lesson: str | None) -> None:
+        """Names, for the reports of failures, the lesson that the side channels now describe."""
+        self._shared.lesson = lesson
+
     def _require_open(self) -> None:
         if not self._shut_down.alive:
             raise UsageError("This EnvManager is closed.")
@@ -284,6 +308,10 @@ def _shut_down(
             worker.close()
         for slot in slots:
             slot.worker = slot.unanswered = None
+            slot.recording.discard()
+        if shared.recordings:
+            with contextlib.suppress(OSError):  # It stays if it holds a failure.
+                shared.recordings.folder.rmdir()
         shared.loop.close()
         if temporary and not shared.journal.has_exits:
             shutil.rmtree(temporary, ignore_errors=True)

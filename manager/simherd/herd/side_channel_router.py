@@ -79,6 +79,14 @@ class SideChannelRouter:
         unsent.clear()
         return [*self._state[worker_id].values(), *messages] if replay else messages
 
+    def channel_ids(self, worker_id: int) -> list[int]:
+        return list(self._channels[worker_id])
+
+    def queue(self, worker_id: int, messages: Sequence[SideChannelMessage]) -> None:
+        """Adds messages that belong to no channel here, such as those of a recording."""
+        for message in messages:
+            self._unsent[worker_id].add(message, is_state=False)
+
     def stop_serving(self, worker_id: int) -> None:
         for channel in self._channels[worker_id].values():
             self._readers[id(channel)][1].remove(worker_id)

@@ -24,8 +24,10 @@ from simherd.herd.in_process import InProcessWorker
 from simherd.herd.journal import Journal
 from simherd.herd.old_logs import archive_log
 from simherd.herd.side_channel_router import SideChannelRouter
+from simherd.herd.slot_recording import SlotRecording
 from simherd.herd.source import SEED_RANGE, HostFailure, LaunchSpec, SideChannelMessage, Source
 from simherd.herd.worker_process import WorkerProcess
+from simherd.recording.recorder import HerdRecordings
 
 _JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")
 _JOB_SIGNAL_WAIT_S = 0.05
@@ -72,6 +74,8 @@ class SharedState:
     loop: EventLoop
     router: SideChannelRouter
     journal: Journal
+    recordings: HerdRecordings | None
+    lesson: str | None = None
     agreement: Agreement = dataclasses.field(default_factory=Agreement)
     events: list[Event] = dataclasses.field(default_factory=list)
     retired: int = 0
@@ -91,6 +95,8 @@ class WorkerInfo:
     pid: int | None
     simulator_pid: int | None
     port: int | None
+    restart_in: float | None = None
+    """The seconds until its restart, while the rate limit holds that back."""
 
 
 class WorkerSlot:
@@ -113,7 +119,7 @@ class WorkerSlot:
         self.retired = False
         self.holds_first_reset = False
         self.is_held = False
-        self._source = source
+        self.source = source
         self._first_launch = launch
         self._threads = threads
         self._budget = budget
@@ -128,6 +134,11 @@ class WorkerSlot:
         self._steps = 0
         """The steps that the current simulator has made."""
         self._failure: HostFailure | None = None
+        self._was_rejected = False
+        self._lesson: str | None = None
+        """The lesson whose parameters the simulator was last sent."""
+        self._restart_at: float | None = None
+        self.recording = SlotRecording(source, shared.recordings, shared.loop, self._notice)
 
     @property
     def info(self) -> WorkerInfo:
@@ -141,10 +152,11 @@ class WorkerSlot:
             pid=worker.pid if worker else None,
             simulator_pid=worker.status.simulator_pid if worker else None,
             port=worker.status.port if worker else None,
+            restart_in=self._restart_at and max(0.0, self._restart_at - time.monotonic()),
         )
 
     def start(self) -> None:
-        self._phase = "launch"
+        self._phase, self._restart_at = "launch", None
         if self._first_launch.plan.in_process:
             self.worker = InProcessWorker(self._launch(), self._shared.loop, self._on_message)
             return
@@ -175,12 +187,16 @@ class WorkerSlot:
             assert self.worker
             header, raw = self._codec.write_actions(actions)
             self.unanswered, self._answered = None, event
-            self.worker.send(MessageKind.ACT, (header, self._shared.router.outgoing(self.id)), raw)
+            side_messages, self._lesson = self._shared.router.outgoing(self.id), self._shared.lesson
+            self.worker.send(MessageKind.ACT, (header, side_messages), raw)
+            if recorder := self.recording.recorder:
+                recorder.note_actions(header, raw, side_messages)
 
     def reject(self, event: Event, failure: KnownFailure) -> None:
         if event is self.unanswered:
             assert self.worker
             self.unanswered, self._answered = None, event
+            self._was_rejected = True
             self.worker.send(MessageKind.REJECT, failure)
 
     def request(self, event: Event, data: bytes, phase: Phase, doing: str) -> None:
@@ -189,6 +205,13 @@ class WorkerSlot:
             self.unanswered, self.requested = None, event
             self._phase, self._doing = phase, doing
             self.worker.send(MessageKind.REQUEST, None, (data,))
+            if recorder := self.recording.recorder:
+                recorder.note_request(data)
+
+    def note_reply(self, reply: bytes) -> None:
+        self._steps += 1
+        if recorder := self.recording.recorder:
+            recorder.note_reply(reply)
 
     def relaunch(self, seed: int) -> None:
         self._shared.loop.clear_timer(self.start)
@@ -218,7 +241,14 @@ class WorkerSlot:
     def _send_reset(self, replay: bool = False) -> None:
         assert self.worker
         self.unanswered, self._reset_wanted, self._phase = None, False, "reset"
-        self.worker.send(MessageKind.RESET, self._shared.router.outgoing(self.id, replay))
+        side_messages = self._shared.router.outgoing(self.id, replay)
+        self._lesson = self._shared.lesson
+        self.worker.send(MessageKind.RESET, side_messages)
+        if recorder := self.recording.recorder:
+            recorder.note_reset(side_messages)
+
+    def _notice(self, level: int, text: str) -> None:
+        self._shared.journal.notice(self.id, self._generation, level, text)
 
     def _on_message(self, message: Message) -> None:
         if self._failure:
@@ -229,7 +259,7 @@ class WorkerSlot:
                 self._on_step(body[0], body[1], raw)
             elif kind == MessageKind.REPLY:
                 self._has_stepped, self.requested = True, None
-                self._steps += 1
+                self.note_reply(bytes(raw))
                 self.unanswered = Event(EventKind.STEP, self.id, self._generation, {}, reply=raw)
                 self._shared.events.append(self.unanswered)
             elif kind == MessageKind.ENV_FAILED:
@@ -239,7 +269,7 @@ class WorkerSlot:
             elif kind == MessageKind.STATUS and body.phase in ("launch", "handshake"):
                 self._phase = body.phase
             elif kind == MessageKind.NOTICE:
-                self._shared.journal.notice(self.id, self._generation, *body)
+                self._notice(*body)
             elif kind == MessageKind.FAILED:
                 self._fail(body)
         except KnownFailure as failure:
@@ -262,6 +292,8 @@ class WorkerSlot:
             seed=self._launch().seed,
             versions=identity,
         )
+        channels = self._shared.router.channel_ids(self.id)
+        self.recording.begin(self._launch(), self._threads, channels)
         self.is_held = self.holds_first_reset
         if not self.is_held:
             self._send_reset(replay=True)
@@ -277,6 +309,8 @@ class WorkerSlot:
             self._shared.agreement.check_specs(codec.specs)
         self._has_stepped = True
         self._steps += 1
+        if recorder := self.recording.recorder:
+            recorder.note_step(header, raw)
         if self._reset_wanted:
             self._send_reset()
             return
@@ -317,9 +351,10 @@ class WorkerSlot:
             self._close_worker(failure.evidence)
         cause = self._diagnose(failure.evidence)
         outcome, delay = self._decide(cause, failure, stays)
-        self._announce_exit(cause, outcome, delay)
+        cause = self._announce_exit(cause, outcome, delay)
         self._begin_generation()
         if outcome is Outcome.RESTARTING:
+            self._restart_at = time.monotonic() + delay if delay else None
             self._shared.loop.set_timer(self.start, delay)
         elif outcome is Outcome.WAITING and self.worker:
             self.worker.send(MessageKind.START, self._launch())
@@ -340,7 +375,16 @@ class WorkerSlot:
 
     def _announce_exit(
         self, cause: Cause, outcome: Outcome, delay: float = 0.0, env_index: int | None = None
-    ) -> None:
+    ) -> Cause:
+        """Returns the cause with all that the recording has added."""
+        is_stop_button = self.started_by_user and cause.code == "sim-quit"
+        if self._phase in ("reset", "step") and not is_stop_button:
+            step = self._steps + (not self._was_rejected)
+            cause = self.recording.explain(
+                dataclasses.replace(cause, step=step, lesson=self._lesson),
+                env_index=env_index,
+                was_rejected=self._was_rejected,
+            )
         event = Event(
             EventKind.ENV_EXITED,
             self.id,
@@ -353,13 +397,15 @@ class WorkerSlot:
         )
         self._shared.events.append(event)
         self._shared.journal.record_exit(event)
+        return cause
 
     def _begin_generation(self) -> None:
         self._generation += 1
         self._steps = 0
-        self._codec = self._source._new_codec()
+        self.recording.discard()
+        self._codec = self.source._new_codec()
         self._phase, self._doing = "launch", ""
-        self._reset_wanted = self.is_held = False
+        self._reset_wanted = self.is_held = self._was_rejected = False
 
     def _close_worker(self, evidence: Evidence) -> None:
         """Ends the worker, and moves its logs out of its successor's way."""

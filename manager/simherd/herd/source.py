@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 from mlagents_envs.base_env import ActionTuple, BehaviorSpec
 
@@ -14,6 +14,9 @@ from simherd.cause import Phase
 from simherd.diagnosis.evidence import Evidence
 from simherd.herd.channel import MessageKind
 from simherd.specs import ImageFormat, Steps
+
+if TYPE_CHECKING:
+    from simherd.recording.recorder import RequestTranslator
 
 SEED_RANGE = 1 << 31
 """Unity takes a seed as an int32."""
@@ -83,6 +86,12 @@ class Source(Protocol):
         """Returns what the worker runs. Raises a `KnownFailure` if the launch is bound to fail."""
 
     def _new_codec(self) -> Codec: ...
+
+    def _for_recording(self) -> Mapping[str, Any]:
+        """Returns plain data from which `simherd replay` can make the same source."""
+
+    def _new_translator(self) -> RequestTranslator | None:
+        """Returns None if the source serves no requests."""
 
 
 @dataclass(frozen=True)

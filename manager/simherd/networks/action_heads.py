@@ -27,7 +27,7 @@ from simherd.networks.layers import (
     normal_dense,
     with_grad,
 )
-from simherd.specs import Array
+from simherd.specs import Array, is_finite
 
 if TYPE_CHECKING:
     from simherd.networks.export import Graph
@@ -402,7 +402,7 @@ class ActionHead(nn.Module):
 
         def forward(hidden: Array, action_mask: Array, noise: ActionNoise) -> Samples[Array]:
             outputs = all_layers(hidden)
-            if not np.isfinite(outputs).all():
+            if not is_finite(outputs):
                 raise NonFiniteOutputs
             return (
                 continuous(outputs[:, :split], noise) if continuous else None,

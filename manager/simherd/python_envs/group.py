@@ -7,7 +7,7 @@ import logging
 import pickle
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ class EnvGroup:
         self._warned: set[str] = set()
 
     def build_all(self) -> None:
-        _register(self._settings)
+        register(self._settings.registrations)
         for index in range(len(self._settings.factories)):
             self.envs.append(self._build(index))
 
@@ -108,11 +108,12 @@ def users_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames))
 
 
-def _register(settings: PythonSettings) -> None:
-    if settings.registrations:
+def register(registrations: Sequence[bytes]) -> None:
+    """Adds pickled entries to Gymnasium's registry."""
+    if registrations:
         from gymnasium import registry
 
-        for pickled in settings.registrations:
+        for pickled in registrations:
             with contextlib.suppress(Exception):  # If it is needed, `make` says it is missing.
                 spec = pickle.loads(pickled)
                 registry[spec.id] = spec

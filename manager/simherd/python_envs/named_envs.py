@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import importlib
 import operator
+import pickle
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from simherd.diagnosis.evidence import KnownFailure
+from simherd.python_envs.group import register
 from simherd.python_envs.sources import is_built_env, refuse_other_interfaces, require_no_arguments
 
 
@@ -48,6 +51,13 @@ def call_named(module_name: str, function_name: str, folder: str) -> Any:
         raise KnownFailure("factory-not-callable", summary, fix)
     require_no_arguments(function, fix)
     return function()
+
+
+def call_pickled(factory: bytes, registrations: Sequence[bytes], folder: str) -> Any:
+    """Builds an environment with the function that a recording has stored."""
+    _search_first(folder)
+    register(registrations)
+    return pickle.loads(factory)()
 
 
 def _search_first(folder: str) -> None:

@@ -9,11 +9,13 @@ import contextlib
 import copy
 import functools
 import inspect
+import os
 import pkgutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeGuard
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from simherd.agent_codec import AgentCodec
 from simherd.diagnosis.evidence import KnownFailure
@@ -22,7 +24,11 @@ from simherd.herd.source import HostPlan, SideChannelLike, Source
 from simherd.python_envs.pickling import Unpicklable, pickle_anything
 from simherd.python_envs.shared_objects import Exported, authentication_key
 
+if TYPE_CHECKING:
+    from simherd.recording.recorder import RequestTranslator
+
 _HOST = "simherd.python_envs.host:PythonHost"
+_MOST_RECORDED_CODE = 1 << 20
 
 
 class TrainingFactory:
@@ -72,6 +78,48 @@ class PythonSource:
 
     def _new_codec(self) -> AgentCodec:
         return AgentCodec()
+
+    def _new_translator(self) -> RequestTranslator | None:
+        if not self.settings.serves_requests:
+            return None
+        from simherd.python_envs.recorded_requests import GymTranslator  # It loads Gymnasium.
+
+        return GymTranslator()
+
+    def _for_recording(self) -> Mapping[str, Any]:
+        settings, names = self.settings, {_importable_name(each) for each in self.originals}
+        name, folder = names.pop() if len(names) == 1 else (None, os.path.abspath(sys.path[0]))
+        code = [
+            each for each in (*settings.factories, *settings.registrations) if type(each) is bytes
+        ]
+        # A pipe or a queue that a function has captured does not outlast this process.
+        is_kept = not (self.in_process or self.exported or settings.separates_teams)
+        is_kept &= sum(map(len, code)) <= _MOST_RECORDED_CODE
+        return {
+            "kind": "python",
+            "env": name,
+            "import_folder": folder,
+            "count": len(settings.factories),
+            "serves_requests": settings.serves_requests,
+            "separates_teams": settings.separates_teams,
+            "pickled": [*settings.factories] if is_kept else [],
+            "registrations": [*settings.registrations] if is_kept else [],
+        }
+
+
+def _importable_name(factory: Any) -> tuple[str | None, str]:
+    """Returns what `--env` would call the function, if anything, and the folder to import from."""
+    if isinstance(factory, TrainingFactory):
+        return factory.__name__, os.getcwd()
+    module = sys.modules.get(getattr(factory, "__module__", ""))
+    name, file = getattr(factory, "__qualname__", ""), getattr(module, "__file__", None)
+    if not (
+        module and file and module.__name__ != "__main__" and vars(module).get(name) is factory
+    ):
+        return None, os.path.abspath(sys.path[0])
+    depth = module.__name__.count(".") + hasattr(module, "__path__")
+    folders = Path(file).absolute().parents
+    return f"py:{module.__name__}:{name}", str(folders[min(depth, len(folders) - 1)])
 
 
 def as_sources(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import itertools
+import math
+import textwrap
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Container, Mapping, Sequence
@@ -19,7 +21,7 @@ from matplotlib.ticker import EngFormatter
 from simherd.diagnosis.logs import printable
 from simherd.reporting.history import RunHistory, SummaryPoint
 from simherd.reporting.seeds import SeedGroup
-from simherd.reporting.stats import ELO, GROUP_REWARD, REWARD
+from simherd.reporting.stats import ELO, GROUP_REWARD, REWARD, SPEED, TRAINERS_OWN
 from simherd.specs import Array
 
 # Names stay text: no outlines, and no formula between dollar signs.
@@ -35,6 +37,7 @@ _TITLES = {REWARD: "Mean reward", GROUP_REWARD: "Mean group reward", ELO: "ELO"}
 _SPEED = "Agent steps/s"
 _BESIDE: Any = "outside right upper"
 _MARKERS = "Xv^sDP*o"
+_SMALL_COLUMNS, _TITLE_COLUMNS = 3, 46
 _MOST_MARKS = 500
 _MOST_CODES = 100
 """More than simherd has. A damaged log may have any number."""
@@ -74,6 +77,34 @@ def behavior_chart(behavior: str, groups: Sequence[SeedGroup]) -> str:
         # A label that starts with an underscore would be left out of the legend.
         labels = [f" {printable(name)}" for name in (*lines, *marks)]
         figure.legend([*lines.values(), *marks.values()], labels, loc=_BESIDE)
+        return _svg(figure)
+
+
+def other_tags(behavior: str, runs: Sequence[RunHistory]) -> list[str]:
+    """What was logged beyond the curves of `behavior_chart`. The game's own stats come first."""
+    tags = {tag for run in runs for point in run.curves.get(behavior, ()) for tag in point.values}
+    return sorted(tags - {*_TITLES, SPEED}, key=lambda tag: (tag.startswith(TRAINERS_OWN), tag))
+
+
+def small_charts(behavior: str, groups: Sequence[SeedGroup], tags: Sequence[str]) -> str:
+    """One for each tag, in the colors of `behavior_chart`."""
+    rows = math.ceil(len(tags) / _SMALL_COLUMNS)
+    with matplotlib.rc_context(_STYLE | {"font.size": 7}):
+        # A constrained layout would take seconds with this many charts.
+        figure = Figure((9, 1.7 * rows))
+        margins = {"left": 0.06, "right": 0.98, "bottom": 0.15 / rows, "top": 1 - 0.2 / rows}
+        figure.subplots_adjust(wspace=0.28, hspace=0.6, **margins)
+        for place, tag in enumerate(tags, 1):
+            axes = figure.add_subplot(rows, _SMALL_COLUMNS, place)
+            axes.set_title("\n".join(textwrap.wrap(printable(tag), _TITLE_COLUMNS)[:2]), y=1)
+            axes.grid(alpha=0.25)
+            axes.locator_params(nbins=4)
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+            for group, color in zip(groups, itertools.cycle(_COLORS)):
+                curves = [_values(run.curves.get(behavior, []), tag) for run in group.runs]
+                if curves := [curve for curve in curves if len(curve)]:
+                    mean = _draw_band(axes, curves, color)
+                    axes.plot(*mean.T, color=color, linewidth=1, marker="." * (len(mean) < 10))
         return _svg(figure)
 
 

@@ -24,6 +24,7 @@ class _Reported:
 
     last_printed: float
     folded: list[int] = field(default_factory=list)
+    latest: Cause | None = None
 
 
 class FailureReports:
@@ -42,6 +43,7 @@ class FailureReports:
             _log.warning("Worker %d: %s", worker_id, cause.report(what_next))
         elif now - seen.last_printed < _FOLD_S:
             seen.folded.append(worker_id)
+            seen.latest = cause
         else:
             seen.last_printed = now
             where = f" Log: {cause.log_path}" if cause.log_path else ""
@@ -51,7 +53,7 @@ class FailureReports:
                 cause.summary,
                 cause.code,
                 what_next,
-                where,
+                where + _news(cause),
             )
 
     def flush(self, everything: bool = False) -> None:
@@ -60,11 +62,17 @@ class FailureReports:
             if seen.folded and (everything or time.monotonic() - seen.last_printed >= _FOLD_S):
                 workers = ", ".join(map(str, sorted(set(seen.folded))))
                 _log.warning(
-                    "The same happened %d more times, in worker %s. See events.jsonl.",
+                    "The same happened %d more times, in worker %s. See events.jsonl.%s",
                     len(seen.folded),
                     workers,
+                    _news(seen.latest) if seen.latest else "",
                 )
                 seen.folded.clear()
+
+
+def _news(repeat: Cause) -> str:
+    lines = (("In common", repeat.in_common), ("Replay", repeat.replay))
+    return "".join(f"\n  {title}: {text}" for title, text in lines if text)
 
 
 def what_next(event: Event, is_alone: bool) -> str:

@@ -6,6 +6,7 @@ import contextlib
 import json
 import logging
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +27,7 @@ from simherd.guarded_read import (
     read_json_object,
     reading,
 )
-from simherd.reporting.stats import ELO, GROUP_REWARD, REWARD
+from simherd.reporting.findings import FINDING, Finding
 from simherd.settings.document import MAX_BYTES, is_null, parse, read_text
 from simherd.settings.report import ConfigReport
 
@@ -36,7 +37,8 @@ _MOST_ACTIVITIES = 16
 _DEEPEST_TIMER = 32
 _MOST_SECONDS = 1e10
 """As a duration or as a date, no run has more."""
-_CAUSE = TypeAdapter(Cause)
+_MOST_TAGS_IN_A_SUMMARY = 10_000
+_CAUSE, _FINDING = TypeAdapter(Cause), TypeAdapter(Finding)
 _THEIR_ROOT = "TrainerController.start_learning"
 _THEIR_TIMERS = {
     "no simulator": ("TrainerController._reset_env", "total"),
@@ -81,18 +83,22 @@ class RunHistory:
     """Since the latest start or resume, by activity."""
     settings: dict[str, str]
     ended: str | None
+    findings: list[tuple[int, Finding]]
+    """Each with the step at which it was first made."""
 
 
 def read_history(run: Path, name: str) -> RunHistory:
     logs = run / LOG_FOLDER
     ended = _section(_json(logs / STATUS_FILE), "metadata", "ended").get("reason")
+    failures, findings = _events(logs / EVENTS_FILE)
     return RunHistory(
         name,
         read_curves(run),
-        _failures(logs / EVENTS_FILE),
+        failures,
         _seconds(_section(_json(logs / TIMERS_FILE), "children")),
         _settings(run / CONFIGURATION_FILE),
         ended if isinstance(ended, str) else None,
+        findings,
     )
 
 
@@ -212,23 +218,32 @@ def _note_event(event: Event, points: list[SummaryPoint]) -> None:
             seconds = event.wall_time - points[-1].time if points else 0
             rate = (event.step - points[-1].step) / seconds if seconds > 1e-9 else None
             points.append(SummaryPoint(event.step, event.wall_time, {}, rate))
-        if value.tag in (REWARD, GROUP_REWARD, ELO) and math.isfinite(value.simple_value):
-            points[-1].values[value.tag] = value.simple_value
+        if math.isfinite(value.simple_value) and len(points[-1].values) < _MOST_TAGS_IN_A_SUMMARY:
+            points[-1].values[sys.intern(value.tag[:_LONGEST_NAME])] = value.simple_value
 
 
-def _failures(path: Path) -> list[RecordedFailure]:
+def _events(path: Path) -> tuple[list[RecordedFailure], list[tuple[int, Finding]]]:
     failures, damaged = [], 0
+    findings: dict[tuple[str, str, str], tuple[int, Finding]] = {}
     with _left_out_if_unreadable(path):
         for event in read_json_lines(path):
-            if event and event.get("kind") != "ENV_EXITED":
-                continue
-            if failure := event and _failure(event):
+            kind = event and event.get("kind")
+            if event and kind == "ENV_EXITED" and (failure := _failure(event)):
                 failures.append(failure)
-            else:
+            elif event and kind == FINDING and (found := _finding(event)):
+                findings.setdefault((found[1].behavior, found[1].code, found[1].subject), found)
+            elif not event or kind in ("ENV_EXITED", FINDING):
                 damaged += 1
     if damaged:
         _log.warning("%s has damaged lines (%d), which are left out.", path, damaged)
-    return failures
+    return failures, [*findings.values()]
+
+
+def _finding(event: Mapping[str, Any]) -> tuple[int, Finding] | None:
+    with contextlib.suppress(ValueError):
+        if isinstance(step := event.get("step"), int):
+            return step, _FINDING.validate_python(event.get("finding"))
+    return None
 
 
 def _failure(event: Mapping[str, Any]) -> RecordedFailure | None:

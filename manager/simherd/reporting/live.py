@@ -18,7 +18,7 @@ from rich.text import Text
 
 from simherd.diagnosis.logs import printable
 from simherd.reporting.console import printing_through
-from simherd.reporting.progress import BehaviorProgress, Progress, WorkerProgress
+from simherd.reporting.progress import STEPPING, BehaviorProgress, Progress, WorkerProgress
 
 _SHORTEST_PERIOD_S = 1.0
 _MOST_SHARE_OF_TIME = 0.01
@@ -53,22 +53,24 @@ class LiveView:
         table = self._table(progress, now)
         lines = []
         if (hidden := len(progress.behaviors) - _MOST_BEHAVIORS) > 0:
-            lines.append(self._line(f"and {hidden} more behaviors", "dim"))
+            lines.append(self.line(f"and {hidden} more behaviors", "dim"))
         if progress.lessons:
             lessons = ", ".join(f"{name}: {lesson}" for name, lesson in progress.lessons.items())
-            lines.append(self._line(f"Lessons  {lessons}"))
+            lines.append(self.line(f"Lessons  {lessons}"))
         lines += self._worker_lines(progress.workers, now)
         if progress.latest_failure:
             room = max(2 * self._live.console.width - 20, 20)  # The log has the rest.
             failure = textwrap.shorten(progress.latest_failure, room, placeholder=" ...")
-            lines.append(self._line(f"Latest failure  {failure}", "yellow"))
+            lines.append(self.line(f"Latest failure  {failure}", "yellow"))
+        if progress.findings:
+            lines.append(self.line(f"Findings  {', '.join(progress.findings[:4])}", "yellow"))
         return Group(Text(), table, *lines)
 
     def _table(self, progress: Progress, now: float) -> Table:
         """Reward goes under speed where both do not fit: a number that is cut off would lie."""
         behaviors, limit = progress.behaviors[:_MOST_BEHAVIORS], progress.seconds_left
         width, table = self._live.console.width, Table.grid(padding=(0, _GAP))
-        names = [self._line(behavior.name, "bold") for behavior in behaviors]
+        names = [self.line(behavior.name, "bold") for behavior in behaviors]
         for name in names:
             name.truncate(width // 4, overflow="crop")
         texts = [
@@ -80,10 +82,10 @@ class LiveView:
         self._widest = max([self._widest, *(len(a) + _GAP + len(b) for a, b in texts)])
         fits = sum(size + _GAP for size in before if size) + self._widest <= width
         for behavior, name, both in zip(behaviors, names, texts, strict=True):
-            share = min(1.0, behavior.step / max(behavior.max_steps, 1))
+            share = min(1.0, behavior.step / behavior.max_steps) if behavior.max_steps else 0.0
             bar = [ProgressBar(1, share, width=bar_width)] if bar_width else []
             figures = Text((" " * _GAP if fits else "\n").join(both), overflow="fold")
-            table.add_row(name, *bar, Text(f"{share:4.0%}"), figures)
+            table.add_row(name, *bar, Text(f"{share:4.0%}" * bool(behavior.max_steps)), figures)
         for column in table.columns[:-1]:
             column.no_wrap = True
         return table
@@ -91,7 +93,7 @@ class LiveView:
     def _speed(self, behavior: BehaviorProgress, now: float, limit_s: float) -> str:
         rate = self._rate(behavior.name, behavior.step, now)
         if not behavior.is_training:
-            return "not training"
+            return f"not training, at step {behavior.step:,}"
         steps = behavior.max_steps - behavior.step
         left = f"  {_duration(min(steps / rate, limit_s))} left" if rate else ""
         return f"{rate:,.0f} steps/s{left}"
@@ -118,26 +120,28 @@ class LiveView:
     def _worker_lines(self, workers: list[WorkerProgress], now: float) -> list[Text]:
         """With many, only those that stand out get a line of their own."""
         rates = {w.worker_id: self._rate(w.worker_id, w.agent_steps, now) for w in workers}
-        rates |= {worker.worker_id: 0.0 for worker in workers if worker.state != "stepping"}
+        rates |= {worker.worker_id: 0.0 for worker in workers if worker.state != STEPPING}
         lines = []
         if len(workers) > _MOST_WORKER_LINES:
             states = Counter(worker.state for worker in workers)
             lines.append(
-                self._line(
+                self.line(
                     f"{len(workers)} workers  {', '.join(f'{n} {s}' for s, n in states.items())}  "
                     f"{min(rates.values()):,.0f} to {max(rates.values()):,.0f} steps/s each  "
                     f"{_restarts(sum(worker.restarts for worker in workers))}",
                     "dim",
                 )
             )
-            odd = [worker for worker in workers if worker.state != "stepping" or worker.restarts]
-            workers = sorted(odd, key=lambda w: (w.state == "stepping", -w.restarts))
+            odd = [worker for worker in workers if worker.state != STEPPING or worker.restarts]
+            workers = sorted(odd, key=lambda w: (w.state == STEPPING, -w.restarts))
         for worker in workers[: _MOST_WORKER_LINES - len(lines)]:
             speed = f"{rates[worker.worker_id]:,.0f} steps/s"
+            if worker.restart_in is not None:
+                speed = f"in {math.ceil(worker.restart_in)} s (--restarts-rate-limit-n)"
             text = (
                 f"Worker {worker.worker_id}  {worker.state}  {speed}  {_restarts(worker.restarts)}"
             )
-            lines.append(self._line(text, "dim" if worker.state == "stepping" else "yellow"))
+            lines.append(self.line(text, "dim" if worker.state == STEPPING else "yellow"))
         return lines
 
     def _rate(self, key: Hashable, count: int, now: float) -> float:
@@ -147,7 +151,7 @@ class LiveView:
             seen.popleft()
         return (count - seen[0][1]) / (now - seen[0][0]) if now > seen[0][0] else 0.0
 
-    def _line(self, text: str, style: str = "") -> Text:
+    def line(self, text: str, style: str = "") -> Text:
         """Names come from the simulator, and must stay text."""
         encoding = self._live.console.encoding
         plain = printable(text).replace("\n", " ").encode(encoding, "replace").decode(encoding)

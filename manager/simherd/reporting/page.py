@@ -8,13 +8,14 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 from simherd.diagnosis.logs import printable
-from simherd.reporting.charts import behavior_chart, time_chart
+from simherd.reporting.charts import behavior_chart, other_tags, small_charts, time_chart
 from simherd.reporting.failures import name_worker
 from simherd.reporting.history import RecordedFailure, RunHistory
 from simherd.reporting.seeds import SeedGroup, group_by_settings
 from simherd.reporting.stats import REWARD
 
 _MOST_FAILURES_LISTED, _MOST_IN_TITLE = 20, 6
+_MOST_SMALL_CHARTS, _MOST_FINDINGS = 300, 200
 _ABOUT_BANDS = (
     "<p>Runs that differ only in their seed are drawn as their mean, in a band from the lowest to "
     "the highest.</p>"
@@ -45,8 +46,11 @@ def render_page(runs: Sequence[RunHistory], may_join: Container[str] = ()) -> st
     parts = [_HEAD, f"<title>{title}</title><h1>{title}</h1>", _overview(runs)]
     if len(groups) < len(runs):
         parts.append(_ABOUT_BANDS)
-    for behavior in dict.fromkeys(name for run in runs for name in run.curves):
+    parts += _findings(runs)
+    behaviors = dict.fromkeys(name for run in runs for name in run.curves)
+    for behavior in behaviors:
         parts += [f"<h2>{_text(behavior)}</h2>", behavior_chart(behavior, groups)]
+        parts += _other_curves(behavior, groups, room=_MOST_SMALL_CHARTS // len(behaviors))
     parts += ["<h2>Failures</h2>", *([*_failures(runs)] or ["<p>None is on record.</p>"])]
     if timed := [run for run in runs if run.seconds]:
         note = "<p>Since each run's latest start or resume.</p>"
@@ -73,6 +77,27 @@ def _overview(runs: Sequence[RunHistory]) -> str:
     return _table(header, rows)
 
 
+def _findings(runs: Sequence[RunHistory]) -> Iterator[str]:
+    found = [(run.name, step, finding) for run in runs for step, finding in run.findings]
+    if found:
+        yield "<h2>Why it may not learn</h2>"
+    for name, step, finding in found[:_MOST_FINDINGS]:
+        yield (
+            f"<details open><summary><b>{_text(name)}: {_text(finding.code)}</b>, at step "
+            f"{step:,}</summary><pre>{_text(finding)}</pre></details>"
+        )
+    if len(found) > _MOST_FINDINGS:
+        yield f"<p>events.jsonl has {len(found) - _MOST_FINDINGS} more.</p>"
+
+
+def _other_curves(behavior: str, groups: Sequence[SeedGroup], room: int) -> Iterator[str]:
+    tags = other_tags(behavior, [run for group in groups for run in group.runs])
+    if tags[:room]:
+        yield small_charts(behavior, groups, tags[:room])
+    if len(tags) > room:
+        yield f"<p>TensorBoard shows {len(tags) - room} more curves.</p>"
+
+
 def _failures(runs: Sequence[RunHistory]) -> Iterator[str]:
     for run in runs:
         by_code: defaultdict[str, list[RecordedFailure]] = defaultdict(list)
@@ -86,6 +111,7 @@ def _failures(runs: Sequence[RunHistory]) -> Iterator[str]:
                     "trainer"
                     if each.worker_id is None
                     else f"worker {name_worker(each.worker_id, each.cause)}",
+                    each.cause.step or "",
                     each.outcome,
                     each.cause.summary,
                 )
@@ -95,7 +121,7 @@ def _failures(runs: Sequence[RunHistory]) -> Iterator[str]:
                 f"<details open><summary><b>{_text(run.name)}: {_text(code)}</b>, "
                 f"{'once' if len(failures) == 1 else f'{len(failures)} times'}</summary>"
                 f"<pre>{_text(latest.report())}</pre>"
-                f"{_table(('When', 'Where', 'Then', 'What'), rows)}</details>"
+                f"{_table(('When', 'Where', 'Its step', 'Then', 'What'), rows)}</details>"
             )
 
 

@@ -6,6 +6,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+STEPPING, NOT_CONNECTED, RETIRED = "stepping", "not connected yet", "retired"
+"""Three of a worker's states."""
+
 
 class BehaviorProgress(NamedTuple):
     """How far one behavior has come, and how well it is doing."""
@@ -25,6 +28,9 @@ class WorkerProgress(NamedTuple):
     state: str
     agent_steps: int
     restarts: int
+    port: int | None = None
+    restart_in: float | None = None
+    """The seconds for which the rate limit still holds its restart back."""
 
 
 class Progress(NamedTuple):
@@ -36,6 +42,8 @@ class Progress(NamedTuple):
     latest_failure: str | None
     seconds_left: float = math.inf
     """The time until `--stop-after-minutes` ends the run."""
+    findings: tuple[str, ...] = ()
+    """The behavior and the code of each reason found why it may not learn."""
 
 
 class ProgressView(Protocol):

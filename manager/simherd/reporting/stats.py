@@ -19,7 +19,7 @@ REWARD = "Environment/Cumulative Reward"
 GROUP_REWARD = "Environment/Group Cumulative Reward"
 ELO = "Self-play/ELO"
 SPEED = "Speed/Steps per Second"
-_TRAINERS_OWN = ("Environment/", "Policy/", "Losses/", "Self-play/", SPEED)
+TRAINERS_OWN = ("Environment/", "Policy/", "Losses/", "Self-play/", SPEED)
 _MOST_TAGS = 5000
 _LONE_GAP, _SHARED_GAP = 10.0, 1e8
 """Gaps that mark outliers, as multiples of all lower rewards. Several may be rare successes."""
@@ -87,7 +87,7 @@ class StatsAccumulator:
                 stat.kept.append(array)
 
     def _has_room_for(self, tag: str) -> bool:
-        if len(self._stats) < _MOST_TAGS or tag.startswith(_TRAINERS_OWN):
+        if len(self._stats) < _MOST_TAGS or tag.startswith(TRAINERS_OWN):
             return len(self._stats) < 2 * _MOST_TAGS
         if not self._has_warned:
             self._has_warned = True

@@ -135,7 +135,8 @@ class TrajectoryAssembler:
             columns["totals"][rows[index], LESSON] = lesson
 
         position = columns["position"][last] + 1
-        if (full := position == self._time_horizon).any():
+        if self._time_horizon in position.tolist():  # Quicker than asking NumPy.
+            full = position == self._time_horizon
             final = [values[full] for values in deciding.observations]
             self._close(last[full], deciding.keys[full], final)
             position[full] = 0

@@ -70,6 +70,9 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
              f"Gymnasium environments that share a worker (default: {defaults.ENVS_PER_WORKER})"),
         Flag("--in-process", "simherd.in_process", bool,
              "run Python environments with no subprocess and no guardian, for a debugger"),
+        Flag("--record-limit", "simherd.record_limit", float,
+             "the disk space for each simulator's recording, which `simherd replay` plays after a "
+             f"failure; 0 records nothing (default: {defaults.RECORD_LIMIT_MIB})", "MIB"),
         Flag("--float-image-order", "simherd.float_image_order", str,
              "the order of the floats in uncompressed images "
              f"(default: {defaults.FLOAT_IMAGE_ORDER})", "{auto,hwc,chw}"),

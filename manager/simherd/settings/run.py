@@ -154,6 +154,9 @@ class SimherdSettings(Section):
     threads_per_worker: PositiveCount = defaults.THREADS_PER_WORKER
     envs_per_worker: PositiveCount = defaults.ENVS_PER_WORKER
     in_process: bool = False
+    record_limit: Annotated[float, Field(ge=0, le=defaults.MOST_RECORDED_MIB)] = (
+        defaults.RECORD_LIMIT_MIB
+    )
     float_image_order: Literal["auto", "hwc", "chw"] = defaults.FLOAT_IMAGE_ORDER
     ray: Text | None = None
     collectors: PositiveCount | None = None

@@ -19,6 +19,7 @@ from simherd.training.checkpointer import BehaviorState, Checkpointer
 from simherd.training.collector import PolicyPlan
 from simherd.training.metrics import Scores, Summaries
 from simherd.training.updates import Updater
+from simherd.training.watching.behavior import BehaviorWatch
 
 # ML-Agents updates the normalizer with every trajectory. Small rollouts at first, while it still
 # changes fast, come close to that; later ones are large enough to be cheap.
@@ -50,6 +51,7 @@ class BehaviorTrainer:
         checkpointer: Checkpointer,
         summaries: Summaries,
         scores: Scores,
+        watch: BehaviorWatch,
         seed: int,
         reports_lag: bool,
     ) -> None:
@@ -62,6 +64,7 @@ class BehaviorTrainer:
         self.stopped_by: str | None = None
         """What ended its training before max_steps, if anything did."""
         self._updater = updater
+        self._watch = watch
         self._policy_seed = seed
         self._reports_lag = reports_lag
         self._queue: deque[Rollout] = deque()
@@ -170,6 +173,7 @@ class BehaviorTrainer:
         state.step += len(rollout)
         self.checkpointer.note_rollout(rollout)
         self.summaries.add(rollout, rollout_stats)
+        self._watch.note(rollout)
         if reason := self.scores.reason_to_stop(state.step):
             self.stopped_by = reason
             _log.info("%s stops at step %d: %s.", state.name, state.step, _STOPS[reason])
@@ -199,6 +203,7 @@ class BehaviorTrainer:
         """`stats` is None if no update has just ended."""
         if stats is not None:
             self.checkpointer.after_update()
+            self._watch.note_update(stats)
             if stats.notice:
                 _log.info("%s %s", self.state.name, stats.notice)
             for tag, value in stats.means().items():

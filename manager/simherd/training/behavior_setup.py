@@ -24,6 +24,7 @@ from simherd.checkpoints.status import TrainingStatus
 from simherd.errors import SettingsError
 from simherd.files import EVENTS_FILE, append_event
 from simherd.registries import ALGORITHMS
+from simherd.reporting.findings import FindingLog
 from simherd.reporting.plugins import CallbackWriter, installed_writers
 from simherd.reporting.stats import ELO, StatsWriter, Summary
 from simherd.reporting.summary_line import SummaryLines
@@ -42,6 +43,8 @@ from simherd.training.recipe import apply_recipe
 from simherd.training.self_play import League, SelfPlay
 from simherd.training.stop import Stop
 from simherd.training.updates import ThreadBudget, Updater
+from simherd.training.watching.behavior import BehaviorWatch
+from simherd.training.watching.lessons import lessons_beyond_max_steps
 from simherd.unity.images import forced_order_warning
 
 _log = logging.getLogger("simherd.training.run")
@@ -68,6 +71,7 @@ class TrainerFactory:
         """`status` is None in inference, which writes nothing."""
         self.unclaimed = restore.read_saved(folder, settings.simherd.resume_step)
         """The stored checkpoints of the behaviors that have not appeared yet, by name."""
+        self.findings = FindingLog(folder.log_dir)
         self._settings = settings
         self._on_record = settings.for_record(seed)
         self._seed = seed
@@ -111,6 +115,7 @@ class TrainerFactory:
         self._folder_names.append(files.name)
         if folder.read_only:
             return trainer
+        self.findings.tell(lessons_beyond_max_steps(self._settings, name), trainer.state.step)
         if self._settings.simherd.recipe != "none":
             self._record_recipe(name, settings)
         if not trainer.is_training:
@@ -207,6 +212,7 @@ class TrainerFactory:
             checkpointer=checkpointer,
             summaries=self._new_summaries(state, files),
             scores=scores,
+            watch=BehaviorWatch(state, self._curriculum, self.findings, not (saved or initial)),
             seed=seed,
             reports_lag=settings.threaded or bool(self._settings.simherd.ray),
         )

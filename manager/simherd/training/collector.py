@@ -86,7 +86,7 @@ class Collector(Protocol):
     ) -> None:
         """Replaces a policy's weights. The rollouts that follow carry this `version`."""
 
-    def set_parameters(self, samplers: Mapping[str, Sampler]) -> None:
+    def set_parameters(self, samplers: Mapping[str, Sampler], lesson: str | None = None) -> None:
         """Sends environment parameters to every simulator, and to those that will replace them."""
 
     def restart_episodes(self) -> dict[PolicyId, Rollout]:

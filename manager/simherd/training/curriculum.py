@@ -79,11 +79,23 @@ class Curriculum:
             if len(self._lessons[name]) > 1
         }
 
+    @property
+    def lesson(self) -> str | None:
+        """The present lessons in words, for the report of a failure."""
+        current = self._current().items()
+        named = [f"{each.name} of {name}" for name, each in current if len(self._lessons[name]) > 1]
+        return ", ".join(named) or None
+
     def waits_for(self, behavior: str) -> bool:
         """Whether some present lesson ends by what this behavior achieves."""
-        return any(
-            criteria.behavior_name == behavior for criteria in self._open_criteria().values()
-        )
+        return bool(self.lessons_waiting_for(behavior))
+
+    def lessons_waiting_for(self, behavior: str) -> dict[str, Lesson]:
+        return {
+            name: self._lessons[name][self.numbers[name]]
+            for name, criteria in self._open_criteria().items()
+            if criteria.behavior_name == behavior
+        }
 
     def resume(self, saved: Mapping[str, int]) -> None:
         """Takes the lesson numbers from a checkpoint, except those that `--lesson` has chosen."""

@@ -5,16 +5,14 @@ from __future__ import annotations
 import errno
 import json
 import os
-import shlex
 import shutil
-import subprocess
-import sys
 import traceback
 from pathlib import Path
 
 from simherd.cause import Cause, Phase, Process
 from simherd.checkpoints.results import behaviors_with_checkpoints
 from simherd.checkpoints.status import TrainingStatus
+from simherd.diagnosis.commands import command_line
 from simherd.diagnosis.diagnose import cause_of, diagnose
 from simherd.diagnosis.evidence import Evidence, KnownFailure
 from simherd.diagnosis.logs import read_log
@@ -73,6 +71,5 @@ def how_to_continue(run: Path) -> str:
         f"{run / path.parent.name / LATEST} (step {step})"
         for path, step in TrainingStatus(run / LOG_FOLDER).latest_checkpoints()
     )
-    words = ["simherd", "learn", os.fspath(run / CONFIGURATION_FILE), "--resume"]
-    command = subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+    command = command_line("simherd", "learn", os.fspath(run / CONFIGURATION_FILE), "--resume")
     return f"The run has ended. Last good checkpoint: {saved or run}. To resume: {command}"

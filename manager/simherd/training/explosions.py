@@ -140,7 +140,7 @@ class _Magnitudes:
             return not values.size
         if values.ndim == 4:  # Without a copy of the images.
             return bool(max(values.max(), -values.min()) <= self._watch_first_above)
-        return not np.count_nonzero(np.abs(values) > self._watch_above)
+        return b"\1" not in (np.abs(values) > self._watch_above).tobytes()  # Quicker than `any`.
 
     def cap(self, values: Array, worker: int, agents: Array) -> Array:
         """Changes `values`, which have a row for each of `agents`, or raises an `Explosion`.

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from simherd.diagnosis.evidence import KnownFailure
 from simherd.herd.events import Event, EventKind
-from simherd.reporting.progress import WorkerProgress
+from simherd.reporting.progress import NOT_CONNECTED, RETIRED, STEPPING, WorkerProgress
 from simherd.reporting.stats import Aggregation
 from simherd.rollouts.open_episodes import AgentSteps, agent_keys
 from simherd.rollouts.policy import Actions, Policy
@@ -30,10 +30,10 @@ from simherd.training.simulators import Simulators
 
 _STATES = {
     None: "waiting to start",
-    "launch": "not connected yet",
+    "launch": NOT_CONNECTED,
     "handshake": "connecting",
     "reset": "resetting",
-    "step": "stepping",
+    "step": STEPPING,
     "close": "closing",
 }
 _AGGREGATIONS: dict[StatsAggregationMethod, Aggregation] = {
@@ -111,8 +111,9 @@ class LocalCollector:
     ) -> None:
         self._policies[policy_id].load(weights, version)
 
-    def set_parameters(self, samplers: Mapping[str, Sampler]) -> None:
+    def set_parameters(self, samplers: Mapping[str, Sampler], lesson: str | None = None) -> None:
         self._parameters.send(samplers)
+        self._herd._name_lesson(lesson)
         for info in self._herd.workers:  # The others get them with their next actions.
             if info.phase in _BEFORE_FIRST_RESET:
                 self._lessons[info.worker_id] = self._parameters.stamp
@@ -136,9 +137,11 @@ class LocalCollector:
         return [
             WorkerProgress(
                 info.worker_id,
-                "retired" if info.retired else _STATES[info.phase],
+                RETIRED if info.retired else _STATES[info.phase],
                 self._agent_steps[info.worker_id],
                 info.restarts,
+                info.port,
+                info.restart_in,
             )
             for info in self._herd.workers
         ]
@@ -331,7 +334,7 @@ class LocalCollector:
         self, policy_id: PolicyId, decided: _JoinedSteps, action_mask: Array, actions: Actions
     ) -> None:
         parts, sent = decided
-        team = np.repeat([part.team for part in parts], [len(part.decisions) for part in parts])
+        team = np.array([part.team for part in parts]).repeat([len(p.decisions) for p in parts])
         group = _joined([part.decisions.group_id for part in parts])
         if any(part.event.superseded for part in parts):
             live = _joined([_live_rows(part) for part in parts])

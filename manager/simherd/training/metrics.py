@@ -12,6 +12,7 @@ import numpy as np
 
 from simherd.algorithms.base import RolloutStats
 from simherd.checkpoints.format import Checkpoint
+from simherd.herd.events import Outcome
 from simherd.reporting.stats import (
     GROUP_REWARD,
     REWARD,
@@ -21,12 +22,15 @@ from simherd.reporting.stats import (
     Summary,
     robust_mean,
 )
-from simherd.reporting.timers import Timers, TimeSpent, describe_time
+from simherd.reporting.time_advice import SimulatorKind, TimeSpent, describe_time
+from simherd.reporting.timers import Timers
+from simherd.reporting.waits import WaitReports
 from simherd.rollouts.carryover import EpisodeSums
 from simherd.rollouts.rollout import Rollout
-from simherd.settings.run import SimherdSettings
+from simherd.settings.run import RunSettings, SimherdSettings
 from simherd.training.collector import CollectResult
 from simherd.training.curriculum import Curriculum
+from simherd.training.settings_checks import is_python_env
 from simherd.training.updates import IdleCores
 
 WINDOW = 100
@@ -217,8 +221,10 @@ def _rank(checkpoint: Checkpoint) -> tuple[bool, int, float]:
 class TimeKeeper:
     """Adds the collector's times to timers.json, and gives the advice on speed at a run's end."""
 
-    def __init__(self, timers: Timers) -> None:
+    def __init__(self, timers: Timers, settings: RunSettings) -> None:
         self._timers = timers
+        self._kind = _simulator_kind(settings)
+        self._failures = 0
         self._cores: IdleCores | None = None
         self._simulator_steps = self._decisions = 0
 
@@ -232,10 +238,16 @@ class TimeKeeper:
             self._timers.add("transport", result.transport_s)
         self._simulator_steps += result.simulator_steps
         self._decisions += result.decisions
+        for event in result.exits:
+            is_stop_button = (
+                event.outcome is Outcome.WAITING and event.cause and event.cause.code == "sim-quit"
+            )
+            self._failures += not is_stop_button
 
-    def advise(self) -> None:
+    def advise(self, waits: WaitReports) -> None:
         seconds = self._timers.seconds
         waiting, acting = seconds("simulators"), seconds("acting")
+        waiting += min(seconds("no simulator"), waits.down_s)
         learning = seconds("learning") + seconds("advantages")
         if self._cores and waiting + acting + learning >= _SHORTEST_RUN_S and self._decisions:
             collecting = waiting + acting
@@ -248,5 +260,20 @@ class TimeKeeper:
                 agents_per_step=agents,
                 spare_cores=spare,
                 transport=seconds("transport"),
+                kind=self._kind,
+                failures=self._failures,
+                down=waits.down_s,
+                held_back=waits.held_back_s,
             )
             _log.info("%s", describe_time(spent))
+
+
+def _simulator_kind(settings: RunSettings) -> SimulatorKind:
+    env, own = settings.env_settings, settings.simherd
+    if env.env_path is None:
+        return "editor" if env.num_envs == 1 else "started by hand"
+    if not is_python_env(env.env_path):
+        return "build"
+    if own.in_process:
+        return "in process"
+    return "gymnasium" if env.env_path.startswith("gym:") or own.envs_per_worker > 1 else "python"

@@ -20,7 +20,9 @@ from simherd.files import TIMERS_FILE, write_atomically
 from simherd.herd.events import Event, Outcome
 from simherd.reporting.failures import FailureReports, name_worker, what_next
 from simherd.reporting.progress import BehaviorProgress, Progress
+from simherd.reporting.progress_file import ProgressFile
 from simherd.reporting.timers import Timers
+from simherd.reporting.waits import WaitReports
 from simherd.rollouts.rollout import Rollout
 from simherd.settings import RunSettings
 from simherd.training.behavior import BehaviorTrainer
@@ -34,6 +36,7 @@ from simherd.training.stop import Stop
 from simherd.training.updates import ThreadBudget
 from simherd.training.watchers import Watchers
 
+_PROGRESS_PERIOD_S = 1.0
 _log = logging.getLogger(__name__)
 
 
@@ -90,14 +93,17 @@ class Run:
         self._failures = FailureReports()
         self._policy_ids: list[PolicyId] = []
         self._versions_sent: dict[str, int] = {}
-        self._time = TimeKeeper(timers)
+        self._time = TimeKeeper(timers, settings)
+        self._waits = WaitReports(env, time.monotonic())
+        self._progress_file = ProgressFile(folder.log_dir)
+        self._progress_due = 0.0
         self._steps_since_lesson_check = 0.0
         """In steps of one simulator."""
         if newest := restore.newest(self._factory.unclaimed):
             curriculum.resume(newest.lessons)
             self._self_play.resumed_team = newest.self_play.get("learning_team")
         curriculum.announce()
-        collector.set_parameters(curriculum.samplers)
+        collector.set_parameters(curriculum.samplers, curriculum.lesson)
         self._first_contact = self._last_timed_save = time.monotonic()
 
     def train(self) -> None:
@@ -117,8 +123,10 @@ class Run:
                 raise stop.error
             for trainer in self.trainers.values():
                 trainer.save(final=True)
+            self._waits.note(self._collector.workers(), time.monotonic())
+            self._waits.name_players_that_never_came()
             if not self._folder.read_only:
-                self._time.advise()
+                self._time.advise(self._waits)
         except BaseException:
             self._save_after_failure()
             raise
@@ -155,6 +163,16 @@ class Run:
                 self._handle_exit(event)
         self._failures.flush()
         self._watch_the_clock()
+        is_due = (now := time.monotonic()) >= self._progress_due or result.new_behaviors
+        if (is_due or result.exits or self._waits.is_any_down) and not self._stop.is_requested():
+            self._waits.note(self._collector.workers(), now)
+        if is_due:
+            self._progress_due = now + _PROGRESS_PERIOD_S
+            self._publish_progress()
+
+    def _publish_progress(self) -> None:
+        if not self._folder.read_only and self._folder.is_in_place:
+            self._progress_file.write(self._progress())
 
     def _handle_exit(self, event: Event) -> None:
         """Reports a simulator's exit, and saves if the user may be leaving. Raises if fatal."""
@@ -202,6 +220,9 @@ class Run:
             lessons=self._curriculum.lesson_names,
             latest_failure=self._latest_failure,
             seconds_left=self._seconds_left,
+            findings=tuple(
+                dict.fromkeys(f"{name}: {code}" for name, code, _ in self._factory.findings.told)
+            ),
         )
 
     @property
@@ -253,7 +274,7 @@ class Run:
         moved, needs_reset = curriculum.advance(progress, self._steps_since_lesson_check)
         self._steps_since_lesson_check = 0
         if moved:
-            self._collector.set_parameters(curriculum.samplers)
+            self._collector.set_parameters(curriculum.samplers, curriculum.lesson)
             if needs_reset:
                 self._learn_from(self._collector.restart_episodes())
             curriculum.forget_episodes()
@@ -329,6 +350,8 @@ class Run:
 
     def _close(self) -> None:
         self._failures.flush(everything=True)
+        if self.trainers:
+            self._publish_progress()
         for trainer in self.trainers.values():
             trainer.summaries.close()
         if not self._folder.read_only and self._folder.is_in_place:

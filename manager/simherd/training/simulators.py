@@ -41,7 +41,7 @@ class Simulators(NamedTuple):
     parameters: ParameterSender
 
 
-class _DiscardedStats(StatsSideChannel):
+class DiscardedStats(StatsSideChannel):
     """Drops the game's own stats, which would pile up where nobody reads them."""
 
     def on_message_received(self, msg: IncomingMessage) -> None:
@@ -77,7 +77,7 @@ def launch_simulators(
     )
     parameters = ParameterSender(settings, seed)
     parameters.send(samplers or {})
-    channel_class = StatsSideChannel if keeps_stats else _DiscardedStats
+    channel_class = StatsSideChannel if keeps_stats else DiscardedStats
     stats_channels = [channel_class() for _ in range(count or env.num_envs)]
     factory = factory_for(env.env_path)
     sources = [
@@ -99,6 +99,7 @@ def launch_simulators(
         images="uint8",
         log_dir=log_dir,
         first_worker_id=first_worker_id,
+        record_limit=own.record_limit,
     )
     if env.env_path is None:
         _say_how_to_connect(settings)
@@ -152,10 +153,10 @@ def _say_how_to_connect(settings: RunSettings) -> None:
         )
 
 
-def factory_for(path: str | None) -> Callable[[], Any] | None:
+def factory_for(path: str | None, folder: str | None = None) -> Callable[[], Any] | None:
     """Returns what makes `gym:ID` or `py:MODULE:FUNCTION`, or None for Unity.
 
-    Only the workers import what these name.
+    Only the workers import what these name. They look first in `folder`, or the working one.
     """
     if path is None or not is_python_env(path):
         return None
@@ -164,11 +165,12 @@ def factory_for(path: str | None) -> Callable[[], Any] | None:
     from simherd.python_envs.sources import TrainingFactory
 
     kind, _, name = path.partition(":")
+    folder = folder or os.getcwd()
     if kind == "gym" and name:
-        return TrainingFactory(path, functools.partial(make_registered, name, os.getcwd()))
+        return TrainingFactory(path, functools.partial(make_registered, name, folder))
     if kind == "py" and (named := _MODULE_AND_FUNCTION.fullmatch(name)):
         module = re.sub(r"[/\\]", ".", named["module"]).lstrip(".")
-        build = functools.partial(call_named, module, named["function"], os.getcwd())
+        build = functools.partial(call_named, module, named["function"], folder)
         return TrainingFactory(path, build)
     raise SettingsError(
         f"--env {path} names no environment. Write gym:CartPole-v1 for a registered one, or "

@@ -19,6 +19,8 @@ from simherd.unity.player_process import PlayerProcess
 
 _LOG_SIZE_CHECK_S = 0.01
 """This is short, as a script in an endless loop can log 100 MB in a quarter of a second."""
+_FIRST_SIZE_CHECK_S = 0.025
+"""Counted from a step's start. Waking the worker in every step costs several percent."""
 _EXIT_AFTER_DISCONNECT_S = 1.0
 _MOST_WARNINGS = 20
 
@@ -51,7 +53,7 @@ class UnityClient:
         self._closed_at: float | None = None
         self._next_look = 0.0
         self._looked_at, self._woke_at = time.monotonic(), -math.inf
-        self._next_size_check = 0.0
+        self._next_size_check = self._answered_at = 0.0
         self._warned: set[str] = set()
 
     def next_message(self, timeout: float, starting: LaunchSpec | None = None) -> pb.UnityMessage:
@@ -89,7 +91,7 @@ class UnityClient:
     def answer(self, reply: bytes) -> None:
         if self.unanswered:
             self.unanswered.answer(reply)
-            self.unanswered = None
+            self.unanswered, self._answered_at = None, time.monotonic()
 
     def _accept_call(self, call: GrpcCall) -> pb.UnityMessage | None:
         """Returns the call's message, or None if it came from another client and was refused."""
@@ -134,8 +136,9 @@ class UnityClient:
 
     def _wait(self) -> None:
         # While its call is unanswered, a player's main thread is frozen and logs nothing.
-        is_at_work = self._player and not self.unanswered
-        until = min(self._next_look, self._next_size_check) if is_at_work else self._next_look
+        until = self._next_look
+        if self._player and not self.unanswered:
+            until = min(until, max(self._next_size_check, self._answered_at + _FIRST_SIZE_CHECK_S))
         self._owner.wait(until - time.monotonic())
         if self._player and self._player.child.returncode is not None:
             self._raise_exit()

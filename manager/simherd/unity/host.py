@@ -117,10 +117,10 @@ class UnityHost:
             else:
                 message = self._first_step(client, launch, settings)
             step = communicator.read_step(message)
-            if self._player:
-                self._player.note_step()
             header, arrays = agent_codec.write_step(step.entries, step.new_specs)
             owner.send(MessageKind.STEP, (header, step.side_messages), arrays)
+            if self._player:  # Meanwhile it is frozen, and logs nothing.
+                self._player.note_step()
             if client.phase != "step":
                 self._has_stepped = True
                 client.phase = "step"

@@ -72,7 +72,7 @@ class PlayerProcess:
         """Marks the logs so far as harmless, since the player has made a step."""
         self._steps += 1
         self.log.note_healthy()
-        self._output.note_healthy()
+        self._output.healthy_offset = self.child.output_size
 
     def keep_log_small(self) -> str | None:
         """Returns a warning about a flood. Raises a `KnownFailure` if the player must end."""

@@ -9,7 +9,7 @@ import numpy as np
 from mlagents_envs.base_env import DimensionProperty, ObservationSpec, ObservationType
 
 from simherd.diagnosis.evidence import KnownFailure
-from simherd.specs import Array, ImageFormat, describe_sensor
+from simherd.specs import Array, ImageFormat, describe_sensor, is_finite
 from simherd.unity import images
 from simherd.unity.messages import communicator_pb2 as pb
 
@@ -144,7 +144,7 @@ class SensorReader:
 
 def refuse_non_finite(values: Array, agents: Sequence[int], what: str) -> None:
     """Raises a `KnownFailure` that names the first NaN or infinity. Each agent has one row."""
-    if values.dtype == np.uint8 or np.isfinite(values).all():
+    if values.dtype == np.uint8 or is_finite(values):
         return
     row, *index = (int(axis) for axis in np.argwhere(~np.isfinite(values))[0])
     value = values[(row, *index)]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from simherd import defaults
 from simherd.agent_codec import AgentCodec
@@ -48,6 +49,12 @@ class _UnitySource:
 
     def _new_codec(self) -> AgentCodec:
         return AgentCodec()
+
+    def _new_translator(self) -> None:
+        return None
+
+    def _for_recording(self) -> Mapping[str, Any]:
+        return {"num_areas": self.num_areas, "float_image_order": self.float_image_order}
 
     def _check(self, port: int) -> None:
         if not 0 < port <= defaults.HIGHEST_PORT:
@@ -96,6 +103,15 @@ class UnityPlayer(_UnitySource):
         )
         return HostPlan(_HOST, settings)
 
+    def _for_recording(self) -> Mapping[str, Any]:
+        return {
+            **super()._for_recording(),
+            "kind": "player",
+            "env": os.fspath(self.path),
+            "args": [*map(str, self.args)],
+            "no_graphics": bool(self.no_graphics),
+        }
+
 
 @dataclass(frozen=True)
 class UnityListener(_UnitySource):
@@ -119,6 +135,10 @@ class UnityListener(_UnitySource):
             connect_timeout=self.connect_timeout,
         )
         return HostPlan(_HOST, settings, started_by_user=True)
+
+    def _for_recording(self) -> Mapping[str, Any]:
+        kind = "editor" if isinstance(self, UnityEditor) else "listener"
+        return {**super()._for_recording(), "kind": kind, "port": self.port}
 
 
 @dataclass(frozen=True)

@@ -1,93 +1,152 @@
-"""Launches a build, plays it at random for a moment, and compares it with the settings."""
+"""Plays a build at random, compares it with the settings, and looks for why it would not learn."""
 
 from __future__ import annotations
 
-import time
+import contextlib
 from collections.abc import Iterator
 
-import numpy as np
-from mlagents_envs.base_env import ActionSpec, ActionTuple, DecisionSteps
-
+from simherd.cli.doctor_checks.action_effect import COMPARED_STEPS, check_action_effects, digest_of
 from simherd.cli.doctor_checks.check import Check
+from simherd.cli.doctor_checks.random_play import PlayedBehavior, Stopwatch, random_steps
 from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import EnvExitedError, SettingsError, SimherdError
+from simherd.herd.events import Event
 from simherd.herd.manager import EnvManager
-from simherd.settings import RunSettings
+from simherd.recording.answers import Answer
+from simherd.reporting.findings import Finding
+from simherd.settings import BehaviorSettings, RunSettings
 from simherd.specs import describe_actions, describe_sensor, split_behavior_key
 from simherd.training.behavior_checks import MemoryBudget, check_behavior
 from simherd.training.collector import NewBehavior
+from simherd.training.curriculum import Curriculum
 from simherd.training.demos import load_demos
 from simherd.training.recipe import apply_recipe
 from simherd.training.simulators import launch_simulators
+from simherd.training.watching.behavior import ENDLESS_DECISIONS
+from simherd.training.watching.lessons import lessons_beyond_max_steps
+from simherd.training.watching.observations import ObservationWatch
+from simherd.training.watching.rewards import RewardWatch
 
-_PLAY_S = 2.0
-_FEWEST_STEPS = 30
+_FEWEST_STEPS, _MOST_STEPS = 30, 50_000
+_SHORTEST_PLAY_S, _LONGEST_PLAY_S = 1.0, 15.0
+_STEPS_FOR_A_RARE_REWARD = 50_000
 
 
 def check_build(settings: RunSettings) -> Iterator[Check]:
-    shown: dict[str, NewBehavior] = {}
-    try:
-        with launch_simulators(settings, seed=0, count=1).herd as herd:
-            played = _play(herd, shown)
-    except EnvExitedError as error:
-        played = Check.of_cause("build", error.cause)
-    except SimherdError as error:
-        played = Check("build", "problem", str(error))
-    yield played
+    def launch() -> EnvManager:
+        return launch_simulators(settings, seed=0, count=1, keeps_stats=False).herd
+
+    play = _FirstPlay(settings)
+    checks: list[Check] = []
+    with _failure_as_check(checks), launch() as herd:
+        checks.append(play.run(herd))
+    yield from checks
     memory, counted = MemoryBudget(), set[str]()
-    for key, new_behavior in shown.items():  # The teams of one behavior share a buffer.
+    for key, new_behavior in play.shown.items():  # The teams of one behavior share a buffer.
         budget = MemoryBudget() if new_behavior.behavior in counted else memory
         counted.add(new_behavior.behavior)
-        yield _check_behavior(key, new_behavior, settings, budget)
-    seen = {settings.entry_for(key) for key in shown}
-    if shown and (unseen := [name for name in settings.behaviors if name not in seen]):
+        checks.append(_check_behavior(key, new_behavior, settings, budget))
+        yield checks[-1]
+    seen = {settings.entry_for(key) for key in play.shown}
+    if play.shown and (unseen := [name for name in settings.behaviors if name not in seen]):
         detail = f"the config lists {', '.join(unseen)}, which the build has not shown so far"
         yield Check("behaviors", "warning", detail, "Check the names, unless they appear later.")
+    if any(check.status == "problem" for check in checks):
+        return
+    checks = [*map(Check.of_finding, play.findings())]
+    actions = {each.behavior: each.spec.action_spec for each in play.shown.values()}
+    with _failure_as_check(checks):
+        for check in check_action_effects(launch, play.digests, actions):
+            checks.append(check)
+    yield from checks
 
 
-def _play(herd: EnvManager, shown: dict[str, NewBehavior]) -> Check:
-    random = np.random.default_rng(0)
-    launched = time.monotonic()
-    started = None
-    steps = agent_steps = 0
-    while started is None or steps < _FEWEST_STEPS or time.monotonic() - started < _PLAY_S:
-        for event in herd.poll():
-            if event.cause:
-                raise EnvExitedError(event.cause)
-            started = started or time.monotonic()
-            for key, (decisions, _) in event.steps.items():
-                (name, team), package = split_behavior_key(key), herd.versions.get("package")
-                shown[key] = NewBehavior(name, team, event.specs[key], decisions.obs, package)
-            steps += 1
+@contextlib.contextmanager
+def _failure_as_check(checks: list[Check]) -> Iterator[None]:
+    try:
+        yield
+    except EnvExitedError as error:
+        checks.append(Check.of_cause("build", error.cause))
+    except SimherdError as error:
+        checks.append(Check("build", "problem", str(error)))
+
+
+class _FirstPlay:
+    """Plays a few hundred steps, and longer while a reward or an episode's end has yet to come."""
+
+    def __init__(self, settings: RunSettings) -> None:
+        self.shown: dict[str, NewBehavior] = {}
+        self.digests: list[Answer] = []
+        self._settings = settings
+        self._played: dict[str, PlayedBehavior] = {}
+
+    def run(self, herd: EnvManager) -> Check:
+        stopwatch, agent_steps = Stopwatch(), 0
+        for steps, event in enumerate(random_steps(herd), 1):
+            seconds = stopwatch.playing_s()
+            self._note(event, herd.versions.get("package"))
             agent_steps += sum(len(decisions) for decisions, _ in event.steps.values())
-            actions = {
-                key: _random_actions(event.specs[key].action_spec, decisions, random)
-                for key, (decisions, _) in event.steps.items()
-            }
-            herd.act(event, actions)
-    seconds = time.monotonic() - started
-    data = {
-        "start_s": round(started - launched, 2),
-        "steps_per_s": round(steps / seconds, 1),
-        "agent_steps_per_s": round(agent_steps / seconds, 1),
-    }
-    detail = (
-        f"first step after {data['start_s']} s; one simulator makes {data['steps_per_s']:,.0f} "
-        f"steps/s, or {data['agent_steps_per_s']:,.0f} agent steps/s"
-    )
-    return Check("build", "ok", detail, data=data)
+            is_late = seconds > _LONGEST_PLAY_S or steps >= _MOST_STEPS
+            is_enough = steps >= COMPARED_STEPS and seconds > _SHORTEST_PLAY_S
+            if steps >= _FEWEST_STEPS and (is_late or (is_enough and not self._is_in_doubt)):
+                break
+        data = {
+            "start_s": round(stopwatch.start_s, 2),
+            "steps_per_s": round(steps / seconds, 1),
+            "agent_steps_per_s": round(agent_steps / seconds, 1),
+        }
+        detail = (
+            f"first step after {data['start_s']} s; one simulator makes {data['steps_per_s']:,.0f} "
+            f"steps/s, or {data['agent_steps_per_s']:,.0f} agent steps/s"
+        )
+        return Check("build", "ok", detail, data=data)
 
+    def findings(self) -> Iterator[Finding]:
+        found: dict[tuple[str, str, str], Finding] = {}
+        for key, played in self._played.items():
+            rewards, longest = played.rewards, max(played.lengths.values(), default=0)
+            is_endless = not rewards.episodes and longest >= ENDLESS_DECISIONS
+            # A slow scene has had too few steps to tell a rare reward from none.
+            has_waited = is_endless or rewards.steps >= _STEPS_FOR_A_RARE_REWARD // 10
+            for each in (
+                *played.observations.findings(rewards.episodes),
+                *rewards.findings(has_waited),
+                *([rewards.endless_episodes(longest)] if is_endless else []),
+                *lessons_beyond_max_steps(self._settings, self.shown[key].behavior),
+            ):
+                found.setdefault((each.behavior, each.code, each.subject), each)
+        yield from found.values()
 
-def _random_actions(
-    spec: ActionSpec, decisions: DecisionSteps, random: np.random.Generator
-) -> ActionTuple:
-    rows = len(decisions)
-    discrete = np.zeros((rows, spec.discrete_size), np.int32)
-    for branch, action_mask in enumerate(decisions.action_mask or ()):
-        if action_mask.size:
-            discrete[:, branch] = (random.random(action_mask.shape) - action_mask).argmax(1)
-    return ActionTuple(random.uniform(-1, 1, (rows, spec.continuous_size)), discrete)
+    @property
+    def _is_in_doubt(self) -> bool:
+        return any(
+            (each.rewards.lacks_signal and each.rewards.steps < _STEPS_FOR_A_RARE_REWARD)
+            or not (
+                each.rewards.episodes or max(each.lengths.values(), default=0) >= ENDLESS_DECISIONS
+            )
+            for each in self._played.values()
+        )
+
+    def _note(self, event: Event, package: str | None) -> None:
+        if len(self.digests) < COMPARED_STEPS:
+            self.digests.append(digest_of(event))
+        for key, (decisions, terminals) in event.steps.items():
+            if key not in self.shown:
+                (name, team), spec = split_behavior_key(key), event.specs[key]
+                self.shown[key] = NewBehavior(name, team, spec, decisions.obs, package)
+                if spec.observation_specs and (settings := self._settings_of(name)):
+                    self._played[key] = PlayedBehavior(
+                        ObservationWatch(name, spec, settings.network_settings.normalize),
+                        RewardWatch(name, settings, Curriculum(self._settings).has_lessons),
+                    )
+            if key in self._played:
+                self._played[key].note(decisions, terminals)
+
+    def _settings_of(self, name: str) -> BehaviorSettings | None:
+        with contextlib.suppress(SettingsError):  # The check of the behavior says so.
+            return self._settings.for_behavior(name)
+        return None
 
 
 def _check_behavior(

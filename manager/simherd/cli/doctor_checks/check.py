@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from simherd.cause import Cause
+from simherd.reporting.findings import Finding
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,7 @@ class Check:
     """The result of one of the doctor's checks: what was found, and how to fix it."""
 
     name: str
-    status: Literal["ok", "warning", "problem"]
+    status: Literal["ok", "note", "warning", "problem"]
     detail: str
     fix: str | None = None
     data: dict[str, Any] = field(default_factory=dict)
@@ -24,4 +25,13 @@ class Check:
         evidence = "\n".join(filter(None, (cause.traceback, cause.log_tail)))
         lines = [f"{cause.summary} [{cause.code}]", *(f"| {s}" for s in evidence.splitlines())]
         lines += [f"Full log: {cause.log_path}"] if cause.log_path else []
+        lines += [f"Replay: {cause.replay}"] if cause.replay else []
         return cls(name, "problem", "\n".join(lines), cause.fix, {"cause": cause.to_dict()})
+
+    @classmethod
+    def of_finding(cls, finding: Finding) -> Check:
+        detail = f"{finding.behavior}: {finding.evidence} [{finding.code}]"
+        data = {"finding": asdict(finding)}
+        return cls(
+            "learning", "problem" if finding.is_problem else "note", detail, finding.fix, data
+        )

@@ -1,0 +1,308 @@
+"""Records one simulator, from its launch until it ends.
+
+It runs in the process that owns the herd, where it outlives the worker. Entries are written in
+batches, since a system call for each would cost several percent of a fast simulator's step. The
+file is not mapped into memory, because a full disk would then end the process with SIGBUS.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import shutil
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from mlagents_envs.base_env import BehaviorSpec
+
+from simherd.guarded_read import MIB
+from simherd.recording import folder
+from simherd.recording.answers import Answer, answer_of, digest_entry
+from simherd.recording.format import FIRST_LINE, LARGEST_FRAME, Entry, Kind, frame, plain_specs
+from simherd.recording.unusual import RECENT_STEPS, UsualValues
+
+_SHORTEST_FLUSH_S, _FLUSH_S_PER_WORKER, _LONGEST_FLUSH_S = 0.1, 0.05, 1.0
+"""How long an entry may wait in memory. In a larger herd, each file is written less often."""
+_LARGEST_WHOLE_ANSWER = 1024
+"""In bytes. Up to this size, a digest would be hardly smaller, and takes far longer to make."""
+_LATEST_STEPS, _LATEST_BYTES = 20, 4 * MIB
+_MOST_PENDING_BYTES = MIB
+_TIME_FOR_LATEST = 0.003
+"""The share of the time that a whole herd may spend on rewriting its last steps."""
+_DENSE_SAMPLES, _LONGEST_SAMPLE_GAP = 16, 127
+_RESET, _ACT, _REQUEST, _STEP, _REPLY = map(
+    int, (Kind.RESET, Kind.ACT, Kind.REQUEST, Kind.STEP, Kind.REPLY)
+)
+
+
+class RequestTranslator(Protocol):
+    """Turns the opaque requests and replies of one worker into plain data."""
+
+    specs: dict[str, BehaviorSpec]
+    needs_replies_at_once: bool
+    """Whether replies point into shared memory, which the next step overwrites."""
+
+    def plain_request(self, request: bytes) -> Any: ...
+
+    def plain_reply(self, reply: bytes) -> tuple[list[Any], int]:
+        """Returns the results, and the size of their arrays."""
+
+
+@dataclass
+class HerdRecordings:
+    """What the recorders of one herd share."""
+
+    folder: Path
+    limit: int
+    """In bytes, for each simulator."""
+    workers: int
+    working_folder: str
+    usual: UsualValues = field(default_factory=UsualValues)
+
+
+class Recorder:
+    """Keeps every command to one simulator, a digest of each answer, and the last steps in full.
+
+    Whatever goes wrong with the disk stops the recording, and is told through `notice`.
+    """
+
+    def __init__(
+        self,
+        shared: HerdRecordings,
+        *,
+        worker_id: int,
+        launch: Mapping[str, Any],
+        translator: RequestTranslator | None,
+        writes_at_once: bool,
+        notice: Callable[[int, str], None],
+        set_timer: Callable[[float], None],
+    ) -> None:
+        """`set_timer` must have `flush` called after some seconds, in case no entry follows."""
+        self.is_whole = True
+        """Whether the file still has everything since the launch."""
+        self._shared = shared
+        self._path = shared.folder / f"worker-{worker_id}{folder.SUFFIX}"
+        self._launch = launch
+        self._translator = translator
+        period = min(max(_SHORTEST_FLUSH_S, _FLUSH_S_PER_WORKER * shared.workers), _LONGEST_FLUSH_S)
+        self._flush_s = 0.0 if writes_at_once else period
+        self._notice = notice
+        self._set_timer = set_timer
+        self._specs: dict[str, BehaviorSpec] = {}
+        self._steps = 0
+        self._pending: list[Entry] = []
+        self._untranslated: list[tuple[int, int, bytes]] = []
+        self._latest: deque[Entry] = deque(maxlen=2 * _LATEST_STEPS)
+        self._latest_room = min(shared.limit // 8, LARGEST_FRAME // 4)
+        """The largest answer that is kept in full. Twice that is set aside for the last steps."""
+        self._samples: deque[Entry] = deque()
+        self._next_sample = 1
+        self._size = 0
+        self._flush_due: float | None = None
+        self._latest_due = 0.0
+        self._last_digest = -_LATEST_STEPS
+        self._is_stopped = False
+
+    def note_reset(self, side_messages: Sequence[tuple[int, bytes]]) -> None:
+        self._note_command((_RESET, self._steps + 1, _plain_messages(side_messages)))
+
+    def note_actions(
+        self, header: Any, raw: Sequence[bytes], side_messages: Sequence[tuple[int, bytes]]
+    ) -> None:
+        messages = _plain_messages(side_messages) if side_messages else ()
+        self._note_command((_ACT, self._steps + 1, messages, header, raw))
+        if messages and sum(len(payload) for _, payload in messages) > _MOST_PENDING_BYTES:
+            self.flush()
+
+    def note_step(self, header: Any, raw: memoryview) -> None:
+        """Call it before anything changes the arrays."""
+        self._steps = step = self._steps + 1
+        new_specs, behaviors = header
+        if new_specs:
+            self._note_specs(new_specs, step)
+        self._note_answer((_STEP, step, behaviors, raw.tobytes()), len(raw))
+
+    def note_request(self, request: bytes) -> None:
+        self._untranslated.append((_REQUEST, self._steps + 1, request))
+        self._flush_if_due()
+
+    def note_reply(self, reply: bytes) -> None:
+        self._steps += 1
+        self._untranslated.append((_REPLY, self._steps, reply))
+        translator = self._translator
+        if len(reply) > _LARGEST_WHOLE_ANSWER or (translator and translator.needs_replies_at_once):
+            self._translate()
+
+    def note_env_exit(self, index: int) -> None:
+        self._translate()
+        self._pending.append((Kind.ENV_EXITED, self._steps + 1, index))
+
+    def flush(self) -> None:
+        self._translate()
+        pending, self._pending, self._flush_due = self._pending, [], None
+        if not self._is_stopped:
+            try:
+                self._write(pending)
+            except OSError as error:
+                self._stop(f"Cannot write to {self._path.parent}: {error.strerror}")
+
+    def recent_answers(self) -> list[tuple[int, Answer]]:
+        """The steps just before now, in full."""
+        self._translate()
+        answers = [entry for entry in self._latest if entry[0] in (_STEP, _REPLY)]
+        return [(each[1], answer_of(each, self._specs)) for each in answers[-RECENT_STEPS:]]
+
+    def keep(self, step: int, code: str, end: Mapping[str, Any], goes_on: bool) -> Path | None:
+        """Saves the recording as that of a failure, and returns where. None if it has none.
+
+        It `goes_on` if only one of several environments in the worker has failed.
+        """
+        self.flush()
+        if self._is_stopped or not self._size:
+            return None
+        try:
+            kept = folder.next_failure_path(self._path.parent, code)
+            if goes_on:
+                shutil.copyfile(self._path, kept)
+            else:
+                self._path.rename(kept)
+            with kept.open("ab") as file:
+                file.write(self._latest_frame() + frame([(Kind.END, step, end)]))
+        except OSError as error:
+            self._stop(f"Cannot write to {self._path.parent}: {error.strerror}")
+            return None
+        folder.delete_older_failures(kept.parent, self._shared.limit)
+        return kept
+
+    def discard(self) -> None:
+        """Ends the recording, and deletes what `keep` has not saved."""
+        self._is_stopped = True
+        if self._size:
+            with contextlib.suppress(OSError):
+                self._path.unlink(missing_ok=True)
+                folder.latest_steps_path(self._path).unlink(missing_ok=True)
+        self._size = 0
+
+    def _note_command(self, entry: Entry) -> None:
+        self._pending.append(entry)
+        self._latest.append(entry)
+        self._flush_if_due()
+
+    def _flush_if_due(self) -> None:
+        now = time.monotonic()
+        if self._flush_due is None:
+            self._flush_due = now + self._flush_s
+            self._set_timer(self._flush_s)
+        if now >= self._flush_due:
+            self.flush()
+
+    def _note_specs(self, specs: Mapping[str, BehaviorSpec], step: int) -> None:
+        self._specs = self._specs | dict(specs)
+        self._pending.append((Kind.SPECS, step, plain_specs(specs)))
+
+    def _note_answer(self, entry: Entry, size: int) -> None:
+        step = entry[1]
+        if size <= _LARGEST_WHOLE_ANSWER:
+            self._pending.append(entry)
+        else:
+            if self.is_whole and not self._is_stopped:
+                self._pending.append(digest_entry(entry, self._specs))
+            self._last_digest = step
+            if size > self._latest_room:
+                return
+            while len(self._latest) > 2 * max(1, _LATEST_BYTES // size) - 1:
+                self._latest.popleft()
+        self._latest.append(entry)
+        if step >= self._next_sample:
+            self._sample(entry, size)
+
+    def _sample(self, entry: Entry, size: int) -> None:
+        """A step counts as usual only once the simulator is safely past it."""
+        step = entry[1]
+        while self._samples and self._samples[0][1] <= step - RECENT_STEPS:
+            self._shared.usual.add(answer_of(self._samples.popleft(), self._specs))
+        if size <= _LATEST_BYTES or not self._samples:
+            self._samples.append(entry)
+        self._next_sample = step + 1 + min(step // _DENSE_SAMPLES, _LONGEST_SAMPLE_GAP - 1)
+
+    def _translate(self) -> None:
+        translator, untranslated, self._untranslated = self._translator, self._untranslated, []
+        if self._is_stopped or not translator:
+            return
+        try:
+            for kind, step, data in untranslated:
+                if kind == _REQUEST:
+                    entry = (kind, step, translator.plain_request(data))
+                    self._pending.append(entry)
+                    self._latest.append(entry)
+                else:
+                    results, size = translator.plain_reply(data)
+                    if not self._specs:
+                        self._note_specs(translator.specs, step)
+                    self._note_answer((kind, step, results), size)
+        except Exception as error:  # The user's own classes are unpickled there.
+            self._stop(f"Cannot record an environment's step: {type(error).__name__}: {error}")
+
+    def _write(self, pending: Sequence[Entry]) -> None:
+        if pending and self.is_whole:
+            data = frame(pending)
+            if not self._size:
+                self._path.parent.mkdir(exist_ok=True)
+                folder.set_aside_unfinished(self._path)
+                self._start_file([])
+            fits = self._size + len(data) <= self._shared.limit - 2 * self._latest_room
+            if fits and len(data) <= LARGEST_FRAME:
+                with self._path.open("ab") as file:
+                    self._size += file.write(data)
+            else:
+                self._drop_early_steps()
+        has_more = not self.is_whole or self._last_digest > self._steps - _LATEST_STEPS
+        if has_more and (started := time.monotonic()) >= self._latest_due:
+            # In place: replacing or truncating a file makes ext4 write it to the disk at once.
+            path = folder.latest_steps_path(self._path)
+            with path.open("r+b" if self._latest_due else "wb") as file:
+                file.write(self._latest_frame())
+            seconds = time.monotonic() - started
+            self._latest_due = started + seconds * self._shared.workers / _TIME_FOR_LATEST
+
+    def _start_file(self, entries: Sequence[Entry]) -> None:
+        for path in (self._path, folder.latest_steps_path(self._path)):
+            path.unlink(missing_ok=True)  # In a stranger's folder it may be a link to anywhere.
+        self._size, self._latest_due = len(FIRST_LINE), 0.0
+        with self._path.open("xb") as file:
+            file.write(FIRST_LINE)
+            self._size += file.write(frame([(Kind.LAUNCH, 0, self._launch), *entries]))
+
+    def _drop_early_steps(self) -> None:
+        self.is_whole = False
+        self._start_file([(Kind.OVER_LIMIT, self._steps)])
+        self._notice(
+            logging.INFO,
+            f"A simulator's recording has reached its limit of {round(self._shared.limit / MIB, 3):g} MiB "
+            "(--record-limit). From now on only its last steps are kept, so a failure of it can be "
+            "shown but not replayed.",
+        )
+
+    def _latest_frame(self) -> bytes:
+        specs = (Kind.SPECS, 0, plain_specs(self._specs))
+        entries, room = list(self._latest), 2 * self._latest_room
+        while (
+            len(data := frame([(Kind.LATEST, self._steps, [specs, *entries])])) > room and entries
+        ):
+            entries = entries[max(1, len(entries) // 2) :]
+        return data
+
+    def _stop(self, reason: str) -> None:
+        self.discard()  # The room is better spent on a checkpoint.
+        self._notice(
+            logging.WARNING,
+            f"{reason}. The run goes on, but a simulator that is not recorded cannot be replayed.",
+        )
+
+
+def _plain_messages(messages: Sequence[tuple[int, bytes]]) -> Sequence[tuple[bytes, bytes]]:
+    return [(channel.to_bytes(16), bytes(payload)) for channel, payload in messages]
