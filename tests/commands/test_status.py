@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -31,8 +30,6 @@ def test_a_finished_run_shows_its_last_step_and_its_end(troubled, status, simher
 
 def test_a_run_with_no_progress_file_shows_its_checkpoints(imported, status):
     assert status(imported)["behaviors"]["3DBall"]["step"] == 77
-    released = next((Path(__file__).parents[1] / "released").glob("*/**/configuration.yaml"))
-    assert min(each["step"] for each in status(released.parent)["behaviors"].values()) > 0
 
 
 @pytest.mark.parametrize("content", ["", "[1]", '{"format_version": 1, "snapshots": [[1, NaN]]}'])

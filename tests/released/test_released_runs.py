@@ -100,6 +100,13 @@ def test_an_export_acts_as_the_stored_model(run, flags, suffix):
         np.testing.assert_allclose(new[name], old[name], atol=1e-6, err_msg=name)
 
 
+def test_the_status_has_the_stored_step(run, capsys):
+    assert main(["status", str(run), "--json"]) == 0
+    state = json.loads(capsys.readouterr().out)
+    assert not state["running"]
+    assert state["behaviors"][stored(run)["behavior"]]["step"] == stored(run)["step"]
+
+
 def test_a_report_shows_the_stored_curves(run):
     assert main(["report", str(run)]) == 0
     assert f"<h2>{stored(run)['behavior']}</h2>" in (run / "report.html").read_text("utf-8")

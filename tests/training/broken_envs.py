@@ -31,7 +31,7 @@ class Doors(gymnasium.Env):
 
 class Sparse(Doors):
     def pay(self, action):
-        return super().pay(action) * (self.np_random.random() < 0.002)
+        return super().pay(action) * (self.np_random.random() < 0.01)
 
 
 class Blind(Doors):

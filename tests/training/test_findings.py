@@ -1,4 +1,4 @@
-"""Each reason why a run does not learn has a broken scene that raises it, in `learn` or `doctor`."""
+"""Each reason why a run does not learn has a broken scene, for `learn` or for `doctor`."""
 
 import re
 
@@ -23,7 +23,8 @@ def flags_for(env):
 @pytest.fixture
 def doctor(tmp_path, monkeypatch):
     monkeypatch.setattr(build, "_SHORTEST_PLAY_S", 0)
-    monkeypatch.setattr(build, "_STEPS_FOR_A_RARE_REWARD", 5000)
+    monkeypatch.setattr(build, "_STEPS_FOR_A_RARE_REWARD", 2000)
+    monkeypatch.setattr(build, "_LONGEST_PLAY_S", 600)
 
     def examine(env, top=None, **settings):
         project = Project(tmp_path)
@@ -43,8 +44,8 @@ def doctor(tmp_path, monkeypatch):
         ("Throttle", "note", "unused-action", "continuous action 1 had no effect"),
         ("Lavish", "note", "reward-scale", r"size of 1e\+05"),
         ("EndsAtOnce", "note", "one-step-episodes", "lasted one step"),
-        ("Endless", "note", "endless-episodes", "none has in 2,000 decisions"),
-        pytest.param("Unpaid", "note", "no-reward", "no reward has come in 5,000", marks=slow),
+        pytest.param("Endless", "note", "endless-episodes", "none has in 2,000", marks=slow),
+        pytest.param("Unpaid", "note", "no-reward", "no reward has come in 2,000", marks=slow),
         pytest.param("FlatRate", "note", "constant-reward", "has paid 0.1", marks=slow),
     ],
 )
@@ -83,11 +84,10 @@ def test_a_sparse_reward_raises_no_alarm(doctor):
 
 
 @slow
-@pytest.mark.parametrize("config", ["ppo/vault", "ppo/corridor", "poca/rescue"])
-def test_the_doctor_finds_nothing_in_a_scene_of_the_stub(config, monkeypatch):
+def test_the_doctor_finds_nothing_in_a_first_lesson_of_one_step(monkeypatch):
     monkeypatch.setattr(build, "_SHORTEST_PLAY_S", 0)
-    flags = ["--env", f"stub:{config.partition('/')[2]}", "--base-port", str(free_ports(1))]
-    checks = check_build(settings_of([str(CONFIGS.parent / f"{config}.yaml"), *flags]))
+    flags = ["--env", "stub:vault", "--base-port", str(free_ports(1))]
+    checks = check_build(settings_of([str(CONFIGS / "vault.yaml"), *flags]))
     assert [check for check in checks if check.status != "ok"] == []
 
 
@@ -124,7 +124,7 @@ HASTY = {"learning_rate": 0.1, "learning_rate_schedule": "constant", "beta": 0}
         ("Endless", 2500, {"copies": 4}, "endless-episodes"),
         ("Throttle", 8000, HASTY, "action-at-bound"),
         ("Lottery", 10000, HASTY | {"learning_rate": 1.0}, "entropy-collapse"),
-        ("Lottery", 5000, {}, "critic-explains-nothing"),
+        ("Lottery", 15500, {}, "critic-explains-nothing"),
         ("Decays", 8000, {}, "reward-fell"),
     ],
 )

@@ -50,11 +50,12 @@ def run(args: argparse.Namespace) -> int:
                     view.render(progress, when)
                 shown_until = state.snapshots[-1].time
                 lines = [view.line(each) for each in _sentences(state)]
-                shown = Group(*lines, view.render(state.shown, shown_until))
+                progress = view.render(state.shown, shown_until)
                 if live.is_started:
-                    live.update(shown, refresh=True)
+                    live.update(Group(*lines, progress), refresh=True)
                 else:
-                    console.print(shown)
+                    console.print(*lines, sep="\n", soft_wrap=True)
+                    console.print(progress)
             if not (args.watch and state.is_running):
                 return exit_codes.DONE
             time.sleep(_PERIOD_S)

@@ -1,4 +1,4 @@
-"""The layout of a recording's file. docs/architecture.md describes its entries.
+"""The layout of a recording's file.
 
 After a first line with the version come frames, each a checksum and a MessagePack list of entries.
 An entry is a list that begins with its kind and its step. Command N is answered by step N.

@@ -282,9 +282,9 @@ class Recorder:
         self._start_file([(Kind.OVER_LIMIT, self._steps)])
         self._notice(
             logging.INFO,
-            f"A simulator's recording has reached its limit of {round(self._shared.limit / MIB, 3):g} MiB "
-            "(--record-limit). From now on only its last steps are kept, so a failure of it can be "
-            "shown but not replayed.",
+            "A simulator's recording has reached its limit of "
+            f"{round(self._shared.limit / MIB, 3):g} MiB (--record-limit). From now on only its "
+            "last steps are kept, so a failure of it can be shown but not replayed.",
         )
 
     def _latest_frame(self) -> bytes:

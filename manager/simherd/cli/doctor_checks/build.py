@@ -82,15 +82,17 @@ class _FirstPlay:
         self._played: dict[str, PlayedBehavior] = {}
 
     def run(self, herd: EnvManager) -> Check:
-        stopwatch, agent_steps = Stopwatch(), 0
+        stopwatch, agent_steps, checking_s = Stopwatch(), 0, 0.0
         for steps, event in enumerate(random_steps(herd), 1):
             seconds = stopwatch.playing_s()
             self._note(event, herd.versions.get("package"))
+            checking_s += stopwatch.playing_s() - seconds
             agent_steps += sum(len(decisions) for decisions, _ in event.steps.values())
             is_late = seconds > _LONGEST_PLAY_S or steps >= _MOST_STEPS
             is_enough = steps >= COMPARED_STEPS and seconds > _SHORTEST_PLAY_S
             if steps >= _FEWEST_STEPS and (is_late or (is_enough and not self._is_in_doubt)):
                 break
+        seconds = stopwatch.playing_s() - checking_s
         data = {
             "start_s": round(stopwatch.start_s, 2),
             "steps_per_s": round(steps / seconds, 1),

@@ -23,7 +23,8 @@ _LASTING_STEPS, _LASTING_ROUNDS = 4000, 3
 _COLLAPSED_SHARE, _COLLAPSED_STD = 0.05, 0.1
 _AT_ONE_BOUND, _AT_EITHER_BOUND = 0.95, 0.9
 _TANH_BOUND = 0.995
-_UNEXPLAINED, _UPDATES_JUDGED, _MOST_STEPS_FOR_THE_CRITIC = 0.02, 8, 200_000
+_UNEXPLAINED, _UPDATES_JUDGED = 0.02, 8
+_FEWEST_STEPS_FOR_THE_CRITIC, _MOST_STEPS_FOR_THE_CRITIC = 15_000, 200_000
 _LOST_SHARE_OF_GAIN, _LOST_SHARE_OF_REWARD, _SHARE_OF_RUN_DOWN = 0.5, 0.25, 0.2
 
 
@@ -147,7 +148,8 @@ class PolicyWatch:
             )
 
     def _idle_critic(self, step: int) -> Iterator[Finding]:
-        has_waited = self._steps >= min(self._settings.max_steps / 2, _MOST_STEPS_FOR_THE_CRITIC)
+        patience = min(self._settings.max_steps / 2, _MOST_STEPS_FOR_THE_CRITIC)
+        has_waited = self._steps >= max(patience, _FEWEST_STEPS_FOR_THE_CRITIC)
         is_judged = has_waited and len(self._explained) == _UPDATES_JUDGED
         if is_judged and (explained := fmean(self._explained)) < _UNEXPLAINED:
             yield Finding(
@@ -156,9 +158,9 @@ class PolicyWatch:
                 f"its critic explains nothing. Policy/Explained Variance was {explained:.2f} "
                 f"over the last {_UPDATES_JUDGED} updates, and the reward has not risen in "
                 f"{step:,} steps.",
-                "The observations do not tell what reward will come. Add in "
-                "CollectObservations what the reward depends on, such as the target's position "
-                "and the agent's velocity.",
+                "Add in CollectObservations what the reward depends on, such as the target's "
+                "position and the agent's velocity. If that is there, check that learning_rate is "
+                "not far from 3e-4, and set `normalize: true`.",
             )
 
     def _fall(self, score: Score, step: int) -> Iterator[Finding]:
