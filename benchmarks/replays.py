@@ -64,7 +64,7 @@ CASES = (
     Case("stub: hang", f"hang@{_FAST_BALL}"),
     Case("stub: NaN", f"nan-obs@{_FAST_BALL}"),
     Case("stub: crash, with lessons", f"signal:SIGABRT@{_FAST_BALL}"),
-    Case("stub: crash, in self-play", "signal:SIGSEGV@6>0.15", "duel"),
+    Case("stub: crash, in self-play", "signal:SIGSEGV@6>0.9", "duel"),
     Case("Python: exception", "Raises", None),
     Case("Python: exception, sharing a worker", "Raises", None, ("--envs-per-worker=3",)),
     Case("Python: crash", "Segfaults", None),

@@ -2,6 +2,8 @@
 
 import json
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -129,6 +131,10 @@ def test_remote_failures_arrive_with_their_cause_and_host(project, nodes):
         with open(crash["cause"]["log_path"]) as copied_log:
             assert copied_log.read()
         assert crash["cause"]["log_path"].startswith(str(project.run))
+        replay = [sys.executable, "-m", "simherd", "replay", project.run, "--json"]
+        replayed = json.loads(subprocess.check_output([*replay, "--env-args"]))
+        assert replayed["recording"] == crash["cause"]["recording"]
+        assert (replayed["outcome"], replayed["diverged_at"]) == ("survived", None)
 
         wait_for_simulators(project, second, 2)
         second.member(collector["pid"]).suspend()

@@ -50,12 +50,12 @@ def run(args: argparse.Namespace) -> int:
                     view.render(progress, when)
                 shown_until = state.snapshots[-1].time
                 lines = [view.line(each) for each in _sentences(state)]
-                progress = view.render(state.shown, shown_until)
+                table = view.render(state.shown, shown_until)
                 if live.is_started:
-                    live.update(Group(*lines, progress), refresh=True)
+                    live.update(Group(*lines, table), refresh=True)
                 else:
                     console.print(*lines, sep="\n", soft_wrap=True)
-                    console.print(progress)
+                    console.print(table)
             if not (args.watch and state.is_running):
                 return exit_codes.DONE
             time.sleep(_PERIOD_S)
