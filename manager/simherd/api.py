@@ -17,6 +17,8 @@ from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import RunError, SettingsError, SideChannelError
 from simherd.herd.events import Event
+from simherd.reporting.progress import Progress
+from simherd.reporting.progress_file import ProgressFile
 from simherd.reporting.stats import Summary
 from simherd.reporting.timers import Timers
 from simherd.settings.flags import flags_by_path
@@ -142,6 +144,7 @@ class _Training:
         try:
             if status:
                 status.write()
+                ProgressFile(self._folder.log_dir).write(Progress([], [], {}, None))
             result = self._train()
             if self._stop.error:  # From a thread, during the last save.
                 raise self._stop.error

@@ -33,7 +33,7 @@ def reading(path: Path, limit: int) -> Iterator[BinaryIO]:
     What wrong content makes a parser raise is open-ended, so any exception in the body counts
     as damage.
     """
-    try:
+    with as_damage():
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # A pipe would block, and /dev/zero never ends.
             raise UnreadableFile("it is a folder, a pipe or a device")
@@ -46,6 +46,13 @@ def reading(path: Path, limit: int) -> Iterator[BinaryIO]:
                 raise UnreadableFile("it is a Git LFS pointer; run `git lfs pull`")
             file.seek(0)
             yield file
+
+
+@contextlib.contextmanager
+def as_damage() -> Iterator[None]:
+    """For code that takes a file's content apart."""
+    try:
+        yield
     except (FileNotFoundError, UnreadableFile):
         raise
     except Exception as error:

@@ -21,7 +21,7 @@ class Ball(gymnasium.Env):
         return self.observe(), {}
 
     def step(self, action):
-        self.place = self.place + 0.3 * action + self.np_random.normal(0, 0.1, 2)
+        self.place = self.place + 0.3 * action + self.np_random.normal(0.03, 0.1, 2)
         self.steps += 1
         reward = self.fail() if self.place.min() > CORNER else 0.1
         return self.observe(), reward, False, self.steps >= 40, {}
@@ -58,9 +58,9 @@ class PaysNan(Ball):
         return float("nan")
 
 
-class IgnoresSeed(Raises):
-    def reset(self, *, seed=None, options=None):
-        return super().reset(seed=int.from_bytes(os.urandom(4)))
+class RaisesAtOnce(Ball):
+    def step(self, action):
+        raise ValueError("a typo in the fix")
 
 
 class SeesALot(Raises):
@@ -69,7 +69,14 @@ class SeesALot(Raises):
     observation_space = spaces.Box(-9, 9, (2000,), np.float32)
 
     def observe(self):
-        return np.resize(super().observe(), 2000)
+        return np.append(np.resize(super().observe(), 1999), np.finfo(np.float32).max)
+
+
+class SeesALotWithNoise(SeesALot):
+    def observe(self):
+        values = super().observe()
+        values[1] = np.nextafter(values[1], np.float32(9))
+        return values
 
 
 class SeesALotElsewhere(SeesALot):

@@ -94,6 +94,6 @@ def test_a_chart_has_no_more_marks_than_can_be_seen(troubled):
     points = [SummaryPoint(step, float(step), {REWARD: 1.0}, 1.0) for step in (0, 20_000)]
     failures = [RecordedFailure(float(second), 0, "restarted", cause) for second in range(20_000)]
     chart = behavior_chart(
-        "A", [SeedGroup.of("run", [RunHistory("run", {"A": points}, failures, {}, {}, None)])]
+        "A", [SeedGroup.of("run", [RunHistory("run", {"A": points}, failures, {}, {}, None, [])])]
     )
     assert 1000 <= len(re.findall("<use ", chart)) < 1100

@@ -177,6 +177,8 @@ def test_in_process_it_pauses_and_another_exception_is_no_reproduction(
     assert sys.stdin.read() == "rest"
     other = replay(tmp_path, "--in-process", "--env", f"py:{envs.__name__}:RaisesAnother")
     assert (other["outcome"], other["failed_at"]) == ("other-failure", cause.step)
+    earlier = replay(tmp_path, "--in-process", "--env", f"py:{envs.__name__}:RaisesAtOnce")
+    assert (earlier["outcome"], earlier["failed_at"]) == ("other-failure", 2)
 
 
 def test_a_digest_tells_the_step_agent_and_sensor_that_differ(tmp_path, replay):
@@ -187,6 +189,8 @@ def test_a_digest_tells_the_step_agent_and_sensor_that_differ(tmp_path, replay):
     assert (result["reproduced"], result["diverged_at"]) == (True, 3)
     assert (result["difference"]["agent"], result["difference"]["is_noise"]) == (0, False)
     assert result["difference"]["sensor"].startswith("sensor 0")
+    noisy = replay(tmp_path, "--in-process", "--env", f"py:{envs.__name__}:SeesALotWithNoise")
+    assert (noisy["diverged_at"], noisy["left_trajectory_at"]) == (1, None)
 
 
 def test_only_the_latest_failures_are_kept_and_what_they_share_is_named(tmp_path, simherd, replay):
@@ -204,11 +208,11 @@ def test_only_the_latest_failures_are_kept_and_what_they_share_is_named(tmp_path
     assert "has no failure 1. It has 3 (env-raises)" in errors
 
 
-def vector_failure(factories, log_dir, **options):
-    vector = HerdVectorEnv(factories, log_dir=log_dir, **options)
+def vector_failure(factories, log_dir, reset_options=None, **options):
+    vector = HerdVectorEnv(factories, log_dir=log_dir, seed=3, **options)
     try:
         vector.action_space.seed(0)
-        vector.reset(seed=3, options={"level": (1, np.float32(2))})
+        vector.reset(options=reset_options or {"level": (1, np.float32(2))})
         vector.set_attr("note", [{"a": np.arange(2)}] * len(factories))
         while "env_exited" not in (info := vector.step(vector.action_space.sample())[4]):
             pass
@@ -225,6 +229,24 @@ def test_a_failure_under_a_vector_adapter_replays(env, tmp_path, replay):
     assert result["failed_at"] == cause.step
     agents = replay(cause.recording, "--show")["steps"][-1]["agents"]
     assert [each["request"].startswith("action") for each in agents] == [True, True]
+
+
+def test_an_object_that_cannot_be_recorded_is_no_proof_of_a_fix(tmp_path, replay):
+    cause = vector_failure([envs.Raises], tmp_path, {"map": range(3)}, in_process=True)
+    assert replay(cause.recording, "--in-process")["reproduced"]
+    fixed = replay(cause.recording, "--in-process", "--env", f"py:{envs.__name__}:Ball")
+    assert (fixed["outcome"], fixed["unrecorded_steps"]) == ("diverged", 1)
+
+
+def test_another_herd_in_the_same_folder_spoils_nothing(tmp_path, replay):
+    with EnvManager([envs.Raises], in_process=True, log_dir=tmp_path, seed=1) as herd:
+        push = {"Raises": ActionTuple(np.ones((1, 2)))}
+        herd.act(herd.poll()[0], push)
+        with EnvManager([envs.Ball], in_process=True, log_dir=tmp_path) as other:
+            other.act(other.poll()[0], {})
+        while not (event := herd.poll()[0]).cause:
+            herd.act(event, push)
+    assert replay(event.cause.recording, "--in-process")["reproduced"]
 
 
 def test_a_stored_function_runs_only_on_request(tmp_path, simherd):
@@ -245,7 +267,7 @@ def test_a_stored_function_runs_only_on_request(tmp_path, simherd):
 def test_a_simulator_that_ends_well_leaves_nothing(tmp_path):
     with EnvManager([envs.Ball], in_process=True, log_dir=tmp_path) as herd:
         herd.act(herd.poll()[0], {})
-        assert [path.name for path in (tmp_path / "recordings").iterdir()] == ["worker-0.rec"]
+        assert len([*tmp_path.glob("recordings/worker-0-*.rec")]) == 1
     assert not (tmp_path / "recordings").exists()
 
 
@@ -262,7 +284,7 @@ def test_past_its_limit_a_recording_keeps_only_the_last_steps(tmp_path, simherd,
 def test_a_disk_that_takes_nothing_stops_only_the_recording(tmp_path, said):
     with EnvManager([envs.Ball], in_process=True, log_dir=tmp_path) as herd:
         herd.act(herd.poll()[0], {})
-        (file := tmp_path / "recordings" / "worker-0.rec").unlink()
+        (file := next(tmp_path.glob("recordings/*.rec"))).unlink()
         file.symlink_to("/dev/full")
         for _ in range(5):
             (event,) = herd.poll()
@@ -278,7 +300,7 @@ def test_a_recording_outlives_a_killed_trainer_and_a_resume(tmp_path, replay):
     with project.command("--no-guardian") as command:
         command.wait_for("Step: 1000")
         wait_until(
-            lambda: (project.run / "run_logs/recordings/worker-0.rec").stat().st_size > 30_000,
+            lambda: any(path.stat().st_size > 30_000 for path in project.run.rglob("*.rec")),
             "it is written",
         )
         command.process.kill()
@@ -298,7 +320,7 @@ def test_an_explosion_in_a_lesson_replays_and_reaches_the_report(tmp_path, simhe
     cause = project.exits()[0]["cause"]
     assert cause["lesson"].endswith("1 of gravity")
     assert replay(project.run, "--failure", 1)["reproduced"]
-    assert not replay(project.run, "--failure", 1, "--env-args")["reproduced"]
+    assert replay(project.run, "--failure", 1, "--env-args")["outcome"] == "survived"
     simherd("report", project.run)
     page = (project.run / "report.html").read_text()
     assert "Just before: " in page

@@ -41,7 +41,7 @@ def test_one_page_has_the_failures_the_time_and_what_differs(simherd, troubled, 
     page = Page(tmp_path / "page.html")
     assert not {"script", "img", "link"} & set(page.tags)
     assert all(link.startswith("#") for link in page.links)
-    assert page.tags.count("svg") == 3
+    assert page.tags.count("svg") == 5
     (code,) = (event["cause"]["code"] for event in troubled.exits())
     assert page.texts.count(code) == 2, "once in the legend of each behavior's chart"
     assert {"<script>$\\frac$", other.name, "Agent steps/s", "acting"} <= set(page.texts)

@@ -196,7 +196,8 @@ def test_a_report_draws_the_seeds_in_a_folder_as_one_band(troubled, tmp_path, si
     assert "<th>a (2 seeds)</th><th>b/1</th>" in page
     assert simherd("report", folder / "a/1", folder / "a/2", "--out", tmp_path)[0] == 0
     assert "fill-opacity: 0.2" not in (tmp_path / "report.html").read_text()
-    assert page.count("fill-opacity: 0.2") == 2, "one band for the reward, and one for the speed"
+    first_chart = page.partition("</svg>")[0]
+    assert first_chart.count("fill-opacity: 0.2") == 2, "one for the reward, and one for the speed"
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ Nothing here returns private state, so the tests assert only on what a caller ca
 """
 
 import select
+import socket
 
 from simherd import side_channels
 from simherd.adapters import agent_tracking, unity_env
@@ -11,6 +12,7 @@ from simherd.adapters.supervision import Supervisor
 from simherd.herd import manager
 from simherd.herd.worker_process import WorkerProcess
 from simherd.unity import player_log
+from tests.support import wait_until
 
 
 def shorten_the_wait_on_closing(patch, seconds):
@@ -66,7 +68,11 @@ def interrupt_the_wait_for(patch, pid):
 
 
 def wait_until_a_message_begins(herd, worker_id):
-    """Returns once that worker has sent some bytes, and reads none of them."""
+    """Returns once that worker has sent more than heartbeats, and reads none of it."""
     sock = herd._slots[worker_id].worker._channel.socket
-    if not select.select([sock], [], [], 60)[0]:
-        raise TimeoutError(f"worker {worker_id} has sent nothing")
+    wait_until(
+        lambda: (
+            select.select([sock], [], [], 0)[0] and len(sock.recv(4096, socket.MSG_PEEK)) == 4096
+        ),
+        f"worker {worker_id} sends its step",
+    )

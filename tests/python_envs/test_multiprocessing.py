@@ -52,7 +52,10 @@ def test_proxies_work_in_a_worker_and_its_replacement_and_no_key_shows(tmp_path)
             assert envs.get_attr("level")[0].value == 4
             worker = psutil.Process(envs.workers[0].pid)
             shown = repr((worker.cmdline(), worker.environ()))
-    shown += "".join(path.read_text() for path in tmp_path.iterdir())
+    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert b"simherd recording" in stored
+    assert [key for key in keys if key in stored] == []
+    shown += stored.decode(errors="replace")
     assert [key for key in keys if key.hex() in shown or repr(key)[2:-1] in shown] == []
 
 

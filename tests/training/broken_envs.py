@@ -62,6 +62,16 @@ class Unseeded(Doors):
         return super().reset()
 
 
+class DeafAndGusty(Deaf):
+    """It repeats for a while, and then something unseeded happens."""
+
+    age = 0
+
+    def observe(self):
+        self.age += 1
+        return super().observe() + np.float32(np.random.default_rng().random() * (self.age > 50))
+
+
 class Unpaid(Doors):
     def observe(self):
         return super().observe() + getattr(self, "last", 0)

@@ -25,6 +25,7 @@ def doctor(tmp_path, monkeypatch):
     monkeypatch.setattr(build, "_SHORTEST_PLAY_S", 0)
     monkeypatch.setattr(build, "_STEPS_FOR_A_RARE_REWARD", 2000)
     monkeypatch.setattr(build, "_LONGEST_PLAY_S", 600)
+    monkeypatch.setattr(build, "ENDLESS_DECISIONS", 300)
 
     def examine(env, top=None, **settings):
         project = Project(tmp_path)
@@ -44,7 +45,7 @@ def doctor(tmp_path, monkeypatch):
         ("Throttle", "note", "unused-action", "continuous action 1 had no effect"),
         ("Lavish", "note", "reward-scale", r"size of 1e\+05"),
         ("EndsAtOnce", "note", "one-step-episodes", "lasted one step"),
-        pytest.param("Endless", "note", "endless-episodes", "none has in 2,000", marks=slow),
+        pytest.param("Endless", "note", "endless-episodes", "none has in 400", marks=slow),
         pytest.param("Unpaid", "note", "no-reward", "no reward has come in 2,000", marks=slow),
         pytest.param("FlatRate", "note", "constant-reward", "has paid 0.1", marks=slow),
     ],
@@ -60,8 +61,9 @@ def test_the_doctor_names_one_dead_sensor(doctor):
     assert check.data["finding"]["subject"] == "sensor 1 (rays)"
 
 
-def test_the_doctor_says_if_a_scene_does_not_repeat(doctor):
-    (check,) = doctor("Unseeded")
+@pytest.mark.parametrize("env", ["Unseeded", "DeafAndGusty"])
+def test_the_doctor_says_if_a_scene_does_not_repeat(doctor, env):
+    (check,) = doctor(env)
     assert check.status == "note"
     assert "does not repeat well enough to tell" in check.detail
 
@@ -122,7 +124,7 @@ HASTY = {"learning_rate": 0.1, "learning_rate_schedule": "constant", "beta": 0}
     [
         ("Unpaid", 2500, {}, "no-reward"),
         ("Endless", 2500, {"copies": 4}, "endless-episodes"),
-        ("Throttle", 8000, HASTY, "action-at-bound"),
+        ("Throttle", 12000, HASTY, "action-at-bound"),
         ("Lottery", 10000, HASTY | {"learning_rate": 1.0}, "entropy-collapse"),
         ("Lottery", 15500, {}, "critic-explains-nothing"),
         ("Decays", 8000, {}, "reward-fell"),

@@ -26,6 +26,8 @@ class RunState:
 
     path: Path
     is_running: bool
+    has_stepped: bool
+    """Since its latest start or resume."""
     snapshots: list[Snapshot]
     ended: str | None
     cause: dict[str, Any] | None
@@ -66,15 +68,16 @@ def read_state(run: Path) -> RunState:
         _warn_once(f"{run / LOG_FOLDER / PROGRESS_FILE} is left out: {error}.")
     except FileNotFoundError:
         pass
-    if not (snapshots and snapshots[-1].progress.behaviors):
-        workers = snapshots[-1].progress.workers if snapshots else []
-        snapshots = [Snapshot(0.0, Progress(_saved_behaviors(status), workers, {}, None))]
+    has_stepped = bool(snapshots and snapshots[-1].progress.behaviors)
+    if not has_stepped:
+        when, progress = snapshots[-1] if snapshots else (0.0, Progress([], [], {}, None))
+        snapshots = [Snapshot(when, progress._replace(behaviors=_saved_behaviors(status)))]
     ended, cause = _recorded_end(status)
     if is_running is None:
         is_running = not ended and time.time() - snapshots[-1].time < _SILENCE_OF_A_DEAD_RUN_S
     if is_running:
         ended = cause = None
-    return RunState(run, is_running, snapshots, ended, cause)
+    return RunState(run, is_running, has_stepped, snapshots, ended, cause)
 
 
 def _recorded_end(status: dict[str, Any]) -> tuple[str | None, dict[str, Any] | None]:

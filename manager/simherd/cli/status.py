@@ -65,8 +65,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _sentences(state: RunState) -> list[str]:
     age = time.time() - state.snapshots[-1].time
-    if state.is_running and not state.snapshots[-1].progress.behaviors:
-        return [f"{state.path} is running, and has had no step yet."]
+    if state.is_running and not state.has_stepped:
+        return [f"{state.path} is running, and waits for its first step."]
     if state.is_running:
         quiet = f" It last reported {age:.0f} s ago, as during a long update." * (age > 10)
         return [f"{state.path} is running.{quiet}"]

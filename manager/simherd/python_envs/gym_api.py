@@ -85,6 +85,14 @@ def _info_of(env: Any, info: Any) -> dict[str, Any]:
     )
 
 
+def seed_unless_seeded(env: Any, seed: int) -> None:
+    """Seeds `np_random` if it would otherwise be seeded by chance, which no replay could repeat."""
+    core = getattr(env, "unwrapped", env)
+    # The public `np_random` would create the generator. Without `_np_random`, it always seeds.
+    if isinstance(core, gymnasium.Env) and getattr(core, "_np_random", None) is None:
+        gymnasium.Env.reset(core, seed=seed)
+
+
 def seed_own_generators(env: Any, seed: int) -> None:
     """Seeds the generators that `reset(seed=...)` may leave out.
 
@@ -93,10 +101,7 @@ def seed_own_generators(env: Any, seed: int) -> None:
     layers = [env]
     while isinstance(layers[-1], gymnasium.Wrapper):
         layers.append(layers[-1].env)
-    core = layers[-1]
-    # The public `np_random` would create the generator. Without `_np_random`, it always seeds.
-    if isinstance(core, gymnasium.Env) and getattr(core, "_np_random", None) is None:
-        gymnasium.Env.reset(core, seed=seed)
+    seed_unless_seeded(layers[-1], seed)
     names = ("action_space", "observation_space")
     found = (getattr(layer, name, None) for layer in layers for name in names)
     spaces = {id(space): space for space in found if isinstance(space, gymnasium.Space)}

@@ -142,7 +142,7 @@ class PythonHost:
         for env in group.envs:
             require_spaces(env)
         if serves_requests:
-            self._server = RequestServer(group, self._worker_rngs)
+            self._server = RequestServer(group, self._worker_rngs, launch.seed)
         else:
             self._agents = GymAgents(group, launch.seed, launch.images)
 

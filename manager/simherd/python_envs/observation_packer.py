@@ -83,6 +83,8 @@ class ObservationPacker:
 
     size = 0
     """In bytes, if an observation is a single array."""
+    keys: list[Any] | range = range(0)
+    """Those of its parts, if it is packed to a list of them."""
 
     def __init__(self, space: Any) -> None:
         self._space = space
@@ -174,11 +176,11 @@ class _PartsPacker(ObservationPacker):
     def __init__(self, space: Any, name: str) -> None:
         super().__init__(space)
         self._name = name
-        self._keys = list(space) if isinstance(space, spaces.Dict) else range(len(space))
-        self._parts = [packer_for(space[key], f"{name}[{key!r}]") for key in self._keys]
+        self.keys = list(space) if isinstance(space, spaces.Dict) else range(len(space))
+        self._parts = [packer_for(space[key], f"{name}[{key!r}]") for key in self.keys]
 
     def pack(self, observation: Any, warn: Warn) -> Any:
-        given = observed_parts(observation, self._keys, self._name, warn)
+        given = observed_parts(observation, self.keys, self._name, warn)
         return [part.pack(value, warn) for part, value in zip(self._parts, given, strict=True)]
 
     def unpack(self, packed: Any) -> Any:
@@ -191,6 +193,6 @@ class _PartsPacker(ObservationPacker):
         return self._whole([part.batch(column) for part, column in columns])
 
     def _whole(self, parts: list[Any]) -> Any:
-        if isinstance(self._keys, range):
+        if isinstance(self.keys, range):
             return tuple(parts)
-        return dict(zip(self._keys, parts, strict=True))
+        return dict(zip(self.keys, parts, strict=True))

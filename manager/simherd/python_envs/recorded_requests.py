@@ -5,16 +5,16 @@ A recording must hold no pickle, since reading one could run any code.
 
 from __future__ import annotations
 
+import functools
 import pickle
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from mlagents_envs.base_env import ActionSpec, BehaviorSpec
 
 from simherd.python_envs import requests
-from simherd.python_envs.observation_packer import ObservationPacker, open_frames, packer_for
+from simherd.python_envs.observation_packer import open_frames, packer_for
 from simherd.recording.answers import array_from
 from simherd.recording.format import sensor_spec
 from simherd.specs import Array
@@ -36,7 +36,7 @@ _DEEPEST = 16
 _LARGEST_INT = (1 << 63) - 1
 
 
-class Unrecorded(Exception):
+class _Unrecorded(Exception):
     """A request held an object that is no plain data. The text is the name of its class."""
 
 
@@ -47,7 +47,8 @@ class GymTranslator:
         self.specs: dict[str, BehaviorSpec] = {}
         self.needs_replies_at_once = True
         self._space: Any = None
-        self._packer: ObservationPacker | None = None
+        self._parts: list[tuple[str, tuple[int, ...]]] = []
+        """The dtype of each array in an observation, and the indices that lead to it."""
         self._dtype = ""
         self._frames: Array | None = None
         self._kind: int | None = None
@@ -56,7 +57,10 @@ class GymTranslator:
         self._kind, *arguments = pickle.loads(request)
         if self._kind == requests.STEP:
             packed, overrides, same_step = arguments
-            actions = packed if type(packed) is tuple else {"each": _plain(packed)}
+            if type(packed) is tuple:  # A dtype's letter may mean another size on another system.
+                actions: Any = (_dtype_name(packed[0]), *packed[1:])
+            else:
+                actions = {"each": _plain(packed)}
             return self._kind, actions, overrides and [*overrides.items()], bool(same_step)
         if self._kind == requests.RESET:
             given, shared = arguments
@@ -71,7 +75,7 @@ class GymTranslator:
         if self._kind == requests.APPLY:
             return [], 0
         results = pickle.loads(reply)
-        if self._packer is None:
+        if self._space is None:
             self._describe(results[0].observation_space)
             return [], 0
         plain: list[Any] = []
@@ -93,47 +97,72 @@ class GymTranslator:
         return plain, size
 
     def _describe(self, space: Any) -> None:
-        self._space, self._packer = space, packer_for(space)
-        self._dtype = space.dtype.str if self._packer.size else ""
-        sensors = [sensor_spec(name, part.shape) for name, part, _ in _array_parts(space)]
+        self._space, parts = space, list(_array_parts(space))
+        self._dtype = space.dtype.str if packer_for(space).size else ""
+        self._parts = [(part.dtype.str, places) for _, part, places in parts]
+        sensors = [sensor_spec(name, part.shape) for name, part, _ in parts]
         self.specs = {BEHAVIOR: BehaviorSpec(sensors, ActionSpec(0, ()))}
 
     def _arrays(self, packed: Any, index: int) -> list[tuple[str, bytes]]:
-        assert self._packer
+        """Reads what an `ObservationPacker` has made."""
         if self._frames is not None and type(packed) is int:
             return [(self._dtype, self._frames[index, packed].tobytes())]
         arrays = []
-        for _, _, path in _array_parts(self._space):
-            values = self._packer.unpack(packed)
-            for key in path:
-                values = values[key]
-            values = np.asarray(values)
-            arrays.append((values.dtype.str, values.tobytes()))
+        for dtype, places in self._parts:
+            part = packed
+            for place in places:
+                part = part[place]
+            is_bytes = type(part) is bytes
+            arrays.append((dtype, part) if is_bytes else (part[0].dtype.str, part[0].tobytes()))
         return arrays
 
 
-def _array_parts(space: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
-    """Yields the name, space and keys of each part that is an array of a fixed size."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        keys: Any = list(space) if isinstance(space, spaces.Dict) else range(len(space))
-        for key in keys:
-            yield from _array_parts(space[key], (*path, key))
+@functools.cache
+def _dtype_name(letter: str) -> str:
+    return np.dtype(letter).str
+
+
+def _array_parts(
+    space: Any, name: str = "", places: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any, tuple[int, ...]]]:
+    """Yields the name, space and indices of each part that is an array of a fixed size."""
+    if keys := packer_for(space).keys:
+        for place, key in enumerate(keys):
+            yield from _array_parts(space[key], f"{name}.{key}".lstrip("."), (*places, place))
     elif packer_for(space).size:
-        yield ".".join(map(str, path)), space, path
+        yield name, space, places
 
 
-def request_from(plain: Any) -> bytes:
-    """The reverse of `GymTranslator.plain_request`. Raises `Unrecorded`."""
+def request_from(plain: Any) -> tuple[bytes | None, str | None]:
+    """The reverse of `GymTranslator.plain_request`, and the class of an object that is missing.
+
+    A reset then goes without its options, and any other request cannot be made.
+    """
+    try:
+        return pickle.dumps(_request(plain)), None
+    except _Unrecorded as unrecorded:
+        if plain[0] != requests.RESET:
+            return None, str(unrecorded)
+        seeds = {
+            index: {key: _value(each) for key, each in given["dict"] if key == "seed"}
+            for index, given in plain[1]["dict"]
+        }
+        return pickle.dumps((requests.RESET, seeds, None)), str(unrecorded)
+
+
+def _request(plain: Any) -> tuple[Any, ...]:
     kind, first, *rest = plain
     if kind == requests.STEP:
-        actions = _value(first["each"]) if isinstance(first, dict) else tuple(first)
-        return pickle.dumps((kind, actions, dict(rest[0]), bool(rest[1])))
+        if isinstance(first, dict):
+            return kind, _value(first["each"]), dict(rest[0]), bool(rest[1])
+        letter = array_from(first[0], (0,), b"").dtype.char
+        return kind, (letter, *first[1:]), dict(rest[0]), bool(rest[1])
     if kind == requests.RESET:
-        return pickle.dumps((kind, _value(first), None))
+        return kind, _value(first), None
     calls = {
         int(index): pickle.dumps((_CALLS[name], _value(given))) for index, name, given in first
     }
-    return pickle.dumps((requests.APPLY, calls))
+    return requests.APPLY, calls
 
 
 def describe_request(plain: Any) -> dict[int, str]:
@@ -144,8 +173,8 @@ def describe_request(plain: Any) -> dict[int, str]:
             return {index: f"reset({given or ''})" for index, given in _value(first).items()}
         if kind == requests.APPLY:
             return {int(index): f"{name}{tuple(_value(given))}" for index, name, given in first}
-        actions = requests.unpack_actions(pickle.loads(request_from(plain))[1])
-    except Unrecorded as unrecorded:
+        actions = requests.unpack_actions(_request(plain)[1])
+    except _Unrecorded as unrecorded:
         return {0: f"a request with an object of class {unrecorded}"}
     instead = {index: "reset()" if resets else "nothing" for index, resets in rest[0]}
     return {index: instead.get(index, f"action {each}") for index, each in enumerate(actions)}
@@ -156,8 +185,8 @@ def _plain(value: Any, depth: int = 0) -> Any:
     kind = type(value)
     if value is None or kind in (bool, float, str, bytes):
         return value
-    if kind is int and abs(value) <= _LARGEST_INT:
-        return value
+    if isinstance(value, int) and abs(value) <= _LARGEST_INT:
+        return int(value)  # An IntEnum compares equal to that.
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         name = "array" if isinstance(value, np.ndarray) else "scalar"
         return {name: (value.dtype.str, value.shape, value.tobytes())}
@@ -179,5 +208,5 @@ def _value(plain: Any) -> Any:
         array = array_from(*content).copy()
         return array if kind == "array" else array[()]
     if kind == "unrecorded":
-        raise Unrecorded(content)
+        raise _Unrecorded(content)
     return {"dict": dict, "tuple": tuple}[kind](_value(content))

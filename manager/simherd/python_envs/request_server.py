@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import pickle
+import random
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -33,10 +34,11 @@ class RequestServer:
     A reply has one result for each environment, which is None if it was skipped or has failed.
     """
 
-    def __init__(self, group: EnvGroup, rngs: WorkerRngs | None) -> None:
+    def __init__(self, group: EnvGroup, rngs: WorkerRngs | None, seed: int) -> None:
         """`rngs` is None in the caller's process, whose generators are not ours to seed."""
         self._group = group
         self._rngs = rngs
+        self._spare_seeds = random.Random(seed)
         self._packers = [packer_for(env.observation_space) for env in group.envs]
         self._known_steps: dict[bytes, _Step] = {}
 
@@ -111,7 +113,10 @@ class RequestServer:
         results: list[Any] = [None] * len(self._packers)
         for index, given in arguments.items():
             try:
-                observation, info = gym_api.reset(self._group.envs[index], given)
+                env = self._group.envs[index]
+                if given.get("seed") is None:
+                    gym_api.seed_unless_seeded(env, self._spare_seeds.getrandbits(63))
+                observation, info = gym_api.reset(env, given)
                 results[index] = (self._packers[index].pack(observation, self._group.warn), info)
             except ENV_ERRORS as error:
                 self._group.replace(index, error, "reset")

@@ -92,8 +92,9 @@ class PythonSource:
         code = [
             each for each in (*settings.factories, *settings.registrations) if type(each) is bytes
         ]
-        # A pipe or a queue that a function has captured does not outlast this process.
+        # What `multiprocessing` shares does not outlast this process, and may hold a secret key.
         is_kept = not (self.in_process or self.exported or settings.separates_teams)
+        is_kept &= not any(b"multiprocessing" in each for each in code)
         is_kept &= sum(map(len, code)) <= _MOST_RECORDED_CODE
         return {
             "kind": "python",

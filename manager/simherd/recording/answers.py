@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,7 +16,11 @@ from simherd.recording.format import Entry, Kind
 from simherd.specs import Array, Steps, describe_sensor
 
 REWARD, GROUP_REWARD = "the reward", "the group reward"
+SENTINEL = 1e30
+"""A value such as `float.MaxValue` stands for "nothing", and would drown all others."""
 _NUMBERS = "biuf"
+_MOST_SUMMED_WHOLE, _SUMMED_OF_AN_IMAGE = 8192, 2048
+_MOST_CHECKSUMMED_BYTES = 32 << 10
 
 
 class AgentTable(NamedTuple):
@@ -26,6 +31,8 @@ class AgentTable(NamedTuple):
     """Whether the row is the last of an episode."""
     columns: dict[str, Array]
     """Each sensor's values and the rewards, under the words that name them in a message."""
+    checksums: Sequence[int] = ()
+    """One for each column, if this is a digest. A sum alone would hide rounding noise."""
 
 
 Answer: TypeAlias = dict[str, AgentTable]
@@ -60,27 +67,54 @@ def answer_of(entry: Entry, specs: dict[str, BehaviorSpec]) -> Answer:
     return {name: _digest_table(specs[name], *parts) for name, parts in content[0].items()}
 
 
-def digest_entry(entry: Entry, specs: dict[str, BehaviorSpec]) -> Entry:
+def digest_of(answer: Answer) -> Answer:
     """Shrinks an answer to what tells which agent and sensor differ in a replay, and how much."""
+    return {
+        name: table._replace(
+            columns={label: projected(values) for label, values in table.columns.items()},
+            checksums=[*map(checksum_of, table.columns.values())],
+        )
+        for name, table in answer.items()
+    }
+
+
+def digest_entry(entry: Entry, specs: dict[str, BehaviorSpec]) -> Entry:
     tables = {
         name: (
-            table.agent_id.tobytes(),
-            table.ended.tobytes(),
-            [projected(values).tobytes() for values in table.columns.values()],
+            ids.tobytes(),
+            ended.tobytes(),
+            [each.tobytes() for each in sums.values()],
+            checksums,
         )
-        for name, table in answer_of(entry, specs).items()
+        for name, (ids, ended, sums, checksums) in digest_of(answer_of(entry, specs)).items()
     }
     return Kind.DIGEST, entry[1], tables
+
+
+def checksum_of(values: Array) -> int:
+    """It is 0 for images, on which it would take longer than a cheap environment's step."""
+    return zlib.crc32(values.tobytes()) if values.nbytes <= _MOST_CHECKSUMMED_BYTES else 0
 
 
 def projected(values: Array) -> Array:
     """One number for each row. It moves about as far as the row's values do, taken together."""
     if values.ndim == 1:
-        return values.astype(np.float32, copy=False)
-    rows = values.reshape(len(values), math.prod(values.shape[1:]))
+        return values.astype(np.float32)
+    rows = values.reshape(len(values), size := math.prod(values.shape[1:]))
+    if size > _MOST_SUMMED_WHOLE:
+        stride = size // _SUMMED_OF_AN_IMAGE
+        while math.gcd(stride, size) > 1:  # Or it would miss whole channels or columns.
+            stride += 1
+        rows = rows[:, ::stride]
     # Not a matrix product, for which BLAS would start threads in the trainer.
     sums: Array = np.einsum("ij,j->i", rows, _weights(rows.shape[1]))
+    if not sum(map(abs, sums.tolist())) < SENTINEL:
+        sums = np.einsum("ij,j->i", without_sentinels(rows), _weights(rows.shape[1]))
     return sums.astype(np.float32, copy=False)
+
+
+def without_sentinels(values: Array) -> Array:
+    return np.where(np.abs(values) < SENTINEL, values, 0)
 
 
 @functools.lru_cache(64)
@@ -95,11 +129,16 @@ def _labels(spec: BehaviorSpec) -> list[str]:
     return [describe_sensor(index, each.name) for index, each in enumerate(spec.observation_specs)]
 
 
-def _digest_table(spec: BehaviorSpec, ids: bytes, ended: bytes, sums: list[bytes]) -> AgentTable:
+def _digest_table(
+    spec: BehaviorSpec, ids: bytes, ended: bytes, sums: list[bytes], checksums: list[int]
+) -> AgentTable:
     agent_id = np.frombuffer(ids, np.int32)
     values = [np.frombuffer(each, np.float32).reshape(len(agent_id)) for each in sums]
     columns = dict(zip([*_labels(spec), REWARD, GROUP_REWARD], values, strict=False))
-    return AgentTable(agent_id, np.frombuffer(ended, np.bool_).reshape(len(agent_id)), columns)
+    endings = np.frombuffer(ended, np.bool_).reshape(len(agent_id))
+    return AgentTable(
+        agent_id, endings, columns, [int(checksums[at]) for at in range(len(columns))]
+    )
 
 
 def _answer_of_reply(results: Sequence[Any], specs: Mapping[str, BehaviorSpec]) -> Answer:
@@ -110,12 +149,15 @@ def _answer_of_reply(results: Sequence[Any], specs: Mapping[str, BehaviorSpec]) 
     ((name, spec),) = specs.items()
     arrays, rewards, ended = zip(*filter(None, results), strict=True)
     per_sensor = zip(_labels(spec), spec.observation_specs, zip(*arrays, strict=True), strict=True)
-    columns = {
-        label: np.array([array_from(dtype, sensor.shape, data) for dtype, data in rows])
-        for label, sensor, rows in per_sensor
-    }
+    columns = {label: _stacked(rows, sensor.shape) for label, sensor, rows in per_sensor}
     columns[REWARD] = np.array(rewards, np.float64)
     return {name: AgentTable(np.array(indices, np.int32), np.array(ended, np.bool_), columns)}
+
+
+def _stacked(rows: Sequence[tuple[str, bytes]], shape: Sequence[int]) -> Array:
+    if len(rows) == 1:  # Without a copy.
+        return array_from(rows[0][0], (1, *shape), rows[0][1])
+    return np.array([array_from(dtype, shape, data) for dtype, data in rows])
 
 
 def array_from(dtype: str, shape: Sequence[int], data: bytes) -> Array:

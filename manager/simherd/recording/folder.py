@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
+import secrets
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 FOLDER = "recordings"
 SUFFIX = ".rec"
@@ -14,6 +18,7 @@ _KEPT_OF_EACH_CAUSE = 10
 _LIMITS_IN_ALL = 4
 """Older failures are deleted once all take this many times the limit of one recording."""
 _FAILURE = re.compile(rf"failure-([0-9]{{1,9}})-([a-z0-9-]+){re.escape(SUFFIX)}")
+_UNFINISHED = re.compile(rf"worker-[0-9]+-([0-9]{{1,9}})-[0-9a-f]+{re.escape(SUFFIX)}")
 
 
 class KeptFailure(NamedTuple):
@@ -55,11 +60,17 @@ def delete_older_failures(folder: Path, limit: int) -> None:
                 size += own
 
 
-def set_aside_unfinished(recording: Path) -> None:
-    """Keeps what a killed trainer has left at this path, in place of what an earlier one left."""
-    if recording.exists():
-        target = recording.with_name(f"unfinished-{recording.name}")
-        recording.replace(target)
-        latest_steps_path(target).unlink(missing_ok=True)
-        with contextlib.suppress(FileNotFoundError):
-            latest_steps_path(recording).replace(latest_steps_path(target))
+def new_recording_path(folder: Path, worker_id: int) -> Path:
+    """Several herds may share a folder, and a killed trainer leaves its files there."""
+    return folder / f"worker-{worker_id}-{os.getpid()}-{secrets.token_hex(3)}{SUFFIX}"
+
+
+def delete_older_unfinished(folder: Path, worker_id: int) -> None:
+    """Of what killed trainers have left of this worker, keeps only the newest."""
+    found = (
+        (_UNFINISHED.fullmatch(path.name), path) for path in folder.glob(f"worker-{worker_id}-*")
+    )
+    left = [path for name, path in found if name and not psutil.pid_exists(int(name[1]))]
+    for path in sorted(left, key=os.path.getmtime)[:-1]:
+        path.unlink()
+        latest_steps_path(path).unlink(missing_ok=True)

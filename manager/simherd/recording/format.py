@@ -51,7 +51,7 @@ class Kind(IntEnum):
     REPLY = 7
     """For each environment, its observation's arrays, its reward and whether its episode ended."""
     DIGEST = 8
-    """In place of a large STEP or REPLY: a number for each agent and sensor."""
+    """In place of a large STEP or REPLY: a sum for each agent and sensor, and checksums."""
     ENV_EXITED = 9
     """The index of one environment that was replaced while the others of its worker went on."""
     LATEST = 10

@@ -31,6 +31,8 @@ _LARGEST_WHOLE_ANSWER = 1024
 """In bytes. Up to this size, a digest would be hardly smaller, and takes far longer to make."""
 _LATEST_STEPS, _LATEST_BYTES = 20, 4 * MIB
 _MOST_PENDING_BYTES = MIB
+_DISK_CHECK_BYTES, _DISK_RESERVE = 2 * MIB, 512 * MIB
+_FREELY_COPIED_BYTES, _TIME_FOR_COPIES = 8 * MIB, 0.05
 _TIME_FOR_LATEST = 0.003
 """The share of the time that a whole herd may spend on rewriting its last steps."""
 _DENSE_SAMPLES, _LONGEST_SAMPLE_GAP = 16, 127
@@ -85,7 +87,8 @@ class Recorder:
         self.is_whole = True
         """Whether the file still has everything since the launch."""
         self._shared = shared
-        self._path = shared.folder / f"worker-{worker_id}{folder.SUFFIX}"
+        self._path = folder.new_recording_path(shared.folder, worker_id)
+        self._worker_id = worker_id
         self._launch = launch
         self._translator = translator
         period = min(max(_SHORTEST_FLUSH_S, _FLUSH_S_PER_WORKER * shared.workers), _LONGEST_FLUSH_S)
@@ -103,7 +106,7 @@ class Recorder:
         self._next_sample = 1
         self._size = 0
         self._flush_due: float | None = None
-        self._latest_due = 0.0
+        self._latest_due = self._copy_due = 0.0
         self._last_digest = -_LATEST_STEPS
         self._is_stopped = False
 
@@ -162,10 +165,12 @@ class Recorder:
         It `goes_on` if only one of several environments in the worker has failed.
         """
         self.flush()
-        if self._is_stopped or not self._size:
+        started = time.monotonic()
+        is_too_often = goes_on and self._size > _FREELY_COPIED_BYTES and started < self._copy_due
+        if self._is_stopped or not self._size or is_too_often:
             return None
+        kept = folder.next_failure_path(self._path.parent, code)
         try:
-            kept = folder.next_failure_path(self._path.parent, code)
             if goes_on:
                 shutil.copyfile(self._path, kept)
             else:
@@ -173,8 +178,11 @@ class Recorder:
             with kept.open("ab") as file:
                 file.write(self._latest_frame() + frame([(Kind.END, step, end)]))
         except OSError as error:
+            with contextlib.suppress(OSError):
+                kept.unlink()
             self._stop(f"Cannot write to {self._path.parent}: {error.strerror}")
             return None
+        self._copy_due = started + (time.monotonic() - started) / _TIME_FOR_COPIES
         folder.delete_older_failures(kept.parent, self._shared.limit)
         return kept
 
@@ -252,14 +260,15 @@ class Recorder:
             data = frame(pending)
             if not self._size:
                 self._path.parent.mkdir(exist_ok=True)
-                folder.set_aside_unfinished(self._path)
+                with contextlib.suppress(OSError):
+                    folder.delete_older_unfinished(self._path.parent, self._worker_id)
                 self._start_file([])
-            fits = self._size + len(data) <= self._shared.limit - 2 * self._latest_room
-            if fits and len(data) <= LARGEST_FRAME:
-                with self._path.open("ab") as file:
-                    self._size += file.write(data)
+            if reason := self._lack_of_room(len(data)):
+                self._drop_early_steps(reason)
             else:
-                self._drop_early_steps()
+                with self._path.open("r+b") as file:  # If it was deleted, it cannot be whole.
+                    file.seek(self._size)
+                    self._size += file.write(data)
         has_more = not self.is_whole or self._last_digest > self._steps - _LATEST_STEPS
         if has_more and (started := time.monotonic()) >= self._latest_due:
             # In place: replacing or truncating a file makes ext4 write it to the disk at once.
@@ -270,21 +279,28 @@ class Recorder:
             self._latest_due = started + seconds * self._shared.workers / _TIME_FOR_LATEST
 
     def _start_file(self, entries: Sequence[Entry]) -> None:
-        for path in (self._path, folder.latest_steps_path(self._path)):
-            path.unlink(missing_ok=True)  # In a stranger's folder it may be a link to anywhere.
+        self._path.unlink(missing_ok=True)
         self._size, self._latest_due = len(FIRST_LINE), 0.0
         with self._path.open("xb") as file:
             file.write(FIRST_LINE)
             self._size += file.write(frame([(Kind.LAUNCH, 0, self._launch), *entries]))
 
-    def _drop_early_steps(self) -> None:
+    def _lack_of_room(self, size: int) -> str | None:
+        limit, end = self._shared.limit, self._size + size
+        if end > limit - 2 * self._latest_room or size > LARGEST_FRAME:
+            return f"has reached its limit of {round(limit / MIB, 3):g} MiB (--record-limit)"
+        is_due = end // _DISK_CHECK_BYTES > self._size // _DISK_CHECK_BYTES
+        if is_due and shutil.disk_usage(self._path).free < _DISK_RESERVE:
+            return f"must leave {_DISK_RESERVE // MIB} MiB of the disk for checkpoints"
+        return None
+
+    def _drop_early_steps(self, reason: str) -> None:
         self.is_whole = False
         self._start_file([(Kind.OVER_LIMIT, self._steps)])
         self._notice(
             logging.INFO,
-            "A simulator's recording has reached its limit of "
-            f"{round(self._shared.limit / MIB, 3):g} MiB (--record-limit). From now on only its "
-            "last steps are kept, so a failure of it can be shown but not replayed.",
+            f"A simulator's recording {reason}. From now on only its last steps are kept, so a "
+            "failure of it can be shown but not replayed.",
         )
 
     def _latest_frame(self) -> bytes:

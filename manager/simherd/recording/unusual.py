@@ -18,7 +18,7 @@ RECENT_STEPS = 3
 _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_KEPT_VALUES = 5, 512, 1 << 18
 _MOST_FAILURES = 10
 _COMMON, _HUGE_REWARD = 0.1, 1000
-_CHANCE = 0.15
+_CHANCE = 0.05
 """A value that failures share is named only if luck would give it less often than this."""
 _MOST_NAMED = 3
 
@@ -135,8 +135,9 @@ class UsualValues:
         """Adds a failure to those of its cause, and says what they share, if anything."""
         peaks: dict[_Column, Array] = {}
         for _, answer in recent:
-            for column, _, values in self._known_columns(answer):
-                peaks[column] = np.maximum(peaks.get(column, -np.inf), _peaks(values))
+            # Between decisions, Unity sends only the agents whose episodes have ended.
+            deciding = {name: table for name, table in answer.items() if not table.ended.all()}
+            peaks |= {column: _peaks(values) for column, _, values in self._known_columns(deciding)}
         failures = self._failures[code]
         failures.append(_Failure(step, lesson, peaks))
         if len(failures) < 2:
@@ -158,8 +159,7 @@ class UsualValues:
         for column in columns:
             least = np.min([each[column] for each in failures], 0)
             share, inputs = self._statistics[column].share_reaching(least), len(least) // 2
-            in_recent_steps = 1 - (1 - share) ** RECENT_STEPS
-            for place in np.flatnonzero(tests * in_recent_steps ** len(failures) < _CHANCE):
+            for place in np.flatnonzero(tests * share ** len(failures) < _CHANCE):
                 is_high = place < inputs
                 value = f"{least[place]:.4g} or more" if is_high else f"{-least[place]:.4g} or less"
                 where = _where(column, int(place) % inputs)

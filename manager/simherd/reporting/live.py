@@ -63,7 +63,7 @@ class LiveView:
             failure = textwrap.shorten(progress.latest_failure, room, placeholder=" ...")
             lines.append(self.line(f"Latest failure  {failure}", "yellow"))
         if progress.findings:
-            lines.append(self.line(f"Findings  {', '.join(progress.findings[:4])}", "yellow"))
+            lines.append(self.line(f"Findings  {', '.join(progress.findings)}", "yellow"))
         return Group(Text(), table, *lines)
 
     def _table(self, progress: Progress, now: float) -> Table:

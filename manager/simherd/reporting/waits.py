@@ -93,7 +93,8 @@ class WaitReports:
 
 
 def _is_down(worker: WorkerProgress) -> bool:
-    return worker.state == RETIRED or (worker.restarts > 0 and worker.state != STEPPING)
+    has_failed = worker.restarts > 0 or (worker.agent_steps > 0 and worker.state == NOT_CONNECTED)
+    return worker.state == RETIRED or (has_failed and worker.state != STEPPING)
 
 
 def _named(workers: Sequence[WorkerProgress]) -> str:

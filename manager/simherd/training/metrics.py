@@ -247,7 +247,7 @@ class TimeKeeper:
     def advise(self, waits: WaitReports) -> None:
         seconds = self._timers.seconds
         waiting, acting = seconds("simulators"), seconds("acting")
-        waiting += min(seconds("no simulator"), waits.down_s)
+        waiting += min(seconds("no simulator"), waits.down_s) if self._failures else 0
         learning = seconds("learning") + seconds("advantages")
         if self._cores and waiting + acting + learning >= _SHORTEST_RUN_S and self._decisions:
             collecting = waiting + acting

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
@@ -11,14 +12,15 @@ from mlagents_envs.base_env import ActionSpec
 from simherd.cli.doctor_checks.check import Check
 from simherd.cli.doctor_checks.random_play import Action, random_steps
 from simherd.cli.replaying.compare import Difference, compare
-from simherd.herd.events import Event
 from simherd.herd.manager import EnvManager
-from simherd.recording.answers import Answer, answer_of_steps, projected
+from simherd.recording.answers import Answer, answer_of_steps
 from simherd.reporting.findings import Finding
 
 COMPARED_STEPS = 400
 _SAME_STEPS = 20
 """A play begins with the same actions, to see whether the scene repeats at all."""
+_PROMPT_STEPS = 2
+"""A difference that follows other actions this closely is their effect."""
 _FEWEST_DECISIONS = 50
 _TIME_FOR_SINGLE_ACTIONS_S = 15.0
 _FIX = (
@@ -27,25 +29,17 @@ _FIX = (
 )
 
 
-def digest_of(event: Event) -> Answer:
-    return {
-        name: table._replace(
-            columns={key: projected(each).copy() for key, each in table.columns.items()}
-        )
-        for name, table in answer_of_steps(event.steps, event.specs).items()
-    }
-
-
 def check_action_effects(
     launch: Callable[[], EnvManager], first_play: Sequence[Answer], specs: Mapping[str, ActionSpec]
 ) -> Iterator[Check]:
     """`first_play` has the digests of a play with no action varied."""
     working: list[Action] = []
+    unvaried = functools.cache(lambda: _first_difference(launch, first_play, (), len(first_play)))
     for name, spec in specs.items():
         actions = [(name, place) for place in range(spec.continuous_size + spec.discrete_size)]
         steps = [step for step, each in enumerate(first_play, 1) if _decides(name, each)]
         if len(steps) < _FEWEST_DECISIONS:
-            detail = f"{name} decided only {len(steps)} times, too few to tell if its actions work"
+            detail = f"{name} decided in too few steps ({len(steps)}) to tell if its actions work"
             yield Check("actions", "ok", detail)
             continue
         first_varied = steps[0] + _SAME_STEPS
@@ -56,12 +50,12 @@ def check_action_effects(
             yield Check.of_finding(
                 Finding("no-action-effect", name, evidence, fix, is_problem=True)
             )
-        elif difference.step <= first_varied:
+        elif by_chance := _by_chance(difference, first_varied, unvaried):
             yield Check(
                 "actions",
                 "note",
                 "The scene does not repeat well enough to tell whether actions have an effect. "
-                f"With the same seed and actions, in step {difference.step}, {difference.what}.",
+                f"With the same seed and actions, in step {by_chance.step}, {by_chance.what}.",
                 "Training does not need that, but a replay of a crash does. Draw all random "
                 "numbers from UnityEngine.Random, or in Python from self.np_random.",
             )
@@ -70,6 +64,15 @@ def check_action_effects(
             yield Check("actions", "ok", f"those of {name} have an effect")
             working += actions if len(actions) > 1 else []
     yield from _check_single_actions(launch, first_play, specs, working)
+
+
+def _by_chance(
+    difference: Difference, first_varied: int, unvaried: Callable[[], Difference | None]
+) -> Difference | None:
+    """Returns a difference that came with the same actions, if this one may be chance too."""
+    if difference.step <= first_varied:
+        return difference
+    return None if difference.step <= first_varied + _PROMPT_STEPS else unvaried()
 
 
 def _check_single_actions(
@@ -130,7 +133,7 @@ def _first_difference(
         events = random_steps(herd, lambda step: varied if step >= first_varied else ())
         for step, (before, event) in enumerate(zip(first_play, events, strict=False), 1):
             answer = answer_of_steps(event.steps, event.specs)
-            if difference := compare(step, before, answer, is_digest=True):
+            if difference := compare(step, before, answer):
                 is_exact &= step > first_varied
                 if is_exact or not difference.is_noise:
                     return difference

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from simherd.cli.doctor_checks.action_effect import COMPARED_STEPS, check_action_effects, digest_of
+from simherd.cli.doctor_checks.action_effect import COMPARED_STEPS, check_action_effects
 from simherd.cli.doctor_checks.check import Check
 from simherd.cli.doctor_checks.random_play import PlayedBehavior, Stopwatch, random_steps
 from simherd.diagnosis.diagnose import cause_of
@@ -13,7 +13,7 @@ from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import EnvExitedError, SettingsError, SimherdError
 from simherd.herd.events import Event
 from simherd.herd.manager import EnvManager
-from simherd.recording.answers import Answer
+from simherd.recording.answers import Answer, answer_of_steps, digest_of
 from simherd.reporting.findings import Finding
 from simherd.settings import BehaviorSettings, RunSettings
 from simherd.specs import describe_actions, describe_sensor, split_behavior_key
@@ -54,7 +54,7 @@ def check_build(settings: RunSettings) -> Iterator[Check]:
         yield Check("behaviors", "warning", detail, "Check the names, unless they appear later.")
     if any(check.status == "problem" for check in checks):
         return
-    checks = [*map(Check.of_finding, play.findings())]
+    checks = [*map(Check.of_finding, play.findings()), *play.open_questions()]
     actions = {each.behavior: each.spec.action_spec for each in play.shown.values()}
     with _failure_as_check(checks):
         for check in check_action_effects(launch, play.digests, actions):
@@ -120,6 +120,21 @@ class _FirstPlay:
                 found.setdefault((each.behavior, each.code, each.subject), each)
         yield from found.values()
 
+    def open_questions(self) -> Iterator[Check]:
+        """Says what a slow scene has had too few steps to show."""
+        for key, played in self._played.items():
+            rewards, longest = played.rewards, max(played.lengths.values(), default=0)
+            if rewards.lacks_signal and rewards.steps < _STEPS_FOR_A_RARE_REWARD // 10:
+                detail = f"no reward has come or varied in {rewards.steps:,} steps"
+                yield Check(
+                    "learning", "ok", f"{key}: {detail}, too few to tell if it is only rare"
+                )
+            if not rewards.episodes and longest < ENDLESS_DECISIONS:
+                detail = (
+                    f"no episode has ended by decision {longest:,}, too early to tell if one will"
+                )
+                yield Check("learning", "ok", f"{key}: {detail}")
+
     @property
     def _is_in_doubt(self) -> bool:
         return any(
@@ -132,15 +147,18 @@ class _FirstPlay:
 
     def _note(self, event: Event, package: str | None) -> None:
         if len(self.digests) < COMPARED_STEPS:
-            self.digests.append(digest_of(event))
+            self.digests.append(digest_of(answer_of_steps(event.steps, event.specs)))
         for key, (decisions, terminals) in event.steps.items():
             if key not in self.shown:
                 (name, team), spec = split_behavior_key(key), event.specs[key]
                 self.shown[key] = NewBehavior(name, team, spec, decisions.obs, package)
                 if spec.observation_specs and (settings := self._settings_of(name)):
+                    lessons = Curriculum(self._settings).has_lessons
                     self._played[key] = PlayedBehavior(
-                        ObservationWatch(name, spec, settings.network_settings.normalize),
-                        RewardWatch(name, settings, Curriculum(self._settings).has_lessons),
+                        ObservationWatch(name, spec, settings.network_settings.normalize, lessons),
+                        RewardWatch(
+                            name, settings, lessons, self._settings.simherd.recipe != "none"
+                        ),
                     )
             if key in self._played:
                 self._played[key].note(decisions, terminals)

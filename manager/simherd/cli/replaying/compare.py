@@ -11,13 +11,19 @@ from mlagents_envs.base_env import ActionTuple
 
 from simherd.errors import SettingsError
 from simherd.herd.events import Event
-from simherd.recording.answers import AgentTable, Answer, projected
+from simherd.recording.answers import (
+    SENTINEL,
+    AgentTable,
+    Answer,
+    checksum_of,
+    projected,
+    without_sentinels,
+)
 from simherd.specs import Array, describe_actions
 
 _NOISE, _DIGEST_ROUNDING = 1e-3, 1e-5
 """As shares of the length of an agent's values in one sensor."""
 _SHORTEST_LENGTH = 0.1
-_SENTINEL = 1e38
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Difference:
         return self.size <= _NOISE
 
 
-def compare(step: int, recorded: Answer, replayed: Answer, is_digest: bool) -> Difference | None:
+def compare(step: int, recorded: Answer, replayed: Answer) -> Difference | None:
     found = []
     for behavior in dict.fromkeys([*recorded, *replayed]):
         before, now = recorded.get(behavior), replayed.get(behavior)
@@ -46,16 +52,14 @@ def compare(step: int, recorded: Answer, replayed: Answer, is_digest: bool) -> D
             what = f"{behavior} had {counts[0]} agents in place of {counts[1]}"
             found.append(Difference(step, behavior, what))
         else:
-            found += _differences(step, behavior, before, now, is_digest)
+            found += _differences(step, behavior, before, now)
     return max(found, key=lambda each: each.size, default=None)
 
 
-def _differences(
-    step: int, behavior: str, before: AgentTable, now: AgentTable, is_digest: bool
-) -> list[Difference]:
+def _differences(step: int, behavior: str, before: AgentTable, now: AgentTable) -> list[Difference]:
     order = _matching_rows(_keys(before), _keys(now))
     if (changed := np.flatnonzero(before.ended != now.ended[order])).size:
-        agent = int(before.agent_id[changed[0]])
+        agent: int | None = int(before.agent_id[changed[0]])
         how = "went on" if before.ended[changed[0]] else "ended"
         return [
             Difference(step, behavior, f"the episode of agent {agent} of {behavior} {how}", agent)
@@ -63,48 +67,54 @@ def _differences(
     if len(before.columns) != len(now.columns):
         return [Difference(step, behavior, f"{behavior} had another number of sensors")]
     found = []
-    for (label, was), values in zip(before.columns.items(), now.columns.values(), strict=True):
-        values = values[order]
-        compared = projected(values) if is_digest else values
-        if was.shape != compared.shape:
-            what = f"{label} of {behavior} had another shape"
-            found.append(Difference(step, behavior, what, sensor=label))
-        elif not np.array_equal(was, compared, equal_nan=True):
-            gaps = np.abs(_rows(compared) - _rows(was))
-            lengths = np.maximum(np.linalg.norm(_ordinary(_rows(values)), axis=1), _SHORTEST_LENGTH)
-            sizes = np.linalg.norm(gaps, axis=1) / lengths
-            row = int(sizes.argmax())
-            if is_digest and sizes[row] <= _DIGEST_ROUNDING:
-                continue  # Another CPU may round the digest itself differently.
-            agent, index = int(before.agent_id[row]), int(gaps[row].argmax())
-            what = f"{label} of agent {agent} of {behavior} "
-            if is_digest and values.ndim > 1:
-                what += f"differed by about {gaps[row, 0]:.3g}"
-            else:
-                what += (
-                    f"had {_rows(values)[row, index]:.9g} in place of {_rows(was)[row, index]:.9g}"
-                )
-                what += f" at index {index}" * (values.ndim > 1)
-            found.append(Difference(step, behavior, what, agent, label, float(sizes[row])))
+    for place, (label, values) in enumerate(zip(before.columns, now.columns.values(), strict=True)):
+        if difference := _column_difference(before, place, label, values[order]):
+            agent, size, how = difference
+            whose = behavior if agent is None else f"agent {agent} of {behavior}"
+            found.append(
+                Difference(step, behavior, f"{label} of {whose} {how}", agent, label, size)
+            )
     return found
+
+
+def _column_difference(
+    before: AgentTable, place: int, label: str, values: Array
+) -> tuple[int | None, float, str] | None:
+    """Returns the agent that differs most, the size of that, and how it differs."""
+    was, is_digest = before.columns[label], bool(before.checksums)
+    if is_digest and 0 != before.checksums[place] == checksum_of(values):
+        return None
+    compared = projected(values) if is_digest else values
+    if was.shape != compared.shape:
+        return None, math.inf, "had another shape"
+    if not is_digest and np.array_equal(was, compared, equal_nan=True):
+        return None
+    gaps = np.abs(_rows(compared) - _rows(was))
+    lengths = np.linalg.norm(without_sentinels(_rows(values)), axis=1)
+    sizes = np.linalg.norm(gaps, axis=1) / np.maximum(lengths, _SHORTEST_LENGTH)
+    row = int(sizes.argmax())
+    if is_digest and not before.checksums[place] and sizes[row] <= _DIGEST_ROUNDING:
+        return None  # Another CPU may round the sum itself differently.
+    index = int(gaps[row].argmax())
+    how = f"had {_rows(values)[row, index]:.9g} in place of {_rows(was)[row, index]:.9g}"
+    if values.ndim > 1:
+        how = f"differed by about {gaps[row, 0]:.3g}" if is_digest else f"{how} at index {index}"
+    return int(before.agent_id[row]), float(sizes[row]), how
 
 
 def _rows(values: Array) -> Array:
     rows = values.reshape(len(values), math.prod(values.shape[1:])).astype(np.float64)
-    finite: Array = np.nan_to_num(rows, nan=-2 * _SENTINEL).clip(-10 * _SENTINEL, 10 * _SENTINEL)
+    finite: Array = np.nan_to_num(rows, nan=-2 * SENTINEL).clip(-1e9 * SENTINEL, 1e9 * SENTINEL)
     return finite
 
 
-def _ordinary(values: Array) -> Array:
-    """Leaves out sentinels such as `float.MaxValue`, beside which any difference looks small."""
-    return np.where(np.abs(values) < _SENTINEL, values, 0)
-
-
-def largest_value(answer: Answer) -> float:
-    columns = (values for table in answer.values() for values in table.columns.values())
-    return max(
-        (float(np.abs(_ordinary(_rows(each))).max(initial=0)) for each in columns), default=0
-    )
+def largest_values(answer: Answer) -> dict[tuple[str, str], float]:
+    """By behavior and sensor."""
+    return {
+        (behavior, label): float(np.abs(without_sentinels(_rows(values))).max(initial=0))
+        for behavior, table in answer.items()
+        for label, values in table.columns.items()
+    }
 
 
 def _keys(table: AgentTable) -> list[int]:

@@ -7,13 +7,14 @@ import re
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from simherd.cause import Cause
-from simherd.cli.replaying.compare import Difference, compare, fitted_actions, largest_value
+from simherd.cli.replaying.compare import Difference, compare, fitted_actions, largest_values
 from simherd.cli.replaying.stored import StoredFailure, StoredListener
 from simherd.errors import SettingsError
+from simherd.guarded_read import as_damage
 from simherd.herd.adapter_herd import AdapterHerd
 from simherd.herd.events import Event
 from simherd.recording.answers import Answer, answer_of, answer_of_steps
@@ -40,6 +41,8 @@ class Attempt:
     first_difference: Difference | None = None
     departure: Difference | None = None
     """The first difference that is more than rounding noise."""
+    unrecorded: dict[int, str] = field(default_factory=dict)
+    """The steps that could not be sent as they were, with the class of the object at fault."""
 
     @property
     def outcome(self) -> str:
@@ -47,7 +50,7 @@ class Attempt:
             return "reproduced"
         if self.failed_at:
             return "other-failure"
-        return "diverged" if self.departure else "survived"
+        return "diverged" if self.departure or self.unrecorded else "survived"
 
 
 class Replay:
@@ -106,7 +109,7 @@ class Replay:
             return False
         if exchange.answer is not None:
             self._asked = recorded = self._renamed(exchange.answer)
-            self._note(compare(exchange.step, recorded, answer, exchange.is_digest))
+            self._note(compare(exchange.step, recorded, answer))
             self._look_for_explosion(exchange.step, recorded, answer)
         return True
 
@@ -122,25 +125,28 @@ class Replay:
         attempt, end = self._attempt, self._failure.end
         if not (end and end.was_rejected and step == self._last_step):
             return
-        if largest_value(answer) >= _STILL_EXPLODED * largest_value(recorded):
+        before = largest_values(recorded)
+        exploded = max(before, key=before.__getitem__, default=("", ""))
+        if largest_values(answer).get(exploded, 0) >= _STILL_EXPLODED * before.get(exploded, 1):
             attempt.reproduced, attempt.failed_at, attempt.cause = True, step, end.cause
+        elif (
+            attempt.departure and (attempt.departure.behavior, attempt.departure.sensor) == exploded
+        ):
+            # Any fix changes the values that had begun to grow. Chance does so from the start.
+            attempt.departure = attempt.departure if attempt.departure.step == 1 else None
 
     def _send(self, command: Command, step: int) -> bool:
         """Returns False if the command had to be left out."""
         herd, event = self._herd, self._event
         herd.send_side_messages(0, command.side_messages)
         if event and command.request is not None and self._translator:
-            from simherd.python_envs.recorded_requests import Unrecorded, request_from
+            from simherd.python_envs.recorded_requests import request_from
 
-            try:
-                request = request_from(command.request)
-            except Unrecorded as unrecorded:
-                _log.warning(
-                    "Step %d is left out, since it passed the environment an object of class %s. "
-                    "Only plain data is recorded.",
-                    step,
-                    unrecorded,
-                )
+            with as_damage():
+                request, unrecorded = request_from(command.request)
+            if unrecorded:
+                self._attempt.unrecorded[step] = unrecorded
+            if request is None:
                 return False
             self._translator.plain_request(request)
             herd.request([(event, request)], "step")
@@ -182,13 +188,12 @@ class Replay:
         if end is None:  # In the trainer's process, it took the trainer along.
             return is_at_the_end
         if _signature(cause) == _signature(end.cause):
-            return True
+            # With the same answers, the same fault cannot come at another step.
+            return step == self._last_step or self._attempt.first_difference is not None
         # simherd cannot see how a process ends that it has not started.
         was_unseen = isinstance(self._failure.launch.source, StoredListener)
-        is_stop_button = cause.code == "sim-quit"
-        return (
-            is_at_the_end and not is_stop_button and (was_unseen or self._herd.is_started_by_user)
-        )
+        is_unseen = was_unseen or self._herd.is_started_by_user
+        return is_at_the_end and is_unseen and _has_vanished(cause) and _has_vanished(end.cause)
 
     def _note(self, difference: Difference | None) -> None:
         attempt = self._attempt
@@ -208,6 +213,11 @@ class Replay:
         )
         if not sys.stdin.readline():
             _log.warning("There is no input to wait for, so the replay goes on.")
+
+
+def _has_vanished(cause: Cause) -> bool:
+    has_died = cause.signal or cause.exit_code or cause.transport_error
+    return bool(has_died or "hang" in cause.code)
 
 
 def _signature(cause: Cause) -> tuple[object, ...]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from simherd.cli.replaying.stored import StoredFailure
+from simherd.guarded_read import as_damage
 from simherd.recording.answers import GROUP_REWARD, REWARD, AgentTable
 from simherd.recording.reader import Command
 from simherd.specs import Array
@@ -40,7 +41,8 @@ def _agents(behavior: str, table: AgentTable, command: Command | None) -> Iterat
     if command and command.request:
         from simherd.python_envs.recorded_requests import describe_request
 
-        requests = describe_request(command.request)
+        with as_damage():
+            requests = describe_request(command.request)
     for row, agent in enumerate(table.agent_id.tolist()):
         columns = {label: values[row] for label, values in table.columns.items()}
         acts = actions is not None and row < len(actions[0])

@@ -138,7 +138,7 @@ def _find(name: str, number: int | None, results_dir: str) -> Path:
         raise SettingsError(f"{folder} has no failure {number}. It has {kept or 'none'}.")
     if failures:
         return failures[max(failures) if number is None else number].path
-    if unfinished := list(folder.parent.glob(f"**/{FOLDER}/*worker-*{SUFFIX}")):
+    if unfinished := list(folder.parent.glob(f"**/{FOLDER}/worker-*{SUFFIX}")):
         return max(unfinished, key=lambda path: path.lstat().st_mtime)
     raise SettingsError(
         f"{name} has no recording. One is kept only if a simulator fails after it has connected, "

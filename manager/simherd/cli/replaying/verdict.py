@@ -20,7 +20,7 @@ Physics still repeats only roughly, so --tries N may bring the failure back."""
 _REPEATABLE_PYTHON = """To make an environment repeatable:
   - Call super().reset(seed=seed), and draw every random number from self.np_random.
   - Do not read the clock, or iterate over a set of strings.
-  - Under a vector adapter, pass a seed to the first reset.
+  - Draw none while it is built, unless you seed it there.
 Until then, --tries N may bring the failure back."""
 
 
@@ -29,7 +29,13 @@ def describe(failure: StoredFailure, attempt: Attempt, tries: int) -> str:
     if attempt.cause and not (failure.end and attempt.cause is failure.end.cause):
         lines.append(dataclasses.replace(attempt.cause, step=None).report())
     lines += _differences(attempt)
-    if attempt.outcome == "survived" and failure.end:
+    if attempt.unrecorded:
+        lines.append(
+            f"Steps that could not be sent as they were: {len(attempt.unrecorded)}. They held "
+            f"objects of class {', '.join(sorted(set(attempt.unrecorded.values())))}, and only "
+            "plain data and arrays are recorded."
+        )
+    if attempt.outcome == "survived" and failure.end and not attempt.first_difference:
         lines.append(
             "If you have not changed the simulator, the cause lay outside what it was sent, such "
             "as a lack of memory, a kill, or the timing of threads."
@@ -50,7 +56,9 @@ def _headline(failure: StoredFailure, attempt: Attempt) -> str:
         when = f"the same step, {step}" if at == step else f"step {at}, not {step}"
         return f"Reproduced: the same cause ({end.cause.code}) came at {when}."
     if at:
-        return f"Not reproduced: the simulator failed in another way, at step {at} of {step}."
+        return f"Not reproduced: the simulator had another failure, at step {at} of {step}."
+    if attempt.unrecorded and not attempt.departure:
+        return "Not reproduced, but the recording is incomplete. The fault may still be there."
     if attempt.departure:
         return (
             f"Not reproduced: the simulator diverged from the recording at step "
@@ -62,9 +70,11 @@ def _headline(failure: StoredFailure, attempt: Attempt) -> str:
 def _differences(attempt: Attempt) -> Iterator[str]:
     first, departure = attempt.first_difference, attempt.departure
     if not first:
-        yield "Every answer was the same as in the recording."
+        yield "No answer differed from the recording."
         return
     kind = "That is rounding noise" if first.is_noise else "That is another trajectory, not noise"
+    if not (first.is_noise or departure):
+        kind = "Those values had exploded, and now do not"
     yield f"The answers first differed at step {first.step}: {first.what}. {kind}."
     if departure and departure is not first:
         yield f"From step {departure.step} on, it was another trajectory: {departure.what}."
@@ -80,6 +90,7 @@ def as_json(failure: StoredFailure, attempt: Attempt, tries: int) -> dict[str, A
         "failed_at": attempt.failed_at,
         "difference": first and _plain(first),
         "left_trajectory_at": departure and departure.step,
+        "unrecorded_steps": len(attempt.unrecorded),
         "tries": tries,
         "cause": attempt.cause and attempt.cause.to_dict(),
         "recorded_cause": failure.end and failure.end.cause.to_dict(),

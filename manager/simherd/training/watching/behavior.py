@@ -17,8 +17,8 @@ from simherd.training.watching.observations import ObservationWatch
 from simherd.training.watching.policy import PolicyWatch
 from simherd.training.watching.rewards import RewardWatch
 
-ENDLESS_DECISIONS = 2000
-"""Twice the longest episode of Unity's examples."""
+ENDLESS_DECISIONS = 5100
+"""Unity's examples have a Max Step of up to 5,000, and an agent may decide at each of those."""
 _ENDLESS_IN_A_WHOLE_RUN = 500
 _FIRST_LOOK, _LOOK_GROWTH = 2000, 1.1
 _WAITED_STEPS, _WAITED_EPISODES, _MOST_STEPS_WAITED = 10_000, 300, 100_000
@@ -36,7 +36,9 @@ class BehaviorWatch:
         self._log = log
         self._is_untrained = is_untrained
         spec, settings = state.algorithm.actor.spec, state.settings
-        self._observations = ObservationWatch(state.name, spec, settings.network_settings.normalize)
+        self._observations = ObservationWatch(
+            state.name, spec, settings.network_settings.normalize, curriculum.has_lessons
+        )
         self._rewards = RewardWatch(state.name, settings, curriculum.has_lessons)
         self._decisions: Counter[int] = Counter()
         """Of each agent, until any episode has ended."""

@@ -14,7 +14,7 @@ from simherd.reporting.findings import Finding
 from simherd.specs import Array, describe_sensor
 
 _FEWEST_VALUES_IN_A_DEAD_SENSOR = 3
-_FEWEST_EPISODES_FOR_A_DEAD_SENSOR = 20
+_FEWEST_DECISIONS, _FEWEST_EPISODES, _FEWEST_EPISODES_FOR_A_DEAD_SENSOR = 30, 5, 50
 _MOST_AGENTS = 4096
 _SAMPLED_BATCHES, _ROWS_OF_A_BATCH = 64, 32
 _LARGE, _TINY = 100.0, 1e-4
@@ -25,7 +25,10 @@ _MOST_NAMED = 4
 class ObservationWatch:
     """Follows one behavior's sensors."""
 
-    def __init__(self, behavior: str, spec: BehaviorSpec, normalizes: bool) -> None:
+    def __init__(
+        self, behavior: str, spec: BehaviorSpec, normalizes: bool, has_lessons: bool
+    ) -> None:
+        self._has_lessons = has_lessons
         self._behavior = behavior
         self._sensors = sensors = spec.observation_specs
         self._rows = 0
@@ -40,7 +43,7 @@ class ObservationWatch:
         self._samples: dict[int, deque[Array]] = {
             index: deque(maxlen=_SAMPLED_BATCHES)
             for index in self._constant
-            if len(sensors[index].shape) == 1 and not normalizes
+            if len(sensors[index].shape) == 2 or (len(sensors[index].shape) == 1 and not normalizes)
         }
 
     @property
@@ -70,9 +73,12 @@ class ObservationWatch:
                     break
 
     def findings(self, episodes: int) -> Iterator[Finding]:
-        if not self._rows:
-            return
         agents = self._first_of_agent
+        is_early = (
+            agents and self._rows < _FEWEST_DECISIONS * len(agents) and episodes < _FEWEST_EPISODES
+        )
+        if self._rows < _FEWEST_DECISIONS or is_early:
+            return
         # An agent that returns under a new id may see one thing in each episode, and that is fine.
         # So is a goal that differs between agents, and has had no new episode in which to change.
         is_frozen = (
@@ -81,9 +87,10 @@ class ObservationWatch:
         if len(self._constant) == self._sensors_with_values or is_frozen:
             yield self._all_constant()
             return
-        for index, value in self._constant.items():
+        # A first lesson may leave out what a sensor is for.
+        for index, value in () if self._has_lessons else self._constant.items():
             sensor = self._sensors[index]
-            is_goal = sensor.observation_type is ObservationType.GOAL_SIGNAL  # A lesson may fix it.
+            is_goal = sensor.observation_type is ObservationType.GOAL_SIGNAL
             is_large = math.prod(sensor.shape) >= _FEWEST_VALUES_IN_A_DEAD_SENSOR
             if is_large and not is_goal and episodes >= _FEWEST_EPISODES_FOR_A_DEAD_SENSOR:
                 yield Finding(
@@ -121,6 +128,8 @@ class ObservationWatch:
         spreads = []
         for index, samples in self._samples.items():
             values = np.concatenate(samples).astype(np.float64)
+            if values.ndim == 3:  # A Buffer Sensor is padded with zeros.
+                values = values[values.any(2)] if values.any() else values[0]
             sizes = np.quantile(np.abs(values), _USUAL_QUANTILE, axis=0, method="lower")
             spreads.append((float(np.ptp(values, axis=0).max()), index))
             if (large := np.flatnonzero(sizes >= _LARGE)).size:
@@ -140,12 +149,13 @@ class ObservationWatch:
             )
 
     def _scale_finding(self, index: int, evidence: str) -> Finding:
+        is_vector = len(self._sensors[index].shape) == 1
         return Finding(
             "observation-scale",
             self._behavior,
             f"{self._label(index)} {evidence}. A network learns best from values between -1 and 1.",
-            "Set `normalize: true` under network_settings, or scale the values in "
-            "CollectObservations.",
+            "Scale the values in CollectObservations"
+            + (", or set `normalize: true` under network_settings." if is_vector else "."),
             subject=self._label(index),
         )
 

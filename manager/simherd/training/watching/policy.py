@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from statistics import fmean
 
+import numpy as np
 from mlagents_envs.base_env import ActionSpec
 
 from simherd.algorithms.recovery import Score
@@ -59,6 +60,7 @@ class PolicyWatch:
         self._first_entropy: float | None = None
         self._explained: deque[float] = deque(maxlen=_UPDATES_JUDGED)
         self._first: Score | None = None
+        self._to_beat: Score | None = None
         self._best: tuple[Score, int] | None = None
         self._since: dict[tuple[str, int], tuple[int, int]] = {}
         """For each symptom, the step from which it has held, and for how many rounds."""
@@ -69,6 +71,7 @@ class PolicyWatch:
         self._rewards: list[float] = []
         self._longest = self._agents = 0
         self._playing: set[int] = set()
+        self._at_high, self._at_low = np.zeros((2, self._actions.continuous_size))
 
     def note_explained_variance(self, explained: float) -> None:
         self._explained.append(explained)
@@ -85,7 +88,11 @@ class PolicyWatch:
         self._playing.update(rollout.agent.tolist())
         # Agents that return under new ids would make a round endless, so those that left go.
         self._agents = max(self._agents, len(self._playing))
-        self._playing.difference_update(rollout.agent[~rollout.continues].tolist())
+        self._playing.difference_update(
+            rollout.agent[~rollout.continues].tolist(), rollout.abandoned
+        )
+        self._at_high += (rollout.continuous >= self._bound).sum(0)
+        self._at_low += (rollout.continuous <= -self._bound).sum(0)
         span = self._steps - self._round_began
         if len(self._rewards) < _FEWEST_EPISODES or span < max(
             _FEWEST_STEPS, self._agents * self._longest
@@ -94,7 +101,9 @@ class PolicyWatch:
         score = Score.of(self._rewards)
         self._first = self._first or score
         self._expects_gain &= not score.beats(self._first, _BETTER)
-        findings = [*self._stuck_actions(rollout), *self._fall(score, step)]
+        has_risen = self._to_beat is None or score.beats(self._to_beat, _BETTER)
+        self._to_beat = score if has_risen else self._to_beat
+        findings = [*self._stuck_actions(span, has_risen), *self._fall(score, step)]
         if self._expects_gain and self._is_on_policy:
             findings += [*self._collapsed_entropy(rollout, score, step), *self._idle_critic(step)]
         self._start_round()
@@ -108,11 +117,10 @@ class PolicyWatch:
         self._since[symptom] = since, rounds + 1
         return rounds + 1 >= _LASTING_ROUNDS and self._steps - since >= steps
 
-    def _stuck_actions(self, rollout: Rollout) -> Iterator[Finding]:
-        highs = (rollout.continuous >= self._bound).mean(0).tolist()
-        lows = (rollout.continuous <= -self._bound).mean(0).tolist()
+    def _stuck_actions(self, steps: int, has_risen: bool) -> Iterator[Finding]:
+        highs, lows = (self._at_high / steps).tolist(), (self._at_low / steps).tolist()
         for index, (high, low) in enumerate(zip(highs, lows, strict=True)):
-            is_at_one = max(high, low) >= _AT_ONE_BOUND
+            is_at_one = max(high, low) >= _AT_ONE_BOUND and not has_risen
             # Full force one way or the other is often the best control.
             is_at_either = self._expects_gain and high + low >= _AT_EITHER_BOUND
             if self._lasts(("bound", index), is_at_one or is_at_either):
@@ -121,7 +129,7 @@ class PolicyWatch:
                     "action-at-bound",
                     self._behavior,
                     f"continuous action {index} is stuck at its bound. It is {where} in "
-                    f"{high + low:.0%} of the steps.",
+                    f"{high + low:.0%} of the steps, and the reward does not rise.",
                     "If the agent needs more force that way, multiply the action by more in "
                     "OnActionReceived. Otherwise lower learning_rate, and set `normalize: true`.",
                     subject=f"continuous action {index}",
@@ -177,6 +185,7 @@ class PolicyWatch:
                 self._behavior,
                 f"its mean reward fell from {best.mean:.4g} at step {best_step:,} to "
                 f"{score.mean:.4g}, and has stayed down until step {step:,}.",
-                f"Go back with --resume-step {best_step}, and lower learning_rate. Check that "
+                "Resume from a checkpoint before the fall (--resume-step), with a lower "
+                "learning_rate. The run's best model is kept either way. Check that "
                 "OnEpisodeBegin resets everything, so that the scene does not drift.",
             )

@@ -19,7 +19,14 @@ _ALIKE = 1e-5
 class RewardWatch:
     """Follows one behavior's rewards and episodes, own and group reward together."""
 
-    def __init__(self, behavior: str, settings: BehaviorSettings, has_lessons: bool) -> None:
+    def __init__(
+        self,
+        behavior: str,
+        settings: BehaviorSettings,
+        has_lessons: bool,
+        awaits_recipe: bool = False,
+    ) -> None:
+        """It `awaits_recipe` if the fast recipe has yet to be applied to the settings."""
         self.steps = self.episodes = 0
         self._behavior = behavior
         self._has_lessons = has_lessons
@@ -27,7 +34,8 @@ class RewardWatch:
         self._strength = abs(extrinsic.strength) if extrinsic else 0.0
         others = settings.reward_signals.keys() - {"extrinsic"}
         self._has_other_teacher = bool(others or settings.behavioral_cloning)
-        self._minds_scale = not getattr(settings.hyperparameters, "normalize_values", False)
+        normalizes = getattr(settings.hyperparameters, "normalize_values", None)
+        self._minds_scale = normalizes is None or not (normalizes or awaits_recipe)
         self._rewards = self._returns = self._lengths = (np.inf, -np.inf)
         """The lowest and the highest so far."""
         self._large_rewards = 0
@@ -92,9 +100,9 @@ class RewardWatch:
         return Finding(
             "endless-episodes",
             self._behavior,
-            f"its episodes never end: none has in {decisions:,} decisions of one agent. Without "
-            "that, there is no mean reward, and an agent that is stuck stays so.",
-            "Set Max Step on the Agent, or call EndEpisode when it has won or lost.",
+            f"its episodes seem never to end: none has in {decisions:,} decisions of one agent. "
+            "Until one does, there is no mean reward, and an agent that is stuck stays so.",
+            "Set or lower Max Step on the Agent, or call EndEpisode when it has won or lost.",
         )
 
     @property
@@ -114,16 +122,22 @@ class RewardWatch:
                 f"no reward has come in {seen}.",
                 f"Check that AddReward or SetReward is reached, before EndEpisode. {if_rare}",
             )
+        fix = (
+            "Make the reward depend on what the agent does. SetReward replaces what AddReward has "
+            f"added since the last decision. {if_rare}"
+        )
         if _is_alike(self._rewards):
             evidence = f"every step has paid {self._rewards[0]:.4g}"
+            if self.episodes and not self._has_terminated:
+                evidence += ", and no episode has ended before its time limit"
+                fix = f"{if_rare} Otherwise, check that winning or losing is paid."
         else:
             evidence = f"every episode has paid {self._returns[0]:.4g}, and lasted equally long"
         return Finding(
             "constant-reward",
             self._behavior,
             f"its rewards never vary. In {seen}, {evidence}.",
-            "Make the reward depend on what the agent does. SetReward replaces what AddReward has "
-            f"added since the last decision. {if_rare}",
+            fix,
         )
 
 
