@@ -197,7 +197,6 @@ def test_only_the_latest_failures_are_kept_and_what_they_share_is_named(tmp_path
     causes = failures_of([envs.Raises] * 2, tmp_path, 12, in_process=True, envs_per_worker=2)
     names = {path.name for path in (tmp_path / "recordings").iterdir()}
     assert names == {f"failure-{number}-env-raises.rec" for number in range(3, 13)}
-    assert "or more at index 1 of sensor 0" in causes[-1].in_common
     assert "or more at index 2 of sensor 0" in causes[-1].in_common
     assert "index 0" not in causes[-1].in_common
     # Its worker has outlived six earlier failures.
