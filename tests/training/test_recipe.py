@@ -37,10 +37,10 @@ def test_it_follows_the_agents_the_actions_and_the_network():
 
 
 def test_set_and_its_own_keys_win_over_it():
-    given = {"trainer_type": "ppo", "hyperparameters": {"max_grad_norm": None, "num_epoch": 1}}
+    given = {"trainer_type": "ppo", "hyperparameters": {"target_kl": None, "num_epoch": 1}}
     sets = ["behaviors.A.hyperparameters.lambd=0.5", "behaviors.A={time_horizon: 7}"]
     hyper = chosen(given, assignments=sets[:1]).hyperparameters
-    assert (hyper.max_grad_norm, hyper.lambd, hyper.sparse_lambd) == (None, 0.5, None)
+    assert (hyper.target_kl, hyper.lambd, hyper.sparse_lambd) == (None, 0.5, None)
     assert hyper.num_epoch > 1
     assert chosen(given, assignments=sets[1:]).time_horizon == 7
     with pytest.raises(SettingsError, match="no setting that the recipe replaces"):

@@ -4,6 +4,7 @@
 Muon and SOAP in place of Adam, learning again from earlier buffers with V-trace, raising the rate
 to reach a target KL, turning on `normalize`, twice the first standard deviation, and putting off an
 update until its buffer holds a few rewards. The last two doubled the steps on some tasks.
+A `max_grad_norm` of 1 raised Hopper's final reward, but LunarLander stalled more often with it.
 """
 
 from __future__ import annotations
@@ -96,7 +97,6 @@ def _choices(
         "join_trajectories": True,
         **({} if "hyperparameters.lambd" in kept else {"sparse_lambd": 0.92}),
         "normalize_values": True,
-        "max_grad_norm": 1.0,
         "target_kl": _rounded(0.05 * math.sqrt(actions)),
         **({} if given.self_play else {"recover": True}),
     }
