@@ -10,7 +10,8 @@ machine, "stolen" is the share of CPU time that its host gave to others; speeds 
 
 With `--against`, the other trainer is another install of simherd, such as an earlier release, and
 each workload must keep 95% of that one's speed. A machine's own speed drifts by more than 5%, so
-both run at once and take turns of 0.2 s, each suspended during the other's.
+both run at once and take turns of 0.2 s, each suspended during the other's. A large
+update then finds the cores busy and takes fewer, so only the ratios mean anything.
 `--without-recording` compares in the same way with `--record-limit 0`, and allows a loss of 3%.
 """
 

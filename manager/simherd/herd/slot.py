@@ -310,7 +310,7 @@ class WorkerSlot:
         self._has_stepped = True
         self._steps += 1
         if recorder := self.recording.recorder:
-            recorder.note_step(header, raw)
+            recorder.note_step(header, raw, steps)
         if self._reset_wanted:
             self._send_reset()
             return

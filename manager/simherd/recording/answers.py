@@ -50,7 +50,8 @@ def answer_of_steps(steps: Steps, specs: Mapping[str, BehaviorSpec]) -> Answer:
         ]
         ids, *values = [np.concatenate(pair) if len(pair[1]) else pair[0] for pair in pairs]
         columns = dict(zip([*labels, REWARD, GROUP_REWARD], values, strict=True))
-        answer[name] = AgentTable(ids, np.arange(len(ids)) >= len(decided), columns)
+        is_last = np.frombuffer(bytes(len(decided)) + b"\1" * len(ended), np.bool_)
+        answer[name] = AgentTable(ids, is_last, columns)
     return answer
 
 
@@ -78,17 +79,17 @@ def digest_of(answer: Answer) -> Answer:
     }
 
 
-def digest_entry(entry: Entry, specs: dict[str, BehaviorSpec]) -> Entry:
+def digest_entry(step: int, answer: Answer) -> Entry:
     tables = {
         name: (
-            ids.tobytes(),
-            ended.tobytes(),
-            [each.tobytes() for each in sums.values()],
-            checksums,
+            table.agent_id.tobytes(),
+            table.ended.tobytes(),
+            [projected(values).tobytes() for values in table.columns.values()],
+            [*map(checksum_of, table.columns.values())],
         )
-        for name, (ids, ended, sums, checksums) in digest_of(answer_of(entry, specs)).items()
+        for name, table in answer.items()
     }
-    return Kind.DIGEST, entry[1], tables
+    return Kind.DIGEST, step, tables
 
 
 def checksum_of(values: Array) -> int:
@@ -108,7 +109,7 @@ def projected(values: Array) -> Array:
         rows = rows[:, ::stride]
     # Not a matrix product, for which BLAS would start threads in the trainer.
     sums: Array = np.einsum("ij,j->i", rows, _weights(rows.shape[1]))
-    if not sum(map(abs, sums.tolist())) < SENTINEL:
+    if rows.itemsize > 1 and not math.hypot(*sums.tolist()) < SENTINEL:
         sums = np.einsum("ij,j->i", without_sentinels(rows), _weights(rows.shape[1]))
     return sums.astype(np.float32, copy=False)
 

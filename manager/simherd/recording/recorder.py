@@ -8,6 +8,7 @@ file is not mapped into memory, because a full disk would then end the process w
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import shutil
 import time
@@ -21,11 +22,12 @@ from mlagents_envs.base_env import BehaviorSpec
 
 from simherd.guarded_read import MIB
 from simherd.recording import folder
-from simherd.recording.answers import Answer, answer_of, digest_entry
+from simherd.recording.answers import Answer, answer_of, answer_of_steps, digest_entry
 from simherd.recording.format import FIRST_LINE, LARGEST_FRAME, Entry, Kind, frame, plain_specs
 from simherd.recording.unusual import RECENT_STEPS, UsualValues
+from simherd.specs import Steps
 
-_SHORTEST_FLUSH_S, _FLUSH_S_PER_WORKER, _LONGEST_FLUSH_S = 0.1, 0.05, 1.0
+_SHORTEST_FLUSH_S, _FLUSH_S_PER_WORKER, _LONGEST_FLUSH_S = 0.25, 0.125, 1.0
 """How long an entry may wait in memory. In a larger herd, each file is written less often."""
 _LARGEST_WHOLE_ANSWER = 1024
 """In bytes. Up to this size, a digest would be hardly smaller, and takes far longer to make."""
@@ -121,13 +123,13 @@ class Recorder:
         if messages and sum(len(payload) for _, payload in messages) > _MOST_PENDING_BYTES:
             self.flush()
 
-    def note_step(self, header: Any, raw: memoryview) -> None:
-        """Call it before anything changes the arrays."""
+    def note_step(self, header: Any, raw: memoryview, steps: Steps) -> None:
+        """`steps` is the same, decoded. Call it before anything changes the arrays."""
         self._steps = step = self._steps + 1
         new_specs, behaviors = header
         if new_specs:
             self._note_specs(new_specs, step)
-        self._note_answer((_STEP, step, behaviors, raw.tobytes()), len(raw))
+        self._note_answer((_STEP, step, behaviors, raw.tobytes()), len(raw), steps)
 
     def note_request(self, request: bytes) -> None:
         self._untranslated.append((_REQUEST, self._steps + 1, request))
@@ -212,13 +214,15 @@ class Recorder:
         self._specs = self._specs | dict(specs)
         self._pending.append((Kind.SPECS, step, plain_specs(specs)))
 
-    def _note_answer(self, entry: Entry, size: int) -> None:
+    def _note_answer(self, entry: Entry, size: int, steps: Steps | None = None) -> None:
         step = entry[1]
         if size <= _LARGEST_WHOLE_ANSWER:
             self._pending.append(entry)
         else:
             if self.is_whole and not self._is_stopped:
-                self._pending.append(digest_entry(entry, self._specs))
+                specs = self._specs
+                answer = answer_of_steps(steps, specs) if steps else answer_of(entry, specs)
+                self._pending.append(digest_entry(step, answer))
             self._last_digest = step
             if size > self._latest_room:
                 return
@@ -232,8 +236,9 @@ class Recorder:
         """A step counts as usual only once the simulator is safely past it."""
         step = entry[1]
         while self._samples and self._samples[0][1] <= step - RECENT_STEPS:
-            self._shared.usual.add(answer_of(self._samples.popleft(), self._specs))
-        if size <= _LATEST_BYTES or not self._samples:
+            decode = functools.partial(answer_of, self._samples.popleft(), self._specs)
+            self._shared.usual.offer(decode, size)
+        if size <= _LATEST_BYTES:
             self._samples.append(entry)
         self._next_sample = step + 1 + min(step // _DENSE_SAMPLES, _LONGEST_SAMPLE_GAP - 1)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ RECENT_STEPS = 3
 """This many steps before a failure are searched, and do not count as usual."""
 _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_KEPT_VALUES = 5, 512, 1 << 18
 _MOST_FAILURES = 10
+_MOST_WAITING_BYTES = 4 << 20
 _COMMON, _HUGE_REWARD = 0.1, 1000
 _CHANCE = 0.05
 """A value that failures share is named only if luck would give it less often than this."""
@@ -87,12 +88,26 @@ class UsualValues:
 
     def __init__(self) -> None:
         self._statistics: dict[_Column, _Statistics] = {}
+        self._waiting: list[Callable[[], Answer]] = []
+        self._offered = 0
+        self._random = random.Random(0)
         self._failures: defaultdict[str, deque[_Failure]] = defaultdict(
             lambda: deque(maxlen=_MOST_FAILURES)
         )
 
-    def add(self, answer: Answer) -> None:
-        for column, _, values in _columns(answer):
+    def offer(self, decode: Callable[[], Answer], size: int) -> None:
+        """Keeps a random choice of ordinary steps. Most runs never fail, and never decode them."""
+        self._offered += 1
+        if len(self._waiting) < min(
+            _MOST_SAMPLES, max(_FEWEST_SAMPLES, _MOST_WAITING_BYTES // (size + 1))
+        ):
+            self._waiting.append(decode)
+        elif (place := self._random.randrange(self._offered)) < len(self._waiting):
+            self._waiting[place] = decode
+
+    def _take_in_waiting(self) -> None:
+        waiting, self._waiting, self._offered = self._waiting, [], 0
+        for column, _, values in (each for decode in waiting for each in _columns(decode())):
             if column not in self._statistics:
                 self._statistics[column] = _Statistics(values.shape[1])
             if 2 * values.shape[1] == len(self._statistics[column].highest):
@@ -100,6 +115,7 @@ class UsualValues:
 
     def most_unusual(self, recent: Sequence[tuple[int, Answer]]) -> str | None:
         """Names the value that lay furthest out. None if too little has been seen to tell."""
+        self._take_in_waiting()
         found = []
         for step, answer in recent:
             for column, agents, values in self._known_columns(answer):
@@ -133,6 +149,7 @@ class UsualValues:
         self, code: str, step: int, lesson: str | None, recent: Sequence[tuple[int, Answer]]
     ) -> str | None:
         """Adds a failure to those of its cause, and says what they share, if anything."""
+        self._take_in_waiting()
         peaks: dict[_Column, Array] = {}
         for _, answer in recent:
             # Between decisions, Unity sends only the agents whose episodes have ended.
