@@ -19,6 +19,7 @@ from simherd.errors import ActionError
 from simherd.specs import AgentEntries, Array, Steps, describe_actions, is_finite
 
 _ALIGNMENT = 4
+_NO_FLAGS, _NO_FLOATS, _NO_IDS = (np.zeros(0, dtype) for dtype in (np.bool_, np.float32, np.int32))
 
 
 def write_step(
@@ -120,26 +121,28 @@ def _read_behavior(
         reader.take(dtype, rows, *sensor.shape)
         for dtype, sensor in zip(dtypes, spec.observation_specs, strict=True)
     ]
-    interrupted = reader.take("?", rows - deciding)
+    interrupted = reader.take("?", rows - deciding) if deciding < rows else _NO_FLAGS
     masks = None  # Also with no deciding agents, as in ML-Agents.
     if deciding and (branches := spec.action_spec.discrete_branches):
         action_mask = reader.take("?", deciding, sum(branches))
         bounds = itertools.pairwise(itertools.accumulate(branches, initial=0))
         masks = [action_mask[:, start:end] for start, end in bounds]
-    rest = slice(deciding, None)
-    if deciding == rows:
-        decided = DecisionSteps(observations, rewards, ids, masks, groups, group_rewards)
-    else:
-        decided = DecisionSteps(
-            [values[:deciding] for values in observations],
-            rewards[:deciding],
-            ids[:deciding],
-            masks,
-            groups[:deciding],
-            group_rewards[:deciding],
+    if deciding == rows:  # As in most steps.
+        nothing = [values[:0] for values in observations]
+        return (
+            DecisionSteps(observations, rewards, ids, masks, groups, group_rewards),
+            TerminalSteps(nothing, _NO_FLOATS, interrupted, _NO_IDS, _NO_IDS, _NO_FLOATS),
         )
+    first, rest = slice(deciding), slice(deciding, None)
     return (
-        decided,
+        DecisionSteps(
+            [values[first] for values in observations],
+            rewards[first],
+            ids[first],
+            masks,
+            groups[first],
+            group_rewards[first],
+        ),
         TerminalSteps(
             [values[rest] for values in observations],
             rewards[rest],

@@ -147,14 +147,14 @@ class Gaussian(nn.Module):
     def to_numpy(self) -> Callable[[Array, ActionNoise], Sample[Array]]:
         """The function takes the outputs of `dense_layers`, side by side."""
         std, peak = as_array(self.log_std.exp()), -as_array(self.log_std + _HALF_LOG_2PI)
-        entropy = 0.5 - peak.mean()
+        entropy = 0.5 - peak.mean(keepdims=True)
 
         def act(mean: Array, noise: ActionNoise) -> Sample[Array]:
             normal = noise.normal(mean.shape)
             actions = mean + normal * std
             scaled = clip(actions, ACTION_RANGE) / ACTION_RANGE
             log_probs = peak - 0.5 * normal * normal
-            return Sample(actions, scaled, log_probs, np.full(len(mean), entropy))
+            return Sample(actions, scaled, log_probs, entropy.repeat(len(mean)))
 
         return act
 

@@ -160,7 +160,7 @@ class DenseStack(nn.Module):
                 outputs = layer.forward(values)
                 gate = outputs.sigmoid()
                 # With y = x s(x), dy/dx = y + s (1 - y). torch's kernel takes three times as long.
-                steps.append((layer, values, torch.lerp(outputs.mul_(gate), one, gate)))
+                steps.append((layer, values, torch.lerp(outputs.mul_(gate), one, gate, out=gate)))
                 values = outputs
 
             def backward(grad: Tensor) -> None:

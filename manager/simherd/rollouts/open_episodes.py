@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import dataclass
 
@@ -18,8 +19,15 @@ _ONE_STEP = np.array([[0, 0, 1, 0]], np.float32)
 
 
 def agent_keys(worker_id: int, agent_ids: Array) -> Array:
-    """Returns a number for each agent that is unique over all workers."""
-    return np.add(agent_ids.view(np.uint32), worker_id << WORKER_SHIFT, dtype=np.int64)
+    """Returns a number for each agent that is unique over all workers. The array is read-only."""
+    return _keys_of(worker_id, agent_ids.tobytes())
+
+
+@functools.lru_cache(256)  # Most steps have the same agents as the one before.
+def _keys_of(worker_id: int, agent_ids: bytes) -> Array:
+    keys = np.add(np.frombuffer(agent_ids, np.uint32), worker_id << WORKER_SHIFT, dtype=np.int64)
+    keys.flags.writeable = False
+    return keys
 
 
 @dataclass(slots=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import time
 from collections import Counter, defaultdict
@@ -334,7 +335,7 @@ class LocalCollector:
         self, policy_id: PolicyId, decided: _JoinedSteps, action_mask: Array, actions: Actions
     ) -> None:
         parts, sent = decided
-        team = np.array([part.team for part in parts]).repeat([len(p.decisions) for p in parts])
+        team = _teams_of(tuple([(part.team, len(part.decisions.agent_id)) for part in parts]))
         group = _joined([part.decisions.group_id for part in parts])
         if any(part.event.superseded for part in parts):
             live = _joined([_live_rows(part) for part in parts])
@@ -377,6 +378,14 @@ def _check_other_team(key: str, name: str, known: BehaviorSpec, spec: BehaviorSp
             f"{key} differs from the other team of behavior {name}: {difference}.",
             "Give agents with different sensors or actions different Behavior Names.",
         )
+
+
+@functools.lru_cache(64)
+def _teams_of(teams_and_rows: tuple[tuple[int, int], ...]) -> Array:
+    teams, rows = zip(*teams_and_rows, strict=True)
+    team: Array = np.repeat(teams, rows)
+    team.flags.writeable = False
+    return team
 
 
 def _join_steps(

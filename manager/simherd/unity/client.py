@@ -144,7 +144,8 @@ class UnityClient:
             self._raise_exit()
         now = time.monotonic()
         if self._player and now >= self._next_size_check:
-            self._next_size_check = now + _LOG_SIZE_CHECK_S
+            is_long = not self.unanswered and now - self._answered_at >= _FIRST_SIZE_CHECK_S
+            self._next_size_check = now + (_LOG_SIZE_CHECK_S if is_long else _FIRST_SIZE_CHECK_S)
             if warning := self._player.keep_log_small():
                 self._owner.notice(logging.WARNING, warning)
         if now >= self._next_look:
