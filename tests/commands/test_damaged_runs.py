@@ -111,13 +111,16 @@ DAMAGE = {
 def test_each_command_names_each_damaged_file(simherd, received, damage):
     run, logs = received.run, received.run / "run_logs"
     for_report = [run / "configuration.yaml", *logs.glob("*.json*"), *run.glob("*/events.out.*")]
+    for_report.remove(progress := logs / "progress.json")
     latest = run / "3DBall" / "checkpoint.pt"
-    for path in (*for_report, latest, run / "3DBall.onnx"):
+    for path in (*for_report, progress, latest, run / "3DBall.onnx"):
         path.unlink()
         damage(path)
 
     code, _, errors = simherd("report", run)
     assert (code, [path.name for path in for_report if str(path) not in errors]) == (0, [])
+    code, _, errors = simherd("status", run)
+    assert (code, f"{progress} is left out" in errors) == (0, True)
     code, _, errors = simherd("export", run, "--out", received.folder / "out.onnx")
     assert (code, f"{latest} is damaged" in errors) == (0, True)
     code, _, errors = simherd("eval", run / "3DBall.onnx", "--env", "stub:balance")
