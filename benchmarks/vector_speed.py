@@ -42,7 +42,7 @@ WORKLOADS = (
 )
 
 
-def open_all(workload: Workload, stack: contextlib.ExitStack) -> dict[str, Any]:
+def open_all(workload: Workload, stack: contextlib.ExitStack, records: bool) -> dict[str, Any]:
     # Imported late, since SubprocVecEnv's workers import this module.
     from gymnasium.vector import AsyncVectorEnv
     from stable_baselines3.common.vec_env import SubprocVecEnv
@@ -52,12 +52,13 @@ def open_all(workload: Workload, stack: contextlib.ExitStack) -> dict[str, Any]:
 
     factories = [workload.factory] * workload.envs
     shared = -(-workload.envs // usable_cpus()) if workload.shares_workers else 1
+    options = {"envs_per_worker": shared} | ({} if records else {"record_limit": 0})
     opened: dict[str, Any] = {}
     for name, make in (
         ("AsyncVectorEnv", lambda: AsyncVectorEnv(factories)),
         ("SubprocVecEnv", lambda: SubprocVecEnv(factories, start_method="fork")),
-        ("HerdVectorEnv", lambda: HerdVectorEnv(factories, envs_per_worker=shared)),
-        ("HerdVecEnv", lambda: HerdVecEnv(factories, envs_per_worker=shared)),
+        ("HerdVectorEnv", lambda: HerdVectorEnv(factories, **options)),
+        ("HerdVecEnv", lambda: HerdVecEnv(factories, **options)),
     ):
         opened[name] = stack.enter_context(contextlib.closing(make()))
         opened[name].reset()
@@ -73,9 +74,9 @@ def steps_per_second(envs: Any, seconds: float) -> float:
     return steps * envs.num_envs / elapsed
 
 
-def measure(workload: Workload, rounds: int, seconds: float) -> dict[str, float]:
+def measure(workload: Workload, rounds: int, seconds: float, records: bool) -> dict[str, float]:
     with contextlib.ExitStack() as stack:
-        opened = open_all(workload, stack)
+        opened = open_all(workload, stack, records)
         rates: dict[str, list[float]] = {name: [] for name in opened}
         for _ in range(rounds):
             for name, envs in opened.items():
@@ -88,11 +89,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("vector_speed", __doc__, has_peer=False)
     parser.add_argument("--rounds", type=positive_int, default=5)
     parser.add_argument("--seconds", type=float, default=1.0)
+    parser.add_argument("--without-recording", action="store_true", help="with record_limit=0")
     args = parser.parse_args(argv)
     figures, bars = {}, []
     for workload in WORKLOADS:
         note(workload.name)
-        rates = figures[workload.name] = measure(workload, args.rounds, args.seconds)
+        rates = figures[workload.name] = measure(
+            workload, args.rounds, args.seconds, not args.without_recording
+        )
         ratio = min(rates[name] for name in _OURS) / max(rates[name] for name in _PEERS)
         bar = f"at least {workload.bar:g}x"
         bars.append(Bar(workload.name, f"{ratio:.2f}x", bar, ratio >= workload.bar))
