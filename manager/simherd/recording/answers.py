@@ -84,16 +84,16 @@ def digest_entry(step: int, answer: Answer) -> Entry:
         name: (
             table.agent_id.tobytes(),
             table.ended.tobytes(),
-            [projected(values).tobytes() for values in table.columns.values()],
-            [*map(checksum_of, table.columns.values())],
+            [sums.tobytes() for sums in table.columns.values()],
+            table.checksums,
         )
-        for name, table in answer.items()
+        for name, table in digest_of(answer).items()
     }
     return Kind.DIGEST, step, tables
 
 
 def checksum_of(values: Array) -> int:
-    """It is 0 for images, on which it would take longer than a cheap environment's step."""
+    """Returns the CRC-32, or 0 for an array so large that it would slow a step."""
     return zlib.crc32(values.tobytes()) if values.nbytes <= _MOST_CHECKSUMMED_BYTES else 0
 
 

@@ -48,9 +48,12 @@ class Exchange:
     step: int
     command: Command | None = None
     answer: Answer | None = None
-    is_digest: bool = False
-    """Whether the answer has only one number for each agent and sensor."""
     replaced_envs: list[int] = field(default_factory=list)
+
+    @property
+    def is_digest(self) -> bool:
+        """Whether the answer has only one number for each agent and sensor."""
+        return any(table.checksums for table in (self.answer or {}).values())
 
 
 @dataclass
@@ -135,7 +138,6 @@ def _exchanges(entries: Iterator[Entry], specs: dict[str, BehaviorSpec]) -> Iter
             current.command = _command(entry)
         elif kind in _ANSWERS:
             current.answer = answer_of(entry, specs)
-            current.is_digest = kind == Kind.DIGEST
         else:
             current.replaced_envs.append(int(entry[2]))
     if current:
