@@ -33,6 +33,7 @@ _CALLS = {
     )
 }
 _DEEPEST = 16
+_MOST_KNOWN_STEPS, _LARGEST_KNOWN_STEP = 256, 256
 _LARGEST_INT = (1 << 63) - 1
 
 
@@ -52,8 +53,12 @@ class GymTranslator:
         self._dtype = ""
         self._frames: Array | None = None
         self._kind: int | None = None
+        self._known_steps: dict[bytes, Any] = {}
 
     def plain_request(self, request: bytes) -> Any:
+        if known := self._known_steps.get(request):
+            self._kind = requests.STEP
+            return known
         self._kind, *arguments = pickle.loads(request)
         if self._kind == requests.STEP:
             packed, overrides, same_step = arguments
@@ -61,7 +66,11 @@ class GymTranslator:
                 actions: Any = (_dtype_name(packed[0]), *packed[1:])
             else:
                 actions = {"each": _plain(packed)}
-            return self._kind, actions, overrides and [*overrides.items()], bool(same_step)
+            plain = (self._kind, actions, overrides and (*overrides.items(),), bool(same_step))
+            # With discrete actions the same few requests recur.
+            if len(self._known_steps) < _MOST_KNOWN_STEPS and len(request) < _LARGEST_KNOWN_STEP:
+                self._known_steps[request] = plain
+            return plain
         if self._kind == requests.RESET:
             given, shared = arguments
             if shared and self._frames is None:
@@ -79,18 +88,20 @@ class GymTranslator:
             self._describe(results[0].observation_space)
             return [], 0
         plain: list[Any] = []
-        size = 0
-        for index, result in enumerate(results):
+        size, dtype, is_step = 0, self._dtype, self._kind == requests.STEP
+        for result in results:
             if result is None:
                 plain.append(None)
                 continue
-            if type(packed := result[0]) is bytes and self._dtype:
-                arrays = [(self._dtype, packed)]
+            if type(packed := result[0]) is int and self._frames is not None:
+                packed = self._frames[len(plain), packed].tobytes()
+            if type(packed) is bytes and dtype:
+                arrays: Any = ((dtype, packed),)
                 size += len(packed)
             else:
-                arrays = self._arrays(packed, index)
+                arrays = self._arrays(packed)
                 size += sum(len(data) for _, data in arrays)
-            if self._kind == requests.STEP:
+            if is_step:
                 plain.append((arrays, float(result[1]), bool(result[2] or result[3])))
             else:
                 plain.append((arrays, 0.0, False))
@@ -103,10 +114,8 @@ class GymTranslator:
         sensors = [sensor_spec(name, part.shape) for name, part, _ in parts]
         self.specs = {BEHAVIOR: BehaviorSpec(sensors, ActionSpec(0, ()))}
 
-    def _arrays(self, packed: Any, index: int) -> list[tuple[str, bytes]]:
+    def _arrays(self, packed: Any) -> list[tuple[str, bytes]]:
         """Reads what an `ObservationPacker` has made."""
-        if self._frames is not None and type(packed) is int:
-            return [(self._dtype, self._frames[index, packed].tobytes())]
         arrays = []
         for dtype, places in self._parts:
             part = packed

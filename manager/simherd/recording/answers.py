@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import functools
 import math
 import zlib
@@ -21,6 +22,7 @@ SENTINEL = 1e30
 _NUMBERS = "biuf"
 _MOST_SUMMED_WHOLE, _SUMMED_OF_AN_IMAGE = 8192, 2048
 _MOST_CHECKSUMMED_BYTES = 32 << 10
+_SUM_SIZE = np.dtype(np.float32).itemsize
 
 
 class AgentTable(NamedTuple):
@@ -92,9 +94,31 @@ def digest_entry(step: int, answer: Answer) -> Entry:
     return Kind.DIGEST, step, tables
 
 
+def digests_of_replies(replies: Sequence[Entry], specs: Mapping[str, BehaviorSpec]) -> list[Entry]:
+    """Gives what `digest_entry` would for each, with one pass over all their arrays."""
+    together = _answer_of_reply([result for reply in replies for result in reply[2]], specs)
+    ((name, table),) = together.items()
+    columns = [*table.columns.values()]
+    sums, ended = [projected(values).tobytes() for values in columns], table.ended.tobytes()
+    digests: list[Entry] = []
+    end = 0
+    for _, step, results in replies:
+        ids = array.array("i", [index for index, result in enumerate(results) if result])
+        start, end = end, end + len(ids)
+        own_sums = [each[_SUM_SIZE * start : _SUM_SIZE * end] for each in sums]
+        checksums = [checksum_of(values[start:end]) for values in columns]
+        parts = (ids.tobytes(), ended[start:end], own_sums, checksums)
+        digests.append((Kind.DIGEST, step, {name: parts}))
+    return digests
+
+
 def checksum_of(values: Array) -> int:
-    """Returns the CRC-32, or 0 for an array so large that it would slow a step."""
-    return zlib.crc32(values.tobytes()) if values.nbytes <= _MOST_CHECKSUMMED_BYTES else 0
+    """Returns the CRC-32, or 0 for an array so large that it would slow a step.
+
+    Whole numbers have no rounding noise to show, so for them it is worth less time.
+    """
+    most = _MOST_CHECKSUMMED_BYTES if values.dtype.kind == "f" else _MOST_SUMMED_WHOLE
+    return zlib.crc32(values.tobytes()) if values.nbytes <= most else 0
 
 
 def projected(values: Array) -> Array:
@@ -156,8 +180,9 @@ def _answer_of_reply(results: Sequence[Any], specs: Mapping[str, BehaviorSpec]) 
 
 
 def _stacked(rows: Sequence[tuple[str, bytes]], shape: Sequence[int]) -> Array:
-    if len(rows) == 1:  # Without a copy.
-        return array_from(rows[0][0], (1, *shape), rows[0][1])
+    dtypes, data = zip(*rows, strict=True)
+    if len(set(dtypes)) == 1:
+        return array_from(dtypes[0], (len(rows), *shape), b"".join(data))
     return np.array([array_from(dtype, shape, data) for dtype, data in rows])
 
 

@@ -22,7 +22,13 @@ from mlagents_envs.base_env import BehaviorSpec
 
 from simherd.guarded_read import MIB
 from simherd.recording import folder
-from simherd.recording.answers import Answer, answer_of, answer_of_steps, digest_entry
+from simherd.recording.answers import (
+    Answer,
+    answer_of,
+    answer_of_steps,
+    digest_entry,
+    digests_of_replies,
+)
 from simherd.recording.format import FIRST_LINE, LARGEST_FRAME, Entry, Kind, frame, plain_specs
 from simherd.recording.unusual import RECENT_STEPS, UsualValues
 from simherd.specs import Steps
@@ -33,6 +39,9 @@ _LARGEST_WHOLE_ANSWER = 1024
 """In bytes. Up to this size, a digest would be hardly smaller, and takes far longer to make."""
 _LATEST_STEPS, _LATEST_BYTES = 20, 4 * MIB
 _MOST_PENDING_BYTES = MIB
+_MOST_UNPACKED, _MOST_UNDIGESTED_BYTES = 48, MIB // 2
+"""Replies are handled in batches, which is much faster. In larger ones, so many objects would
+survive that Python's collector would keep going through all of the caller's."""
 _DISK_CHECK_BYTES, _DISK_RESERVE = 2 * MIB, 512 * MIB
 _FREELY_COPIED_BYTES, _TIME_FOR_COPIES = 8 * MIB, 0.05
 _TIME_FOR_LATEST = 0.003
@@ -100,7 +109,14 @@ class Recorder:
         self._specs: dict[str, BehaviorSpec] = {}
         self._steps = 0
         self._pending: list[Entry] = []
-        self._untranslated: list[tuple[int, int, bytes]] = []
+        self._frames: list[bytes] = []
+        """Entries that are packed already. They come before the pending ones."""
+        self._untranslated: list[bytes] = []
+        """Replies and requests by turns, beginning with a reply unless `_is_request_next`."""
+        self._is_request_next = False
+        self._undigested: list[int] = []
+        """The places of the large replies among the pending entries."""
+        self._undigested_bytes = 0
         self._latest: deque[Entry] = deque(maxlen=2 * _LATEST_STEPS)
         self._latest_room = min(shared.limit // 8, LARGEST_FRAME // 4)
         """The largest answer that is kept in full. Twice that is set aside for the last steps."""
@@ -132,26 +148,32 @@ class Recorder:
         self._note_answer((_STEP, step, behaviors, raw.tobytes()), len(raw), steps)
 
     def note_request(self, request: bytes) -> None:
-        self._untranslated.append((_REQUEST, self._steps + 1, request))
+        self._untranslated.append(request)
         self._flush_if_due()
 
     def note_reply(self, reply: bytes) -> None:
-        self._steps += 1
-        self._untranslated.append((_REPLY, self._steps, reply))
+        self._untranslated.append(reply)
         translator = self._translator
-        if len(reply) > _LARGEST_WHOLE_ANSWER or (translator and translator.needs_replies_at_once):
+        if len(self._untranslated) >= _MOST_UNPACKED:
+            self._pack()
+        elif len(reply) > _LARGEST_WHOLE_ANSWER or (
+            translator and translator.needs_replies_at_once
+        ):
             self._translate()
+            is_full = self._undigested_bytes > _MOST_UNDIGESTED_BYTES
+            if is_full or len(self._pending) >= _MOST_UNPACKED:
+                self._pack()
 
     def note_env_exit(self, index: int) -> None:
         self._translate()
         self._pending.append((Kind.ENV_EXITED, self._steps + 1, index))
 
     def flush(self) -> None:
-        self._translate()
-        pending, self._pending, self._flush_due = self._pending, [], None
+        self._pack()
+        frames, self._frames, self._flush_due = self._frames, [], None
         if not self._is_stopped:
             try:
-                self._write(pending)
+                self._write(b"".join(frames))
             except OSError as error:
                 self._stop(f"Cannot write to {self._path.parent}: {error.strerror}")
 
@@ -219,10 +241,12 @@ class Recorder:
         if size <= _LARGEST_WHOLE_ANSWER:
             self._pending.append(entry)
         else:
-            if self.is_whole and not self._is_stopped:
-                specs = self._specs
-                answer = answer_of_steps(steps, specs) if steps else answer_of(entry, specs)
-                self._pending.append(digest_entry(step, answer))
+            if steps is None:
+                self._undigested.append(len(self._pending))
+                self._undigested_bytes += size
+                self._pending.append(entry)
+            elif self.is_whole and not self._is_stopped:
+                self._pending.append(digest_entry(step, answer_of_steps(steps, self._specs)))
             self._last_digest = step
             if size > self._latest_room:
                 return
@@ -247,22 +271,34 @@ class Recorder:
         if self._is_stopped or not translator:
             return
         try:
-            for kind, step, data in untranslated:
-                if kind == _REQUEST:
-                    entry = (kind, step, translator.plain_request(data))
+            for data in untranslated:
+                if self._is_request_next:
+                    entry = (_REQUEST, self._steps + 1, translator.plain_request(data))
                     self._pending.append(entry)
                     self._latest.append(entry)
                 else:
+                    self._steps += 1
                     results, size = translator.plain_reply(data)
                     if not self._specs:
-                        self._note_specs(translator.specs, step)
-                    self._note_answer((kind, step, results), size)
+                        self._note_specs(translator.specs, self._steps)
+                    self._note_answer((_REPLY, self._steps, results), size)
+                self._is_request_next = not self._is_request_next
         except Exception as error:  # The user's own classes are unpickled there.
             self._stop(f"Cannot record an environment's step: {type(error).__name__}: {error}")
 
-    def _write(self, pending: Sequence[Entry]) -> None:
-        if pending and self.is_whole:
-            data = frame(pending)
+    def _pack(self) -> None:
+        self._translate()
+        pending, places = self._pending, self._undigested
+        self._pending, self._undigested, self._undigested_bytes = [], [], 0
+        if pending and self.is_whole and not self._is_stopped:
+            if places:
+                digests = digests_of_replies([pending[place] for place in places], self._specs)
+                for place, digest in zip(places, digests, strict=True):
+                    pending[place] = digest
+            self._frames.append(frame(pending))
+
+    def _write(self, data: bytes) -> None:
+        if data and self.is_whole:
             if not self._size:
                 self._path.parent.mkdir(exist_ok=True)
                 with contextlib.suppress(OSError):
