@@ -86,6 +86,15 @@ class SeesALotElsewhere(SeesALot):
         return values
 
 
+class SeesImages(Raises):
+    observation_space = spaces.Box(0, 255, (84, 84, 4), np.uint8)
+
+    def observe(self):
+        return np.resize(np.clip(100 + 20 * super().observe(), 0, 255), (84, 84, 4)).astype(
+            np.uint8
+        )
+
+
 class HasParts(Raises):
     observation_space = spaces.Dict(ball=Ball.observation_space, word=spaces.Text(3))
     action_space = spaces.Dict(push=Ball.action_space)

@@ -1,11 +1,13 @@
 """The recorder and `simherd replay`, on real workers and players."""
 
+import contextlib
 import functools
 import io
 import json
 import os
 import pickle
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -14,9 +16,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from mlagents_envs.base_env import ActionTuple
+from mlagents_envs.exception import UnityException
 
-from simherd import EnvManager, UnityPlayer
+from simherd import EnvManager, UnityEnv, UnityPlayer
 from simherd.adapters.gymnasium import HerdVectorEnv
+from simherd.recording import recorder
 from simherd.recording.format import FIRST_LINE, Kind, frame, read_frames
 from simherd.side_channels import EngineConfigurationChannel, EnvironmentParametersChannel
 from tests.commands import failing_envs as envs
@@ -152,6 +156,38 @@ def test_the_editor_is_waited_for_and_held_before_the_end(crashed, tmp_path):
             own.kill()
 
 
+@pytest.mark.slow
+def test_a_hang_comes_again_in_the_editor(tmp_path):
+    fault = ["--fault", f"hang@{FAST_BALL}"]
+    (cause,) = failures_of([player(*fault)], tmp_path, timeout=2)
+    port = str(free_ports(1))
+    command = ["-m", "simherd", "replay", cause.recording, "--editor", "--editor-port", port]
+    editor = ["-m", "unity_stub", "--editor", "--play", "--editor-port", port, *fault]
+    with subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE, text=True) as own:
+        next(line for line in own.stdout if "Press Play" in line)
+        with subprocess.Popen([sys.executable, *editor], stdin=subprocess.PIPE) as unity:
+            try:
+                assert f"at the same step, {cause.step}." in own.communicate(timeout=60)[0]
+            finally:
+                own.kill()
+                unity.kill()
+
+
+def test_a_crash_under_unity_env_replays(tmp_path, replay):
+    args = ["--fault", f"signal:SIGSEGV@{FAST_BALL}"]
+    env = UnityEnv(
+        "stub:balance", base_port=free_ports(1), additional_args=args, log_folder=tmp_path
+    )
+    with contextlib.closing(env), pytest.raises(UnityException, match="simherd replay"):  # noqa: PT012
+        env.reset()
+        (name,) = env.behavior_specs
+        while True:
+            env.set_actions(name, ActionTuple(np.ones((len(env.get_steps(name)[0]), 2))))
+            env.step()
+    result = replay(tmp_path)
+    assert (result["reproduced"], result["diverged_at"]) == (True, None)
+
+
 @pytest.mark.parametrize(
     ("env", "code"),
     [
@@ -220,7 +256,7 @@ def vector_failure(factories, log_dir, reset_options=None, **options):
         vector.close()
 
 
-@pytest.mark.parametrize("env", [envs.Raises, envs.SeesALot, envs.HasParts])
+@pytest.mark.parametrize("env", [envs.Raises, envs.SeesALot, envs.SeesImages, envs.HasParts])
 def test_a_failure_under_a_vector_adapter_replays(env, tmp_path, replay):
     cause = vector_failure([env] * 2, tmp_path, envs_per_worker=2)
     result = replay(cause.recording, "--in-process")
@@ -228,6 +264,13 @@ def test_a_failure_under_a_vector_adapter_replays(env, tmp_path, replay):
     assert result["failed_at"] == cause.step
     agents = replay(cause.recording, "--show")["steps"][-1]["agents"]
     assert [each["request"].startswith("action") for each in agents] == [True, True]
+
+
+def test_a_digest_under_a_vector_adapter_tells_the_step_that_differs(tmp_path, replay):
+    cause = vector_failure([envs.SeesALot] * 2, tmp_path, envs_per_worker=2)
+    other = f"py:{envs.__name__}:SeesALotElsewhere"
+    # After the description, the reset, set_attr and one step.
+    assert replay(cause.recording, "--in-process", "--env", other)["diverged_at"] == 5
 
 
 def test_an_object_that_cannot_be_recorded_is_no_proof_of_a_fix(tmp_path, replay):
@@ -278,6 +321,14 @@ def test_past_its_limit_a_recording_keeps_only_the_last_steps(tmp_path, simherd,
     code, _, errors = simherd("replay", tmp_path)
     assert code == 1
     assert "higher --record-limit" in errors
+
+
+def test_a_recording_leaves_room_for_checkpoints(tmp_path, monkeypatch, said):
+    monkeypatch.setattr(recorder, "_DISK_RESERVE", 2 * shutil.disk_usage(tmp_path).total)
+    monkeypatch.setattr(recorder, "_DISK_CHECK_BYTES", 1024)
+    (cause,) = failures_of([envs.Raises], tmp_path, in_process=True)
+    assert said.text.count("of the disk for checkpoints") == 1
+    assert cause.replay.endswith("--show")
 
 
 def test_a_disk_that_takes_nothing_stops_only_the_recording(tmp_path, said):

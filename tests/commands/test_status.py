@@ -1,7 +1,11 @@
 """`simherd status`, and the lines that explain a run's waits."""
 
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -9,7 +13,7 @@ from simherd.reporting.progress import NOT_CONNECTED, STEPPING, WorkerProgress
 from simherd.reporting.time_advice import TimeSpent, describe_time
 from simherd.reporting.waits import WaitReports
 from simherd.settings.run import EnvSettings
-from tests.support import wait_until
+from tests.support import free_ports, wait_until
 from tests.training.runs import FOREVER, Project
 
 
@@ -56,6 +60,40 @@ def test_a_live_run_that_waits_for_a_restart_is_told_from_a_killed_one(tmp_path,
     dead = status(project.run)
     assert (live["running"], dead["running"], dead["ended"]) == (True, False, None)
     assert dead["behaviors"]["3DBall"]["step"] == live["behaviors"]["3DBall"]["step"] > 0
+
+
+@pytest.mark.slow
+def test_watch_redraws_a_terminal_until_the_run_ends(tmp_path):
+    project = Project(tmp_path)
+    project.configure(max_steps=FOREVER)
+    screen, terminal = os.openpty()
+    watch = [sys.executable, "-m", "simherd", "status", str(project.run), "--watch"]
+    with project.command() as command, open(screen, "rb", 0) as shown:
+        command.wait_for("Step: 1000")
+        with subprocess.Popen(watch, stdout=terminal, env=os.environ | {"TERM": "xterm"}) as own:
+            os.close(terminal)
+            text = b""
+            while text.count(b"is running") < 2:
+                text += shown.read(4096)
+            command.process.send_signal(signal.SIGINT)
+            while b"is not running" not in text:
+                text += shown.read(4096)
+            assert own.wait() == 0
+        command.finish()
+    assert b"\x1b[1A" in text  # The cursor went up, to draw over the last table.
+
+
+@pytest.mark.slow
+def test_a_run_names_the_player_that_was_not_started(tmp_path):
+    project = Project(tmp_path)
+    port = free_ports(2)
+    flags = ["--num-envs", 2, "--base-port", port]
+    player = [sys.executable, "-m", "unity_stub", "--mlagents-port", str(port)]
+    with project.command(*flags, scene=None) as command:
+        command.wait_for(str(port + 1))
+        with subprocess.Popen(player):
+            assert command.finish() == 0
+        assert f"No player ever came for worker 1 (port {port + 1})" in command.stderr
 
 
 def held_back(worker_id, seconds):

@@ -326,8 +326,9 @@ def find_run(name: str, results_dir: str) -> Path:
                 f"{path} is a sweep. Name one of its runs, such as {name}/trial-001/seed-1, or the "
                 "winner's .onnx in that folder."
             )
+    elsewhere = "" if Path(name).is_absolute() else f", nor at {results / name}"
     raise SettingsError(
-        f"There is no run at {name}, nor at {results / name}. Give a run's folder or its id."
+        f"There is no run at {name}{elsewhere}. Give a run's folder or its id."
         f"{other_runs(results, CONFIGURATION_FILE)}"
     )
 

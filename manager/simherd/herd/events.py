@@ -59,3 +59,12 @@ class Event:
     """Set if only this one of a worker's environments exited, and the worker goes on."""
     reply: memoryview | None = field(default=None, repr=False)
     """The worker's raw reply to a vector adapter, in place of `steps`."""
+
+    @property
+    def was_stopped_by_user(self) -> bool:
+        """Whether the user pressed Stop in the Editor, or quit a player that they had started."""
+        return is_stop_button(self.outcome, self.cause)
+
+
+def is_stop_button(outcome: Outcome | None, cause: Cause | None) -> bool:
+    return outcome is Outcome.WAITING and cause is not None and cause.code == "sim-quit"

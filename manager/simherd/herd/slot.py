@@ -19,7 +19,7 @@ from simherd.errors import UsageError
 from simherd.herd.agreement import Agreement
 from simherd.herd.channel import Message, MessageKind
 from simherd.herd.event_loop import EventLoop
-from simherd.herd.events import Event, EventKind, Outcome
+from simherd.herd.events import Event, EventKind, Outcome, is_stop_button
 from simherd.herd.in_process import InProcessWorker
 from simherd.herd.journal import Journal
 from simherd.herd.old_logs import archive_log
@@ -377,8 +377,7 @@ class WorkerSlot:
         self, cause: Cause, outcome: Outcome, delay: float = 0.0, env_index: int | None = None
     ) -> Cause:
         """Returns the cause with all that the recording has added."""
-        is_stop_button = self.started_by_user and cause.code == "sim-quit"
-        if self._phase in ("reset", "step") and not is_stop_button:
+        if self._phase in ("reset", "step") and not is_stop_button(outcome, cause):
             step = self._steps + (not self._was_rejected)
             cause = self.recording.explain(
                 dataclasses.replace(cause, step=step, lesson=self._lesson),

@@ -17,8 +17,8 @@ from simherd.recording.format import Entry, Kind
 from simherd.specs import Array, Steps, describe_sensor
 
 REWARD, GROUP_REWARD = "the reward", "the group reward"
-SENTINEL = 1e30
-"""A value such as `float.MaxValue` stands for "nothing", and would drown all others."""
+LARGEST_SUMMED = 1e30
+"""A larger value, such as `float.MaxValue` for "nothing", would make a digest's sum overflow."""
 _NUMBERS = "biuf"
 _MOST_SUMMED_WHOLE, _SUMMED_OF_AN_IMAGE = 8192, 2048
 _MOST_CHECKSUMMED_BYTES = 32 << 10
@@ -133,13 +133,13 @@ def projected(values: Array) -> Array:
         rows = rows[:, ::stride]
     # Not a matrix product, for which BLAS would start threads in the trainer.
     sums: Array = np.einsum("ij,j->i", rows, _weights(rows.shape[1]))
-    if rows.itemsize > 1 and not math.hypot(*sums.tolist()) < SENTINEL:
+    if rows.itemsize > 1 and not math.hypot(*sums.tolist()) < LARGEST_SUMMED:
         sums = np.einsum("ij,j->i", without_sentinels(rows), _weights(rows.shape[1]))
     return sums.astype(np.float32, copy=False)
 
 
 def without_sentinels(values: Array) -> Array:
-    return np.where(np.abs(values) < SENTINEL, values, 0)
+    return np.where(np.abs(values) < LARGEST_SUMMED, values, 0)
 
 
 @functools.lru_cache(64)

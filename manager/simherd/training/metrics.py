@@ -12,7 +12,6 @@ import numpy as np
 
 from simherd.algorithms.base import RolloutStats
 from simherd.checkpoints.format import Checkpoint
-from simherd.herd.events import Outcome
 from simherd.reporting.stats import (
     GROUP_REWARD,
     REWARD,
@@ -238,11 +237,7 @@ class TimeKeeper:
             self._timers.add("transport", result.transport_s)
         self._simulator_steps += result.simulator_steps
         self._decisions += result.decisions
-        for event in result.exits:
-            is_stop_button = (
-                event.outcome is Outcome.WAITING and event.cause and event.cause.code == "sim-quit"
-            )
-            self._failures += not is_stop_button
+        self._failures += sum(not event.was_stopped_by_user for event in result.exits)
 
     def advise(self, waits: WaitReports) -> None:
         seconds = self._timers.seconds

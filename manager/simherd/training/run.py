@@ -190,7 +190,7 @@ class Run:
         is_alone = self._settings.env_settings.num_envs == 1
         next_step = what_next(event, is_alone)
         is_editor = is_alone and event.outcome is Outcome.WAITING
-        if is_editor and cause.code == "sim-quit":
+        if is_alone and event.was_stopped_by_user:
             _log.info("The Editor left Play mode.")
         else:
             self._failures.report(event.worker_id, cause, next_step)

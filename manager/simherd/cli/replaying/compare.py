@@ -12,7 +12,7 @@ from mlagents_envs.base_env import ActionTuple
 from simherd.errors import SettingsError
 from simherd.herd.events import Event
 from simherd.recording.answers import (
-    SENTINEL,
+    LARGEST_SUMMED,
     AgentTable,
     Answer,
     checksum_of,
@@ -104,7 +104,9 @@ def _column_difference(
 
 def _rows(values: Array) -> Array:
     rows = values.reshape(len(values), math.prod(values.shape[1:])).astype(np.float64)
-    finite: Array = np.nan_to_num(rows, nan=-2 * SENTINEL).clip(-1e9 * SENTINEL, 1e9 * SENTINEL)
+    finite: Array = np.nan_to_num(rows, nan=-2 * LARGEST_SUMMED).clip(
+        -1e9 * LARGEST_SUMMED, 1e9 * LARGEST_SUMMED
+    )
     return finite
 
 

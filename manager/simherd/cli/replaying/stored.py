@@ -131,6 +131,8 @@ def _find(name: str, number: int | None, results_dir: str) -> Path:
         return given
     own = [each for each in (given / FOLDER, given / LOG_FOLDER / FOLDER) if each.is_dir()]
     own += [given] * (given.name == FOLDER and given.is_dir())
+    # Each UnityEnv has a folder of its own within its log_folder.
+    own += sorted(given.glob(f"worker-*/{FOLDER}/"), key=lambda each: -each.stat().st_mtime)
     folder = own[0] if own else find_run(name, results_dir) / LOG_FOLDER / FOLDER
     failures = {each.number: each for each in kept_failures(folder)}
     if number is not None and number not in failures:
