@@ -76,7 +76,7 @@ REWARD_SIGNALS = Registry(
 )
 """By their key under `reward_signals`."""
 
-ENCODERS = Registry(
+VISUAL_ENCODERS = Registry(
     {
         "simple": "simherd.networks.visual_encoders:SimpleEncoder",
         "nature_cnn": "simherd.networks.visual_encoders:NatureEncoder",

@@ -16,7 +16,7 @@ from simherd.networks.body import Body
 from simherd.networks.export import export_onnx
 from simherd.networks.layers import BUILT_IN_TYPES, Dense, DenseStack, is_built_in
 from simherd.networks.normalizer import RunningMoments
-from simherd.registries import ENCODERS
+from simherd.registries import VISUAL_ENCODERS
 from simherd.rollouts.batches import Batch
 from simherd.rollouts.policy import Policy
 from tests.learning.builders import (
@@ -145,9 +145,9 @@ def test_acting_and_the_export_agree_with_forward_over_several_steps(name):
         memory = assert_acts_by_forward(actor, observations, action_mask, memory).next_memory
 
 
-@pytest.mark.parametrize("encoder", ENCODERS)
+@pytest.mark.parametrize("encoder", VISUAL_ENCODERS)
 def test_every_registered_encoder_takes_its_smallest_image_and_is_exported(encoder):
-    side = ENCODERS[encoder].smallest_side
+    side = VISUAL_ENCODERS[encoder].smallest_side
     ppo = algorithm_for(case(sensor(2, side, side), vis_encode_type=encoder))
     assert_exports_forward(ppo.actor, *inputs_for(ppo))
 
@@ -292,7 +292,7 @@ def test_a_subclass_of_ppo_learns_from_its_own_losses(name):
     ids=lambda layer: type(layer).__name__,
 )
 def test_an_encoders_torch_layers_are_exported_with_their_options(layer, monkeypatch):
-    monkeypatch.setattr(ENCODERS["simple"], "build_layers", lambda *_: [layer])
+    monkeypatch.setattr(VISUAL_ENCODERS["simple"], "build_layers", lambda *_: [layer])
     ppo = algorithm_for(case(sensor(2, 9, 8)))
     assert_exports_forward(ppo.actor, *inputs_for(ppo))
 
@@ -303,6 +303,6 @@ def test_an_encoders_torch_layers_are_exported_with_their_options(layer, monkeyp
     ids=lambda layer: type(layer).__name__,
 )
 def test_a_torch_layer_with_no_onnx_form_is_refused_by_name(layer, monkeypatch):
-    monkeypatch.setattr(ENCODERS["simple"], "build_layers", lambda *_: [layer])
+    monkeypatch.setattr(VISUAL_ENCODERS["simple"], "build_layers", lambda *_: [layer])
     with pytest.raises(NotImplementedError, match=f"{type(layer).__name__}.* has no ONNX form"):
         export_onnx(algorithm_for(case(sensor(2, 9, 8))).actor)

@@ -14,7 +14,7 @@ ADDITIONS = "tests.learning.additions"
 def added(monkeypatch, tmp_path):
     monkeypatch.setitem(registries.ALGORITHMS.paths, "bandit", f"{ADDITIONS}:Bandit")
     monkeypatch.setitem(registries.REWARD_SIGNALS.paths, "alive", f"{ADDITIONS}:Alive")
-    monkeypatch.setitem(registries.ENCODERS.paths, "pooling", f"{ADDITIONS}:PoolingEncoder")
+    monkeypatch.setitem(registries.VISUAL_ENCODERS.paths, "pooling", f"{ADDITIONS}:PoolingEncoder")
     monkeypatch.chdir(tmp_path)
 
 

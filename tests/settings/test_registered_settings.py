@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from simherd.registries import ALGORITHMS, ENCODERS, REWARD_SIGNALS
+from simherd.registries import ALGORITHMS, REWARD_SIGNALS, VISUAL_ENCODERS
 
 MODULE = "added_entries"
 SOURCE = """\
@@ -38,7 +38,7 @@ def added_entries(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(ALGORITHMS.paths, "dqn", f"{MODULE}:DQN")
     monkeypatch.setitem(REWARD_SIGNALS.paths, "visits", f"{MODULE}:Visits")
-    monkeypatch.setitem(ENCODERS.paths, "tiny", f"{MODULE}:Tiny")
+    monkeypatch.setitem(VISUAL_ENCODERS.paths, "tiny", f"{MODULE}:Tiny")
     yield
     sys.modules.pop(MODULE, None)
 

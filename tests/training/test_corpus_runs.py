@@ -8,7 +8,7 @@ from pathlib import Path
 import onnxruntime
 import pytest
 
-from simherd.registries import ENCODERS
+from simherd.registries import VISUAL_ENCODERS
 from simherd.settings import load_settings
 from unity_stub.record import record_demo
 
@@ -37,7 +37,7 @@ def shrunk(value, demo):
 def test_it_trains_through_an_update_and_exports(project, path):
     settings = load_settings(path).settings
     encoders = re.findall(r'"vis_encode_type": "(\w+)"', json.dumps(settings.to_dict()))
-    side = max(ENCODERS[encoder].smallest_side for encoder in encoders)
+    side = max(VISUAL_ENCODERS[encoder].smallest_side for encoder in encoders)
     shape = [*SHAPE, "--camera", f"{side}x{side}"]
     demo = record_demo("load", project.folder / "expert.demo", episodes=4, flags=shape)
     project.config.write_text(json.dumps(shrunk(settings.to_dict(), str(demo))))

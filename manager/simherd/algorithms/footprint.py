@@ -11,7 +11,7 @@ from mlagents_envs.base_env import BehaviorSpec, ObservationType
 
 from simherd.algorithms.accumulation import micro_batch_rows
 from simherd.networks.action_heads import flat_action_size
-from simherd.registries import ALGORITHMS, ENCODERS, REWARD_SIGNALS
+from simherd.registries import ALGORITHMS, REWARD_SIGNALS, VISUAL_ENCODERS
 from simherd.rollouts.frames import is_stored
 from simherd.rollouts.replay import replay_bytes
 from simherd.settings import BehaviorSettings
@@ -103,7 +103,7 @@ def _activation_bytes(spec: BehaviorSpec, settings: BehaviorSettings) -> int:
     width = network.hidden_units
     each = 2 * width * max(network.num_layers, 1) + flat_action_size(spec.action_spec)
     pixels = sum(math.prod(sensor.shape[1:]) for sensor in sensors if len(sensor.shape) == 3)
-    each += pixels * ENCODERS[network.vis_encode_type].floats_per_pixel
+    each += pixels * VISUAL_ENCODERS[network.vis_encode_type].floats_per_pixel
     has_goal = any(sensor.observation_type is ObservationType.GOAL_SIGNAL for sensor in sensors)
     if has_goal and network.goal_conditioning_type == "hyper":
         each += width * width  # Each row has a layer's weights of its own.

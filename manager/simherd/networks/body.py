@@ -20,7 +20,7 @@ from simherd.networks.layers import (
     built_in,
     concat,
 )
-from simherd.registries import ENCODERS
+from simherd.registries import VISUAL_ENCODERS
 from simherd.settings.behavior import NetworkSettings
 from simherd.specs import Array
 
@@ -43,7 +43,7 @@ class ObservationEncoder(nn.Module):
         shapes = {index: each.shape for index, each in sensors.items() if 0 not in each.shape}
         self.cameras = nn.ModuleDict(
             {
-                str(index): ENCODERS[settings.vis_encode_type](shape, width, generator)
+                str(index): VISUAL_ENCODERS[settings.vis_encode_type](shape, width, generator)
                 for index, shape in shapes.items()
                 if len(shape) == 3
             }

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from simherd.registries import ALGORITHMS, ENCODERS, HYPERPARAMETERS, REWARD_SIGNAL_SETTINGS
+from simherd.registries import ALGORITHMS, HYPERPARAMETERS, REWARD_SIGNAL_SETTINGS, VISUAL_ENCODERS
 from simherd.settings.hyperparameters import Hyperparameters
 from simherd.settings.section import (
     Conflict,
@@ -48,7 +48,7 @@ class NetworkSettings(Section):
     normalize: bool = False
     hidden_units: PositiveCount = 128
     num_layers: Count = 2
-    vis_encode_type: Annotated[str, NameIn(ENCODERS)] = "simple"
+    vis_encode_type: Annotated[str, NameIn(VISUAL_ENCODERS)] = "simple"
     memory: MemorySettings | None = None
     goal_conditioning_type: Literal["hyper", "none"] = "hyper"
     deterministic: bool = False

@@ -18,7 +18,7 @@ from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import SettingsError
 from simherd.herd.system.limits import describe_bytes, memory_limit
 from simherd.networks.normalizer import LARGEST_SIGNAL_INPUT
-from simherd.registries import ALGORITHMS, ENCODERS
+from simherd.registries import ALGORITHMS, VISUAL_ENCODERS
 from simherd.rollouts.rollout import Rollout
 from simherd.settings import BehaviorSettings, NetworkSettings
 from simherd.settings.behavior import LearnedRewardSettings
@@ -96,9 +96,11 @@ def _problems(spec: BehaviorSpec, settings: BehaviorSettings) -> Iterator[str]:
         if len(shape) not in (1, 3) and not (len(shape) == 2 and is_list):
             yield f"{label} is no vector, image or list of entities. Send it as a flat vector."
         for key, network in networks.items() if len(shape) == 3 and 0 not in shape else ():
-            if min(shape[1:]) < (least := ENCODERS[network.vis_encode_type].smallest_side):
+            if min(shape[1:]) < (least := VISUAL_ENCODERS[network.vis_encode_type].smallest_side):
                 fitting = [
-                    name for name, each in ENCODERS.items() if each.smallest_side <= min(shape[1:])
+                    name
+                    for name, each in VISUAL_ENCODERS.items()
+                    if each.smallest_side <= min(shape[1:])
                 ]
                 yield (
                     f"{label} is too small for {key}.vis_encode_type {network.vis_encode_type}, "
