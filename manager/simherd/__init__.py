@@ -19,12 +19,14 @@ if TYPE_CHECKING:
     from simherd.errors import (
         ActionError,
         EnvExitedError,
+        ExportError,
         RunError,
         SettingsError,
         SideChannelError,
         SimherdError,
         UsageError,
     )
+    from simherd.exporting.api import export_onnx
     from simherd.herd.events import Event, EventKind, Outcome
     from simherd.herd.manager import EnvManager
     from simherd.reporting.stats import Summary
@@ -39,6 +41,7 @@ __all__ = [
     "EnvManager",
     "Event",
     "EventKind",
+    "ExportError",
     "Outcome",
     "RunError",
     "RunResult",
@@ -53,6 +56,7 @@ __all__ = [
     "UnityPlayer",
     "UsageError",
     "__version__",
+    "export_onnx",
     "train",
 ]
 
@@ -64,6 +68,7 @@ _HOMES = {
     "EnvManager": "simherd.herd.manager",
     "Event": "simherd.herd.events",
     "EventKind": "simherd.herd.events",
+    "ExportError": "simherd.errors",
     "Outcome": "simherd.herd.events",
     "RunError": "simherd.errors",
     "RunResult": "simherd.api",
@@ -77,13 +82,14 @@ _HOMES = {
     "UnityListener": "simherd.unity.sources",
     "UnityPlayer": "simherd.unity.sources",
     "UsageError": "simherd.errors",
+    "export_onnx": "simherd.exporting.api",
     "train": "simherd.api",
 }
 
 
 def __getattr__(name: str) -> object:
-    if name == "side_channels":
-        return importlib.import_module("simherd.side_channels")
+    if name in ("plugins", "side_channels"):
+        return importlib.import_module(f"simherd.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'simherd' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -16,6 +16,7 @@ from simherd.checkpoints.status import TrainingStatus
 from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import RunError, SettingsError, SideChannelError
+from simherd.files import run_holding
 from simherd.herd.events import Event
 from simherd.reporting.progress import Progress
 from simherd.reporting.progress_file import ProgressFile
@@ -29,7 +30,6 @@ from simherd.training.settings_checks import (
     check_stored_program,
     check_supported,
     names_env,
-    run_holding,
 )
 from simherd.training.simulators import factory_for, launch_simulators, poll_while_importing
 from simherd.training.stop import Stop, StopRequest

@@ -37,6 +37,10 @@ class UsageError(SimherdError, ValueError):
     """A function was called with wrong arguments, or at the wrong time."""
 
 
+class ExportError(UsageError):
+    """A policy cannot be written as a model that Unity runs correctly."""
+
+
 class ActionError(UsageError, UnityActionException):
     """The actions do not fit the step that they answer."""
 

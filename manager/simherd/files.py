@@ -111,3 +111,32 @@ def _sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def run_holding(config: object) -> Path | None:
+    """Returns the run in whose folder a config file lies, if it lies in one."""
+    if not isinstance(config, Path):
+        return None
+    folder = config.parent.parent if config.parent.name == LOG_FOLDER else config.parent
+    if not config.name.startswith("configuration."):
+        return None
+    has_saved = any(map(_is_checkpoint, folder.glob("*/*.pt")))
+    return folder if has_saved or os.path.isdir(folder / LOG_FOLDER) else None
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """Goes by the name, since a project may keep other .pt files beside a config of its own."""
+    is_numbered = path.name.startswith(f"{path.parent.name}-")
+    return is_numbered or path.name in (LATEST, PREVIOUS, BEST)
+
+
+def is_inside(path: Path, folder: Path) -> bool:
+    """Checks the path as written and with its links followed. A disk may ignore letter case."""
+    if "\0" in str(path):
+        return False
+    for spelling in (Path(os.path.abspath(path)), Path(os.path.realpath(path))):
+        for place in (spelling, *spelling.parents):
+            with contextlib.suppress(OSError):
+                if place.samefile(folder):
+                    return True
+    return False

@@ -1,34 +1,53 @@
 """The algorithms, reward signals and encoders that a config can name.
 
-To add one, write its class in a new file and give it a line here. An algorithm derives from
-`algorithms.base.Algorithm`, a reward signal from `algorithms.rewards.base.RewardSignal` or
-`LearnedReward`, and an encoder from `networks.visual_encoders.VisualEncoder`.
+To add a built-in one, write its class in a new file and give it a line here. A user's plug-in gets
+in through `settings.plugins`, when a config names it. Looking a name up never imports a plug-in,
+so a checkpoint cannot cause that.
 """
 
 from __future__ import annotations
 
 import pkgutil
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class PluginKind(NamedTuple):
+    """What a registry takes from users."""
+
+    noun: str
+    base: str
+    """The class that they must derive from, as `module:Class`."""
+    entry_points: str
 
 
 class Registry(Mapping[str, Any]):
-    """Classes by name. Each is given as `module:Class`, and is imported when it is looked up."""
+    """Classes by name. A built-in is given as `module:Class`, and imported when it is looked up."""
 
-    def __init__(self, paths: dict[str, str]) -> None:
+    def __init__(self, paths: dict[str, str], kind: PluginKind | None = None) -> None:
         self.paths = paths
+        self.kind = kind
+        self.plugins: dict[str, type] = {}
+        """Those that a config has named in this process."""
+
+    def installed(self) -> dict[str, str]:
+        """Returns the `module:Class` of each entry point, by its name."""
+        import importlib.metadata
+
+        found = importlib.metadata.entry_points(group=self.kind.entry_points) if self.kind else ()
+        return {each.name: f"{each.module}:{each.attr or ''}" for each in found}
 
     def __getitem__(self, name: str) -> Any:
-        return pkgutil.resolve_name(self.paths[name])
+        return pkgutil.resolve_name(self.paths[name]) if name in self.paths else self.plugins[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self.paths
+        return name in self.paths or name in self.plugins
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.paths)
+        return iter([*self.paths, *self.plugins])
 
     def __len__(self) -> int:
-        return len(self.paths)
+        return len(self.paths) + len(self.plugins)
 
 
 class SettingsModels(Mapping[str, Any]):
@@ -62,7 +81,8 @@ ALGORITHMS = Registry(
         "ppo": "simherd.algorithms.ppo:PPO",
         "sac": "simherd.algorithms.sac:SAC",
         "poca": "simherd.algorithms.poca:POCA",
-    }
+    },
+    PluginKind("algorithm", "simherd.algorithms.base:Algorithm", "simherd.algorithms"),
 )
 """By `trainer_type`."""
 
@@ -72,9 +92,15 @@ REWARD_SIGNALS = Registry(
         "curiosity": "simherd.algorithms.rewards.curiosity:Curiosity",
         "gail": "simherd.algorithms.rewards.gail:GAIL",
         "rnd": "simherd.algorithms.rewards.rnd:RND",
-    }
+    },
+    PluginKind(
+        "reward signal", "simherd.algorithms.rewards.base:RewardSignal", "simherd.reward_signals"
+    ),
 )
 """By their key under `reward_signals`."""
+
+ENCODERS = Registry({}, PluginKind("encoder", "torch.nn:Module", "simherd.encoders"))
+"""By `encoder`."""
 
 VISUAL_ENCODERS = Registry(
     {
@@ -105,3 +131,18 @@ REWARD_SIGNAL_SETTINGS = SettingsModels(
         "rnd": "simherd.settings.behavior:RNDSettings",
     },
 )
+
+
+def loaded_plugins() -> dict[type, str]:
+    """Returns the words for each plug-in, such as `encoder my_nets:Encoder`."""
+    return {
+        plugin: f"{registry.kind.noun} {name}"
+        for registry in (ALGORITHMS, REWARD_SIGNALS, ENCODERS)
+        for name, plugin in registry.plugins.items()
+        if registry.kind
+    }
+
+
+def signal_key(name: str) -> str:
+    """A reward signal's name among a network's modules, where a dot would start a new level."""
+    return name.replace(".", "/")

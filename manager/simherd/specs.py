@@ -33,6 +33,13 @@ class AgentEntries:
     """Deciding rows whose episode ended later in the same message."""
 
 
+BEHAVIOR_NOTE = "unity_behavior"
+"""The attribute of an adapter's action space that tells `export_onnx` its behavior, as plain data.
+
+It is stored in users' Stable-Baselines3 models, so its keys must stay.
+"""
+
+
 def is_finite(values: Array) -> bool:
     """On the few values of one step, NumPy's `all` would take most of the time."""
     return b"\0" not in np.isfinite(values).tobytes()

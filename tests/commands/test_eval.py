@@ -8,10 +8,10 @@ from mlagents_envs.base_env import DecisionSteps, TerminalSteps
 
 from simherd import Event, EventKind
 from simherd.cli.evaluation.figures import Episode, EpisodeSample
-from simherd.cli.evaluation.model import Model
 from simherd.cli.evaluation.play import Team
-from simherd.networks.export import export_onnx
+from simherd.networks.export import serialize_actor
 from simherd.reporting.estimates import estimate
+from simherd.unity_models.model import Model
 from tests.learning.builders import ACTIONS, new_algorithm, spec_of
 from tests.support import free_ports
 from tests.training.runs import Project, snapshot
@@ -153,7 +153,7 @@ def step_of(deciding, ended=(), **details):
 @pytest.fixture
 def team():
     actor = new_algorithm(spec_of(ACTIONS["continuous"], (1,))).actor
-    return Team(Model(export_onnx(actor), "model", False), episodes=3)
+    return Team(Model(serialize_actor(actor), "model", False), episodes=3)
 
 
 def test_a_member_has_left_early_if_its_group_goes_on(team):

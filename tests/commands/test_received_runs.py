@@ -11,12 +11,13 @@ import pytest
 
 from simherd.cause import Cause
 from simherd.errors import SettingsError
+from simherd.files import run_holding
 from simherd.reporting.charts import behavior_chart
 from simherd.reporting.history import RecordedFailure, RunHistory, SummaryPoint
 from simherd.reporting.seeds import SeedGroup
 from simherd.reporting.stats import REWARD
 from simherd.settings.run import EnvSettings
-from simherd.training.settings_checks import check_stored_program, run_holding
+from simherd.training.settings_checks import check_stored_program
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from simherd.algorithms.on_policy import Losses
 from simherd.algorithms.ppo import PPO
 from simherd.networks.action_heads import ActionNoise, Gaussian, MultiCategorical
 from simherd.networks.body import Body
-from simherd.networks.export import export_onnx
+from simherd.networks.export import serialize_actor
 from simherd.networks.layers import BUILT_IN_TYPES, Dense, DenseStack, is_built_in
 from simherd.networks.normalizer import RunningMoments
 from simherd.registries import VISUAL_ENCODERS
@@ -81,7 +81,7 @@ def assert_acts_by_forward(actor, observations, action_mask, memory=None):
 
 def assert_exports_forward(actor, observations, action_mask, memory=None):
     expected = by_forward(actor, observations, action_mask, memory, ActionNoise(seed=None))
-    outputs = run_model(export_onnx(actor), observations, action_mask, memory)
+    outputs = run_model(serialize_actor(actor), observations, action_mask, memory)
     assert outputs["memory_size"].tolist() == [actor.body.memory_size]
     for name, output in (
         ("scaled", "deterministic_continuous_actions"),
@@ -135,7 +135,7 @@ def test_these_networks_hold_every_built_in_layer_and_encoder():
 def test_acting_and_the_export_agree_with_forward_over_several_steps(name):
     algorithm = built(name)
     actor, memory = algorithm.actor, None
-    model = onnx.load_from_string(export_onnx(actor))
+    model = onnx.load_from_string(serialize_actor(actor))
     assert {node.op_type for node in model.graph.node} <= KNOWN_GOOD_OPERATORS
     for step in range(3 if actor.body.memory else 1):
         observations, action_mask = inputs_for(algorithm, step)
@@ -253,7 +253,7 @@ def test_a_subclass_acts_and_learns_by_its_own_forward_and_is_not_exported_as_it
     assert not np.allclose(chosen.log_probs, usual.log_probs, atol=1e-3)
     assert_learns_by_autograd_on_its_losses(ppo)
     with pytest.raises(NotImplementedError, match=f"{subclass.__name__} overrides .* to_onnx"):
-        export_onnx(ppo.actor)
+        serialize_actor(ppo.actor)
 
 
 @pytest.mark.parametrize(
@@ -305,4 +305,4 @@ def test_an_encoders_torch_layers_are_exported_with_their_options(layer, monkeyp
 def test_a_torch_layer_with_no_onnx_form_is_refused_by_name(layer, monkeypatch):
     monkeypatch.setattr(VISUAL_ENCODERS["simple"], "build_layers", lambda *_: [layer])
     with pytest.raises(NotImplementedError, match=f"{type(layer).__name__}.* has no ONNX form"):
-        export_onnx(algorithm_for(case(sensor(2, 9, 8))).actor)
+        serialize_actor(algorithm_for(case(sensor(2, 9, 8))).actor)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from simherd.checkpoints.mlagents_checkpoint import weights_of
-from simherd.networks.export import export_onnx
+from simherd.networks.export import serialize_actor
 from simherd.rollouts.batches import Batch, cut_into_sequences
 from tests.learning.builders import ROWS, Scene, algorithm_for, inputs_for
 from tests.learning.network_cases import BRANCHES, CASES, MEMORY, case, sensor
@@ -69,7 +69,7 @@ def test_outputs_equal_the_official_networks_from_their_weights(official, name):
 )
 def test_interface_equals_that_of_real_exports(corpus, file, network, branches):
     inputs, outputs = interface(
-        onnx.load_from_string(export_onnx(algorithm_for(network, (0, branches)).actor))
+        onnx.load_from_string(serialize_actor(algorithm_for(network, (0, branches)).actor))
     )
     their_inputs, their_outputs = interface(onnx.load(corpus / "models" / f"{file}.onnx"))
     if "recurrent_out" in their_outputs:

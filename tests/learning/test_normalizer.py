@@ -3,7 +3,7 @@ import onnxruntime
 import pytest
 import torch
 
-from simherd.networks.export import export_onnx
+from simherd.networks.export import serialize_actor
 from simherd.networks.normalizer import Normalizer, RunningMoments
 from simherd.networks.normalizer_repair import NormalizerRepair
 from simherd.rollouts.policy import Policy
@@ -63,7 +63,7 @@ def test_torch_numpy_and_the_export_act_alike_at_extreme_scales():
     for count in (8, 200):  # In NumPy alone, and with torch's layers.
         acted = policy.choose([rows[:count]], np.zeros((count, 0), bool)).scaled
         np.testing.assert_allclose(acted, expected[:count], atol=1e-5)
-    session = onnxruntime.InferenceSession(export_onnx(ppo.actor))
+    session = onnxruntime.InferenceSession(serialize_actor(ppo.actor))
     (exported,) = session.run(["deterministic_continuous_actions"], {"obs_0": rows})
     np.testing.assert_allclose(exported, expected, atol=1e-5)
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from simherd.checkpoints.format import detached
-from simherd.networks.export import export_onnx
+from simherd.networks.export import serialize_actor
 from simherd.registries import ALGORITHMS
 from simherd.rollouts.batches import Demonstrations, Transitions
 from simherd.settings import BehaviorSettings
@@ -120,4 +120,4 @@ def test_acting_learning_saving_and_export(trainer_type, spec, others):
         assert {each.device for each in weights.values()} == {CPU}
         algorithm.load(weights, detached({"main": algorithm.optimizer.state()}))
         assert algorithm.is_finite()
-        assert export_onnx(algorithm.actor)
+        assert serialize_actor(algorithm.actor)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from simherd.diagnosis.evidence import KnownFailure
-from simherd.networks.export import export_onnx
+from simherd.networks.export import serialize_actor
 from simherd.rollouts.policy import Policy
 from tests.learning.builders import ACTIONS, new_algorithm, random_inputs, spec_of, trained_looking
 from tests.learning.onnx_models import KNOWN_GOOD_OPERATORS, interface, run_model
@@ -16,7 +16,7 @@ def test_policy_and_model_sample_from_the_distribution_that_is_learned():
     observations = [values.repeat(20_000, 0) for values in one]
     action_mask = np.tile(np.array([0, 0, 0, 1, 0, 1, 0, 0], bool), (20_000, 1))
     chosen = Policy("B", actor, 1, deterministic=False).choose(observations, action_mask)
-    outputs = run_model(export_onnx(actor), observations, action_mask)
+    outputs = run_model(serialize_actor(actor), observations, action_mask)
 
     with torch.no_grad():
         hidden, _ = actor.body(actor.normalizer([torch.from_numpy(values) for values in one]))
@@ -34,7 +34,7 @@ def test_policy_and_model_sample_from_the_distribution_that_is_learned():
 
 def test_model_keeps_unitys_contract():
     actor = trained_looking(spec_of(ACTIONS["hybrid"])).actor
-    data = export_onnx(actor)
+    data = serialize_actor(actor)
     model = onnx.load_from_string(data)
     assert (model.ir_version, [opset.version for opset in model.opset_import]) == (4, [9])
     assert {node.op_type for node in model.graph.node} <= KNOWN_GOOD_OPERATORS
@@ -65,7 +65,7 @@ def test_model_keeps_unitys_contract():
 )
 def test_interface_equals_that_of_real_exports(corpus, file, sizes, actions):
     spec = spec_of(ACTIONS["continuous"]._make(actions), sizes)
-    ours = onnx.load_from_string(export_onnx(new_algorithm(spec).actor))
+    ours = onnx.load_from_string(serialize_actor(new_algorithm(spec).actor))
     assert interface(ours) == interface(onnx.load(corpus / "models" / f"{file}.onnx"))
 
 

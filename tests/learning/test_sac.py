@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from mlagents_envs.base_env import ActionSpec
 
 from simherd.checkpoints.replay_file import load_replay, save_replay
-from simherd.networks.export import export_onnx
+from simherd.networks.export import serialize_actor
 from simherd.rollouts.batches import Transitions
 from simherd.rollouts.policy import Policy
 from simherd.rollouts.replay import ReplayBuffer
@@ -91,7 +91,7 @@ def test_the_export_samples_as_the_policy_does():
     actor.head.continuous.log_std.bias.data += torch.tensor([-1, 0, 5])
     observations = [values.repeat(8000, 0) for values in random_inputs(actor.spec, 1)[0]]
     action_mask = np.zeros((8000, 0), bool)
-    exported = run_model(export_onnx(actor), observations, action_mask)["continuous_actions"]
+    exported = run_model(serialize_actor(actor), observations, action_mask)["continuous_actions"]
     acted = Policy("B", actor, 0, False).choose(observations, action_mask).scaled
     hidden, _ = actor.body([torch.from_numpy(values) for values in observations])
     learned = actor.head.continuous.rsample(hidden, torch.Generator().manual_seed(0)).detach()

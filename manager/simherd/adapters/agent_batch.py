@@ -159,7 +159,9 @@ class AgentBatch:
             _only_behavior(self._herd.specs)
         if keys and not self._simulators:
             sample = event.steps[keys[0]][0].obs
-            self._spaces = AgentSpaces(self._behavior, event.specs[keys[0]], sample)
+            self._spaces = AgentSpaces(
+                self._behavior, event.specs[keys[0]], sample, self._herd.versions.get("package")
+            )
         if keys and event.worker_id not in self._simulators:
             self._simulators[event.worker_id] = SimulatorAgents(
                 event.worker_id, self._behavior, self._spaces

@@ -11,7 +11,7 @@ from gymnasium import Space, spaces
 from mlagents_envs.base_env import ActionTuple, BehaviorSpec, DecisionSteps
 
 from simherd.errors import ActionError, UsageError
-from simherd.specs import Array, describe_actions
+from simherd.specs import BEHAVIOR_NOTE, Array, describe_actions
 
 
 class AgentSpaces:
@@ -21,7 +21,9 @@ class AgentSpaces:
     Box, a Discrete, a MultiDiscrete, or a Dict of `continuous` and `discrete`.
     """
 
-    def __init__(self, name: str, spec: BehaviorSpec, sample: Sequence[Array]) -> None:
+    def __init__(
+        self, name: str, spec: BehaviorSpec, sample: Sequence[Array], package: str | None = None
+    ) -> None:
         """`sample` is any step's observations, which tell whether images are bytes."""
         self._actions = actions = spec.action_spec
         boxes = [_box(values.shape[1:], values.dtype) for values in sample]
@@ -48,6 +50,14 @@ class AgentSpaces:
             )
         self._parts = list(parts)
         self.action_space = spaces.Dict(parts) if len(parts) > 1 else parts[self._parts[0]]
+        note = {
+            "name": name,
+            "sensors": [(each.name, each.shape) for each in spec.observation_specs],
+            "continuous": actions.continuous_size,
+            "branches": branches,
+            "package": package,
+        }
+        setattr(self.action_space, BEHAVIOR_NOTE, note)
 
     def observation(self, sensors: Sequence[Array], rows: int | slice = slice(None)) -> Any:
         """Returns a copy of one agent's observation, or of a batch of them."""

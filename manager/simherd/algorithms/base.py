@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -25,7 +26,7 @@ from simherd.networks.normalizer import move_to_device
 from simherd.rollouts.batches import Demonstrations, Transitions, forward_chunks
 from simherd.rollouts.replay import ReplayBuffer
 from simherd.rollouts.rollout import Rollout
-from simherd.settings.behavior import BehaviorSettings
+from simherd.settings.behavior import BehaviorSettings, NetworkSettings
 from simherd.settings.hyperparameters import Hyperparameters
 from simherd.specs import Array
 
@@ -58,6 +59,8 @@ class Algorithm(ABC):
     """Whether its rollouts must say what each agent's groupmates did."""
     squashes_actions: ClassVar[bool] = False
     """Whether its actor has a `SquashedGaussian`."""
+    acts_greedily: ClassVar[bool] = False
+    """Whether its actor's discrete head is `EpsilonGreedy`, as Q-learning needs."""
     networks_in_a_step: ClassVar[int] = 2
     """How many networks' activations a gradient step holds, for the memory check before a run."""
     memories_in_a_row: ClassVar[int] = 2
@@ -85,7 +88,7 @@ class Algorithm(ABC):
         memory = settings.network_settings.memory
         self.sequence_length = memory.sequence_length if memory else 1
 
-        self.actor = Actor(spec, settings.network_settings, self.generator, self.squashes_actions)
+        self.actor = self.new_actor(spec, settings.network_settings, self.generator)
         self.networks = nn.ModuleDict({"actor": self.actor, **self.build_critics()})
         move_to_device(self.networks, device)
         self.optimizer = FlatAdam.of(self.networks)
@@ -108,9 +111,15 @@ class Algorithm(ABC):
             )
         self.large_values = LargeValues(self.actor, self.networks, self.optimizers, settings)
 
-    @abstractmethod
+    @classmethod
+    def new_actor(
+        cls, spec: BehaviorSpec, settings: NetworkSettings, generator: torch.Generator
+    ) -> Actor:
+        return Actor(spec, settings, generator, cls.squashes_actions, cls.acts_greedily)
+
     def build_critics(self) -> dict[str, nn.Module]:
         """Returns its networks other than the actor, by the names that checkpoints give them."""
+        return {}
 
     @property
     @abstractmethod
@@ -130,8 +139,8 @@ class Algorithm(ABC):
         """Is called before the first rollout of a resumed run."""
 
     @classmethod
-    def problems_with(cls, settings: BehaviorSettings) -> list[str]:
-        """Says why it cannot train with these settings, if there is a reason."""
+    def problems_with(cls, spec: BehaviorSpec, settings: BehaviorSettings) -> list[str]:
+        """Says why it cannot train this behavior with these settings, if there is a reason."""
         return []
 
     @property
@@ -154,7 +163,14 @@ class Algorithm(ABC):
             state += [mean, log_std.abs().exp()]
         if head.discrete:
             state.append(head.discrete.logits(hidden))
-        return all(map(_is_finite, [*state, *self.networks.buffers()]))
+        buffers = self.networks.named_buffers()
+        state += [values for name, values in buffers if name in self._saved_names]
+        return all(map(_is_finite, state))
+
+    @functools.cached_property
+    def _saved_names(self) -> set[str]:
+        """A plug-in's other buffers may be infinite on purpose, as a mask for attention is."""
+        return set(self.networks.state_dict())
 
     def load(self, weights: Mapping[str, Tensor], optimizers: Mapping[str, Any]) -> None:
         """Whatever is left out keeps its present state."""
@@ -200,6 +216,11 @@ class Algorithm(ABC):
             outputs.append(network(inputs, None if memory is None else memory[rows]))
         return torch.cat(outputs)
 
+    def hidden_units(self, network: Actor, observations: Sequence[Tensor]) -> Tensor:
+        """Runs the body of the actor, or of a copy of it, on raw observations with no memory."""
+        hidden: Tensor = network.body(self.actor.normalizer(observations))[0]
+        return hidden
+
     def progress(self, step: int) -> float:
         return step / max(self.settings.max_steps, 1)
 
@@ -210,7 +231,7 @@ class Algorithm(ABC):
 
     def by_signal(self, what: str, values: Tensor) -> dict[str, Array]:
         """Gives each column of [rows, signals] a tag, such as `Policy/Extrinsic Reward`."""
-        tags = (f"Policy/{name.capitalize()} {what}" for name in self.settings.reward_signals)
+        tags = (f"Policy/{label} {what}" for label in self.signals.labels)
         return dict(zip(tags, as_array(values).T, strict=True))
 
 

@@ -100,8 +100,8 @@ def _memory_bytes(rows: int, settings: BehaviorSettings) -> int:
 def _activation_bytes(spec: BehaviorSpec, settings: BehaviorSettings) -> int:
     """What one row of a minibatch takes in a gradient step, roughly."""
     network, sensors = settings.network_settings, spec.observation_specs
-    width = network.hidden_units
-    each = 2 * width * max(network.num_layers, 1) + flat_action_size(spec.action_spec)
+    width = network.widths[-1]
+    each = 2 * sum(network.widths) + flat_action_size(spec.action_spec)
     pixels = sum(math.prod(sensor.shape[1:]) for sensor in sensors if len(sensor.shape) == 3)
     each += pixels * VISUAL_ENCODERS[network.vis_encode_type].floats_per_pixel
     has_goal = any(sensor.observation_type is ObservationType.GOAL_SIGNAL for sensor in sensors)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from simherd.algorithms.fast.adam import FlatAdam
 from simherd.networks.actor_critic import Actor
 from simherd.networks.body import ObservationEncoder
+from simherd.registries import signal_key
 from simherd.rollouts.rollout import Rollout
 from simherd.settings import BehaviorSettings
 from simherd.settings.behavior import LearnedRewardSettings
@@ -166,14 +167,14 @@ def _unnormalized_encoders(
         owners += [network for name, network in networks.items() if name != "signals"]
     for name, signal in settings.reward_signals.items():
         if isinstance(signal, LearnedRewardSettings) and not signal.network_settings.normalize:
-            owners.append(networks.get_submodule(f"signals.{name}"))
+            owners.append(networks.get_submodule(f"signals.{signal_key(name)}"))
     return (
         each for owner in owners for each in owner.modules() if isinstance(each, ObservationEncoder)
     )
 
 
 def _input_weights(encoder: ObservationEncoder) -> Iterator[_InputWeights]:
-    for layer, sensors in encoder.input_layers():
+    for layer, sensors in () if encoder.custom else encoder.input_layers():
         start = 0
         for sensor in sensors:
             size = encoder.fixed_sizes[sensor]

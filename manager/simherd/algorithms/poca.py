@@ -21,7 +21,7 @@ from simherd.networks import attention
 from simherd.networks.action_heads import flat_action_size
 from simherd.networks.actor_critic import ValueHeads
 from simherd.networks.body import ObservationEncoder
-from simherd.networks.layers import Dense, DenseStack, Memory, concat
+from simherd.networks.layers import Dense, Memory, concat, stack_for
 from simherd.rollouts.advantages import lambda_returns
 from simherd.rollouts.batches import Batch, Demonstrations, forward_chunks, tensor, tensors
 from simherd.rollouts.buffer import GroupRolloutBuffer, Mates, MateTable
@@ -41,14 +41,15 @@ class GroupBody(ObservationEncoder):
     ) -> None:
         super().__init__(spec, settings, generator)
         self._action_spec = spec.action_spec
-        width, size = settings.hidden_units, self.encoded_size
+        width, size = settings.widths[0], self.encoded_size
         self.observation_embedding = attention.embedding(size, width, generator)
         size += flat_action_size(spec.action_spec)
         self.observation_action_embedding = attention.embedding(size, width, generator)
         self.member_attention = attention.SelfAttention(width, generator)
-        depth, gain = max(settings.num_layers, 1), attention.small_gain(width)
-        self.stack = DenseStack(width, width, depth, generator, gain)
-        memory = settings.memory
+        self.stack = stack_for(
+            settings, width, settings.widths, generator, attention.small_gain(width)
+        )
+        width, memory = self.stack.size, settings.memory
         self.memory = Memory(width, memory.memory_size, generator) if memory else None
         self.size = self.memory.units if self.memory else width
 
@@ -134,8 +135,8 @@ class POCA(OnPolicyAlgorithm):
         return {"critic": self.critic}
 
     @classmethod
-    def problems_with(cls, settings: BehaviorSettings) -> list[str]:
-        if (units := settings.network_settings.hidden_units) % attention.HEADS:
+    def problems_with(cls, spec: BehaviorSpec, settings: BehaviorSettings) -> list[str]:
+        if (units := settings.network_settings.widths[0]) % attention.HEADS:
             key = "network_settings.hidden_units"
             return [f"POCA needs {key} to be a multiple of {attention.HEADS}, not {units}."]
         return []

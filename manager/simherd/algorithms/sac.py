@@ -225,6 +225,9 @@ class SAC(Algorithm):
     def _move_target(self) -> None:
         for target, source in self._target_and_source:
             target.lerp_(source, self.hyperparameters.tau)
+        if self.settings.network_settings.encoder:  # Such as the statistics of a BatchNorm.
+            for kept, present in zip(self.target.buffers(), self.critic.buffers(), strict=True):
+                kept.copy_(present)
 
     def _sample(self) -> Transitions:
         return self.replay.sample(self.hyperparameters.batch_size, self.generator, self.device)

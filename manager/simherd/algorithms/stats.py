@@ -22,9 +22,10 @@ class UpdateStats:
         self.notice: str | None = None
         """Something to tell the user, as a sentence that follows the behavior's name."""
 
-    def add(self, values: Mapping[str, Tensor]) -> None:
+    def add(self, values: Mapping[str, Tensor | float]) -> None:
         for tag, value in values.items():
-            self._values[tag].append(value.detach())
+            own = value.detach() if isinstance(value, Tensor) else torch.tensor(float(value))
+            self._values[tag].append(own)
 
     def means(self) -> dict[str, float]:
         means = {tag: float(torch.stack(values).mean()) for tag, values in self._values.items()}

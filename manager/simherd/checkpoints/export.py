@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,9 +15,10 @@ from simherd.checkpoints.results import behaviors_with_checkpoints
 from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import RunError, SettingsError
-from simherd.files import EVENTS_FILE, LOG_FOLDER
+from simherd.files import CONFIGURATION_FILE, EVENTS_FILE, LOG_FOLDER
 from simherd.guarded_read import LARGEST_MODEL, UnreadableFile, read_json_lines, reading
-from simherd.specs import describe_actions
+from simherd.settings import BehaviorSettings, load_settings
+from simherd.settings.report import shorten
 from simherd.unity.entity_layout import (
     depends_on_layout,
     expects_scrambled,
@@ -26,6 +26,7 @@ from simherd.unity.entity_layout import (
     scrambles_entities,
 )
 from simherd.unity.versions import parse_release
+from simherd.unity_models.metadata import finished_model
 
 if TYPE_CHECKING:
     import onnx
@@ -72,6 +73,7 @@ def _export(files: BehaviorFiles, step: int | None, best: bool, package: str | N
     saved = _best(files) if best else files.load(step, "--step")
     if not saved:
         raise SettingsError(f"{files.path} has .pt files, but none under a checkpoint's name.")
+    load_plugins_of(saved)
     package = package or _package_of_run(files, saved)
     checkpoint = dataclasses.replace(saved.checkpoint, package=package)
     run_id = files.path.parent.absolute().name
@@ -89,6 +91,21 @@ def _export(files: BehaviorFiles, step: int | None, best: bool, package: str | N
     return Export(
         SavedCheckpoint(checkpoint, saved.path), model, usual, not fits_package(usual, package)
     )
+
+
+def load_plugins_of(saved: SavedCheckpoint) -> BehaviorSettings | None:
+    """Imports what a policy needs, by its run's config, and returns its settings there."""
+    checkpoint, config = saved.checkpoint, saved.path.parents[1] / CONFIGURATION_FILE
+    if not checkpoint.plugins:
+        return None
+    stored = load_settings(config).settings if config.is_file() else None
+    for name, registry in checkpoint.plugins.items():
+        if name not in registry:
+            raise SettingsError(
+                f"{saved.path} needs the plug-in {shorten(name)}, which {config} does not name. "
+                "A checkpoint alone never imports code. Put the config that trained it there."
+            )
+    return stored.for_behavior(checkpoint.behavior) if stored else None
 
 
 def as_last_exported(export: Export) -> Export:
@@ -159,20 +176,21 @@ def _mlagents_model(path: Path, checkpoint: Checkpoint, run_id: str) -> bytes:
 
 def export_model(checkpoint: Checkpoint, run_id: str) -> bytes:
     """Returns the checkpoint's policy as the content of an .onnx file."""
-    actor = checkpoint.build_actor()
     sensors = [(each.name, each.shape) for each in checkpoint.spec.observation_specs]
+    whose = f"Behavior {checkpoint.behavior} cannot be exported"
     try:
-        import onnx  # Only here, so that a broken onnx is named.
+        from simherd.exporting.actor import export_actor  # Here, so that a broken onnx is named.
 
-        from simherd.networks.export import export_onnx
-
-        model = onnx.load_model_from_string(export_onnx(actor))
+        model = export_actor(checkpoint.build_actor(), checkpoint.package)
         return _serialized(model, checkpoint, run_id, sensors)
+    except KnownFailure:
+        raise
     except Exception as error:
-        raise KnownFailure(
-            "onnx-export",
-            f"Behavior {checkpoint.behavior} cannot be exported: {type(error).__name__}: {error}",
-        ) from error
+        fix = (
+            "Use the code of its plug-in that it was trained with." if checkpoint.plugins else None
+        )
+        summary = f"{whose}: {type(error).__name__}: {error}"
+        raise KnownFailure("onnx-export", summary, fix) from error
 
 
 def _with_metadata(their_model: Path, checkpoint: Checkpoint, run_id: str) -> bytes:
@@ -234,18 +252,11 @@ def _serialized(
     run_id: str,
     sensors: Sequence[tuple[str, Sequence[int]]],
 ) -> bytes:
-    import onnx
-
-    metadata = {
+    origin = {
         "run": run_id,
         "behavior": checkpoint.behavior,
         "step": str(checkpoint.step),
         "trainer_type": checkpoint.trainer_type,
-        "sensors": json.dumps([{"name": name, "shape": shape} for name, shape in sensors]),
-        "actions": describe_actions(checkpoint.spec.action_spec),
     }
-    if checkpoint.package:
-        metadata["package"] = checkpoint.package
-        fit_to_package(model, checkpoint.package)
-    onnx.helper.set_model_props(model, metadata)
-    return bytes(model.SerializeToString())
+    actions, package = checkpoint.spec.action_spec, checkpoint.package
+    return finished_model(model, sensors=sensors, actions=actions, package=package, origin=origin)

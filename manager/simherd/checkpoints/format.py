@@ -6,6 +6,7 @@ says what is wrong.
 
 from __future__ import annotations
 
+import contextlib
 import io
 import math
 import os
@@ -32,7 +33,7 @@ from simherd.errors import SettingsError
 from simherd.guarded_read import MIB, UnreadableFile, checked_archive, reading
 from simherd.herd.system.limits import memory_limit
 from simherd.networks.actor_critic import Actor
-from simherd.registries import ALGORITHMS
+from simherd.registries import ALGORITHMS, ENCODERS, Registry
 from simherd.settings import NetworkSettings
 from simherd.version import __version__
 
@@ -97,19 +98,34 @@ class Checkpoint:
         """Whether its score is an ELO and not a mean reward."""
         return "elo" in self.self_play and not self.self_play.get("scored_by_reward")
 
-    def build_actor(self) -> Actor:
-        """Builds the policy network. Raises a `ValueError` if the weights do not fit it."""
-        network = _validated(NetworkSettings, self.network_settings)
-        if self.trainer_type not in ALGORITHMS:
-            raise ValueError(f"its trainer_type is {self.trainer_type!r}")
-        squashed = ALGORITHMS[self.trainer_type].squashes_actions
-        weights = {
+    @property
+    def plugins(self) -> dict[str, Registry]:
+        """Those that its policy needs, each with its registry. Only a config imports them."""
+        needed = {self.trainer_type: ALGORITHMS}
+        if not self.is_imported and (
+            name := _validated(NetworkSettings, self.network_settings).encoder
+        ):
+            needed[name] = ENCODERS
+        return {name: each for name, each in needed.items() if name not in each.paths}
+
+    @property
+    def actor_weights(self) -> dict[str, Tensor]:
+        return {
             key.removeprefix("actor."): values
             for key, values in self.weights.items()
             if key.startswith("actor.")
         }
-        with _AllocationLimit(weights):
-            actor = Actor(self.spec, network, torch.Generator(), squashed)
+
+    def build_actor(self) -> Actor:
+        """Builds the policy network. Raises a `ValueError` if the weights do not fit it."""
+        network, weights = _validated(NetworkSettings, self.network_settings), self.actor_weights
+        if network.num_layers > len(weights):
+            raise ValueError("its settings describe a larger network than its weights")
+        # A user's encoder may need any amount of memory for a moment.
+        with contextlib.nullcontext() if network.encoder else _AllocationLimit(weights):
+            actor: Actor = ALGORITHMS[self.trainer_type].new_actor(
+                self.spec, network, torch.Generator()
+            )
         _check_same_shapes(weights, actor.state_dict())
         actor.load_state_dict(weights)
         return actor
@@ -166,7 +182,10 @@ def _from_simherd(content: dict[str, Any]) -> Checkpoint:
     checkpoint = Checkpoint(**given)
     if checkpoint.is_imported:
         raise UnreadableFile("it lacks its network_settings")
-    acting_weights = checkpoint.build_actor().state_dict()
+    # A plug-in may be missing or changed, and that is no damage. Whoever needs it finds out.
+    acting_weights = (
+        checkpoint.actor_weights if checkpoint.plugins else checkpoint.build_actor().state_dict()
+    )
     for snapshot in checkpoint.self_play.get("snapshots", ()):
         _check_same_shapes(snapshot["weights"], acting_weights)
     return checkpoint

@@ -24,7 +24,8 @@ from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import SettingsError
 from simherd.files import LATEST, LOG_FOLDER, STATUS_FILE
 from simherd.guarded_read import UnreadableFile, read_json_object
-from simherd.settings import BehaviorSettings, RunSettings
+from simherd.networks.activations import ACTIVATIONS
+from simherd.settings import BehaviorSettings, NetworkSettings, RunSettings
 from simherd.specs import action_difference, observation_difference
 
 Weights = Mapping[str, Tensor]
@@ -78,20 +79,30 @@ def _changes(algorithm: Algorithm, saved: Checkpoint, settings: BehaviorSettings
         {key: list(value.shape) for key, value in weights.items() if key.startswith("actor.")}
         for weights in (saved.weights, algorithm.networks.state_dict())
     )
-    if before == now:
-        return
-    network = settings.network_settings.model_dump(mode="json", exclude={"deterministic"})
-    changed = [
-        key for key in network if saved.network_settings.get(key, network[key]) != network[key]
-    ]
+    stored = NetworkSettings.model_validate(saved.network_settings)
+    keys = (
+        []
+        if saved.is_imported
+        else [key for key in stored.ordered_keys() if key != "deterministic"]
+    )
+    if before == now:  # Only this one gives the same weights another meaning.
+        forms = {ACTIVATIONS[each.activation] for each in (stored, settings.network_settings)}
+        keys = ["activation"] * (len(forms) > 1)
+    was, network = (_plain_values(each) for each in (stored, settings.network_settings))
+    changed = [key for key in keys if was[key] != network[key]]
     for key in changed:
-        yield f"network_settings.{key} is now {network[key]}, not {saved.network_settings[key]}"
-    if not changed and not in_build:
+        yield f"network_settings.{key} is now {network[key]}, not {was[key]}"
+    if before != now and not changed and not in_build:
+        what = "sensors or network_settings" + " or the code of its encoder" * bool(stored.encoder)
         key = next(key for key in (*now, *before) if now.get(key) != before.get(key))
         yield (
-            f"its sensors or network_settings have changed, since {key} is now "
+            f"its {what} have changed, since {key} is now "
             f"{now.get(key, 'absent')}, and was {before.get(key, 'absent')}"
         )
+
+
+def _plain_values(network: NetworkSettings) -> dict[str, Any]:
+    return dict(network) | network.model_dump(mode="json")
 
 
 def find_initial_weights(

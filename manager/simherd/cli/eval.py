@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from simherd.cli import exit_codes
 from simherd.cli.stored import add_checkpoint_choice
 from simherd.errors import SettingsError
-from simherd.files import CONFIGURATION_FILE
+from simherd.files import CONFIGURATION_FILE, run_holding
 from simherd.settings.flags import add_playing_flags, settings_from_flags
 
 if TYPE_CHECKING:
@@ -107,7 +107,6 @@ def _settings(args: argparse.Namespace, folder: Path | None) -> RunSettings:
         check_stored_program,
         check_supported,
         names_env,
-        run_holding,
     )
 
     assignments = args.assignments or []

@@ -9,10 +9,7 @@ from pathlib import Path
 from simherd.cli import exit_codes
 from simherd.cli.stored import add_checkpoint_choice, names_a_file, write_output
 from simherd.errors import SettingsError
-from simherd.unity.versions import parse_release
-
-_LOWEST_EDITOR_VERSION = 10
-"""From here on, a number is that of the Unity Editor or of an ML-Agents "Release"."""
+from simherd.unity_models.engines import check_package
 
 _log = logging.getLogger(__name__)
 
@@ -35,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
 
     folder, is_file = find_run(args.run, args.runs_folder), names_a_file(args.out, ".onnx")
     if args.package is not None:
-        _check_package(args.package)
+        check_package(args.package)
     from simherd.checkpoints.export import export_run  # After those, as torch takes seconds.
 
     exports = export_run(folder, args.step, args.best, args.behavior, args.package)
@@ -56,12 +53,3 @@ def run(args: argparse.Namespace) -> int:
             f", for Unity package {checkpoint.package}" if checkpoint.package else "",
         )
     return exit_codes.DONE
-
-
-def _check_package(version: str) -> None:
-    release = parse_release(version)
-    if release is None or release[0] not in range(2, _LOWEST_EDITOR_VERSION):
-        raise SettingsError(
-            f"--package {version} is no version of com.unity.ml-agents that runs these models. "
-            "Give the one that Unity's Package Manager shows, 2.0 or later, such as 2.0.1 or 4.0.0."
-        )

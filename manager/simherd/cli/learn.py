@@ -18,6 +18,7 @@ from simherd.cli.guardian import Guardian
 from simherd.cli.guardian_link import GuardianLink
 from simherd.cli.output import output_that_never_blocks
 from simherd.errors import RunError, SettingsError, SimherdError
+from simherd.files import run_holding
 from simherd.reporting.console import log_to_console
 from simherd.settings.flags import add_flags, settings_from_flags
 from simherd.training.ending import explain
@@ -104,7 +105,7 @@ def _train(args: argparse.Namespace, stop: Stop, guardian: GuardianLink) -> int:
     # Imports make many objects that all stay, and sweeping those again and again delays the start.
     gc.disable()
     from simherd.api import run_training
-    from simherd.training.settings_checks import check_stored_program, names_env, run_holding
+    from simherd.training.settings_checks import check_stored_program, names_env
     from simherd.training.watchers import Watchers
 
     def on_first_step() -> None:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import copy
 import functools
+import sys
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import ray
+import ray.cloudpickle
 from torch import Tensor
 
 from simherd.cluster.messages import BroadcastItem, NewParameters, NewPolicy, NewWeights
@@ -63,6 +66,8 @@ class WeightBroadcast:
             self._on_policy.add(policy_id)
         # The algorithm's tensors are views of one vector, which each would take along whole.
         actor = copy.deepcopy(plan.actor).cpu()
+        if actor.body.custom:
+            _send_code_along(type(actor.body.custom.module))
         self._publish((policy_id, "plan"), NewPolicy(policy_id, plan._replace(actor=actor)))
 
     def set_weights(self, policy_id: PolicyId, weights: Mapping[str, Tensor], version: int) -> None:
@@ -87,3 +92,15 @@ class WeightBroadcast:
         self.revision += 1
         self._latest.pop(topic, None)
         self._latest[topic] = _Published(self.revision, item)
+
+
+def _send_code_along(encoder: type) -> None:
+    """A node may lack the encoder's module, and those in the working folder that it uses."""
+    for name, module in list(sys.modules.items()):
+        top, file = (
+            name.partition(".")[0],
+            Path(getattr(module, "__dict__", {}).get("__file__") or "/"),
+        )
+        is_local = file == Path(f"{top}.py").absolute() or file.is_relative_to(Path(top).absolute())
+        if (is_local or name == encoder.__module__) and file.suffix == ".py" and top != "simherd":
+            ray.cloudpickle.register_pickle_by_value(module)

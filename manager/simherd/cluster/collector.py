@@ -230,7 +230,8 @@ def ray_collector(settings: RunSettings, seed: int, log_dir: Path | None) -> Ite
             )
         assignments = [
             Assignment(
-                settings=settings,
+                # The behaviors' settings may be of a plug-in's class, and no collector reads them.
+                settings=settings.model_copy(update={"behaviors": {}, "default_settings": None}),
                 share=share,
                 run_seed=seed,
                 seed_offset=0,

@@ -37,6 +37,7 @@ ACTION_RANGE = 3.0
 _MASKED_LOGIT = -1e8
 _PADDING_LOGIT = 10 * _MASKED_LOGIT  # Loses even in a branch where every action is masked.
 _LEAST_LOG_STD, _MOST_LOG_STD = -20.0, 2.0
+_MOST_EPSILON = 0.9999  # So that the best action stays the likeliest.
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 _Values = TypeVar("_Values", Tensor, Array)
@@ -232,6 +233,8 @@ class MultiCategorical(nn.Module):
     columns: Tensor
     """[branches, widest branch]: which of the layer's outputs each padded logit is."""
     padding: Tensor
+    samples = True
+    """Whether its model draws from the softmax."""
 
     def __init__(self, inputs: int, sizes: tuple[int, ...], generator: torch.Generator) -> None:
         super().__init__()
@@ -246,14 +249,14 @@ class MultiCategorical(nn.Module):
 
     def forward(self, hidden: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """Returns every action's log-probability, as [rows, branches, widest branch]."""
-        return self._log_softmax(self.logits(hidden), action_mask)
+        return self._by_branch(self.logits(hidden), action_mask).log_softmax(2)
 
-    def _log_softmax(self, logits: Tensor, action_mask: Tensor | None) -> Tensor:
+    def _by_branch(self, logits: Tensor, action_mask: Tensor | None) -> Tensor:
         if action_mask is not None:
             logits = logits.masked_fill(action_mask, _MASKED_LOGIT)
         if self.is_padded:
-            return logits[:, self.columns].masked_fill(self.padding, _PADDING_LOGIT).log_softmax(2)
-        return logits.view(len(logits), len(self.sizes), -1).log_softmax(2)
+            return logits[:, self.columns].masked_fill(self.padding, _PADDING_LOGIT)
+        return logits.view(len(logits), len(self.sizes), -1)
 
     def evaluate_actions(
         self, hidden: Tensor, action_mask: Tensor | None, actions: Tensor
@@ -274,7 +277,7 @@ class MultiCategorical(nn.Module):
         unpadded = (~self.padding).flatten().nonzero()[:, 0]
 
         def forward(hidden: Tensor, action_mask: Tensor, actions: Tensor) -> LogProbsWithBackward:
-            log_probs = self._log_softmax(layer.forward(hidden), action_mask)
+            log_probs = self._by_branch(layer.forward(hidden), action_mask).log_softmax(2)
             taken = actions.unsqueeze(2)
 
             def backward(grad: Tensor, entropy_weight: float) -> Tensor:
@@ -313,21 +316,38 @@ class MultiCategorical(nn.Module):
         return act
 
     def to_onnx(self, graph: Graph, hidden: str) -> None:
-        masks = graph.input("action_masks", sum(self.sizes))  # Here 1 means available.
-        sampled, likeliest = [], []
-        for start, end in itertools.pairwise(itertools.accumulate(self.sizes, initial=0)):
-            available = graph.op("Slice", masks, axes=[1], starts=[start], ends=[end])
-            masked = graph.one_minus(available)
-            logits = graph.add(self.logits, hidden, outputs=slice(start, end))
-            logits = graph.op("Mul", logits, available)
-            penalty = graph.op("Mul", masked, graph.constant(-_MASKED_LOGIT))
-            probs = graph.op("Softmax", graph.op("Sub", logits, penalty), axis=1)
-            sampled.append(graph.multinomial(graph.op("Log", probs)))
-            likeliest.append(graph.op("ArgMax", probs, axis=1, keepdims=1))
-        count = len(self.sizes)
-        graph.output("discrete_actions", graph.concat(sampled), count, integer=True)
-        graph.output("deterministic_discrete_actions", graph.concat(likeliest), count, integer=True)
-        graph.constant_output("discrete_action_output_shape", [self.sizes])
+        bounds = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
+        logits = [graph.add(self.logits, hidden, outputs=slice(*each)) for each in bounds]
+        add_discrete_outputs(graph, logits, self.sizes, self.samples)
+
+
+class EpsilonGreedy(MultiCategorical):
+    """Discrete actions whose `logits` are action values. Its model always takes the best.
+
+    In training, each branch takes a random allowed action with the probability `epsilon`.
+    """
+
+    samples = False
+    epsilon: Tensor
+
+    def __init__(self, inputs: int, sizes: tuple[int, ...], generator: torch.Generator) -> None:
+        super().__init__(inputs, sizes, generator)
+        self.register_buffer("epsilon", torch.ones(()))
+
+    def values(self, hidden: Tensor, action_mask: Tensor | None = None) -> Tensor:
+        """Returns [rows, branches, widest branch], with -1e8 or less for what is not allowed."""
+        return self._by_branch(self.logits(hidden), action_mask)
+
+    def forward(self, hidden: Tensor, action_mask: Tensor | None = None) -> Tensor:
+        """Returns the log-probabilities with which it acts."""
+        (values,) = _require_finite([self.values(hidden, action_mask)])
+        allowed = (values > _MASKED_LOGIT).float()
+        best = torch.zeros_like(values).scatter_(2, values.argmax(2, keepdim=True), 1.0)
+        at_random = allowed / allowed.sum(2, keepdim=True).clamp(min=1)
+        return best.lerp(at_random, self.epsilon.clamp(0, _MOST_EPSILON)).log().clamp(_MASKED_LOGIT)
+
+    def to_onnx(self, graph: Graph, hidden: str) -> None:
+        super().to_onnx(graph, hidden)
 
 
 Samples = tuple[Sample[_Values] | None, Sample[_Values] | None]
@@ -339,13 +359,19 @@ class ActionHead(nn.Module):
     """Turns hidden units into continuous actions, discrete ones, or both."""
 
     def __init__(
-        self, inputs: int, spec: ActionSpec, squashed: bool, generator: torch.Generator
+        self,
+        inputs: int,
+        spec: ActionSpec,
+        squashed: bool,
+        generator: torch.Generator,
+        greedy: bool = False,
     ) -> None:
         super().__init__()
         size, branches = spec.continuous_size, tuple(spec.discrete_branches)
         kind: type[Gaussian | SquashedGaussian] = SquashedGaussian if squashed else Gaussian
         self.continuous = kind(inputs, size, generator) if size else None
-        self.discrete = MultiCategorical(inputs, branches, generator) if branches else None
+        choice = EpsilonGreedy if greedy else MultiCategorical
+        self.discrete = choice(inputs, branches, generator) if branches else None
         self.scale = kind.scale
 
     def forward(self, hidden: Tensor, action_mask: Tensor, noise: ActionNoise) -> Samples[Tensor]:
@@ -432,10 +458,25 @@ def _require_finite(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     return outputs
 
 
+def add_discrete_outputs(
+    graph: Graph, logits: Sequence[str], sizes: Sequence[int], samples: bool
+) -> None:
+    """Masks each branch's logits. Unless it `samples`, both outputs have the likeliest actions."""
+    masks = graph.input("action_masks", sum(sizes))  # Here 1 means available.
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    sampled, likeliest = [], []
+    for own, (start, end) in zip(logits, bounds, strict=True):
+        available = graph.op("Slice", masks, axes=[1], starts=[start], ends=[end])
+        penalty = graph.op("Mul", graph.one_minus(available), graph.constant(-_MASKED_LOGIT))
+        masked = graph.op("Sub", graph.op("Mul", own, available), penalty)
+        probs = graph.op("Softmax", masked, axis=1)
+        likeliest.append(graph.op("ArgMax", probs, axis=1, keepdims=1))
+        sampled.append(graph.multinomial(graph.op("Log", probs)) if samples else likeliest[-1])
+    graph.discrete_outputs(graph.concat(sampled), graph.concat(likeliest), sizes)
+
+
 def _add_continuous_outputs(
     graph: Graph, mean: str, std: str, scaled: Callable[[str], str], size: int
 ) -> None:
     noise = graph.op("Mul", graph.normal_like(mean), std)
-    graph.output("continuous_actions", scaled(graph.op("Add", mean, noise)), size)
-    graph.output("deterministic_continuous_actions", scaled(mean), size)
-    graph.constant_output("continuous_action_output_shape", [size])
+    graph.continuous_outputs(scaled(graph.op("Add", mean, noise)), scaled(mean), size)

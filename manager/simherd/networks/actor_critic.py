@@ -13,12 +13,11 @@ from simherd.networks.action_heads import ActionHead, ActionNoise, Samples
 from simherd.networks.body import Body
 from simherd.networks.layers import Dense, WithBackward, built_in, concat, xavier_dense
 from simherd.networks.normalizer import Normalizer
+from simherd.registries import signal_key
 from simherd.settings.behavior import NetworkSettings
 
 if TYPE_CHECKING:
     from simherd.networks.export import Graph
-
-_MODEL_FORMAT = 3
 
 
 @built_in
@@ -31,12 +30,13 @@ class Actor(nn.Module):
         settings: NetworkSettings,
         generator: torch.Generator,
         squashed: bool = False,
+        greedy: bool = False,
     ) -> None:
         super().__init__()
         self.spec = spec
         self.normalizer = Normalizer(spec.observation_specs, settings.normalize, is_exported=True)
         self.body = Body(spec, settings, generator)
-        self.head = ActionHead(self.body.size, spec.action_spec, squashed, generator)
+        self.head = ActionHead(self.body.size, spec.action_spec, squashed, generator, greedy)
 
     def forward(
         self,
@@ -51,8 +51,7 @@ class Actor(nn.Module):
 
     def to_onnx(self, graph: Graph) -> None:
         """Unity does no processing of its own, so normalizing and sampling are in the graph too."""
-        graph.constant_output("version_number", [_MODEL_FORMAT])
-        graph.constant_output("memory_size", [self.body.memory_size])
+        graph.format_outputs(self.body.memory_size)
         observations = {}
         for index, sensor in enumerate(self.spec.observation_specs):
             name = graph.input(f"obs_{index}", *sensor.shape)
@@ -69,7 +68,7 @@ class ValueHeads(nn.Module):
     ) -> None:
         super().__init__()
         self.heads = nn.ModuleDict(
-            {signal: xavier_dense(size, outputs, generator) for signal in signals}
+            {signal_key(signal): xavier_dense(size, outputs, generator) for signal in signals}
         )
 
     def estimate(self, hidden: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from mlagents_envs.base_env import BehaviorSpec, ObservationType
 from torch import Tensor, nn
 
 from simherd.networks import attention
+from simherd.networks.custom_encoder import CustomEncoder
 from simherd.networks.layers import (
     Dense,
     DenseStack,
@@ -19,6 +20,7 @@ from simherd.networks.layers import (
     WithBackward,
     built_in,
     concat,
+    stack_for,
 )
 from simherd.registries import VISUAL_ENCODERS
 from simherd.settings.behavior import NetworkSettings
@@ -32,15 +34,19 @@ class ObservationEncoder(nn.Module):
     """Joins the normalized observations of all sensors into one vector.
 
     Vectors and encoded images come in the order of their sensors, and the attention over any
-    entities comes last.
+    entities comes last. A user's `encoder` takes the place of all that.
     """
 
     def __init__(
         self, spec: BehaviorSpec, settings: NetworkSettings, generator: torch.Generator
     ) -> None:
         super().__init__()
-        width, sensors = settings.hidden_units, dict(enumerate(spec.observation_specs))
+        width, sensors = settings.widths[0], dict(enumerate(spec.observation_specs))
         shapes = {index: each.shape for index, each in sensors.items() if 0 not in each.shape}
+        self.custom = None
+        if settings.encoder:
+            self.custom = CustomEncoder(spec.observation_specs, settings, generator)
+            shapes = {index: shape for index, shape in shapes.items() if len(shape) == 1}
         self.cameras = nn.ModuleDict(
             {
                 str(index): VISUAL_ENCODERS[settings.vis_encode_type](shape, width, generator)
@@ -55,7 +61,7 @@ class ObservationEncoder(nn.Module):
             if index not in self.entity_shapes
         }
         """The size of each vector and of each encoded image, by sensor."""
-        self.encoded_size = sum(self.fixed_sizes.values())
+        self.encoded_size = width if self.custom else sum(self.fixed_sizes.values())
         self.attention = None
         if self.entity_shapes:
             sizes = {index: size for index, (_, size) in self.entity_shapes.items()}
@@ -70,6 +76,8 @@ class ObservationEncoder(nn.Module):
             else inputs[index]
             for index in self.fixed_sizes
         }
+        if self.custom:
+            return self.custom(inputs), by_sensor
         parts = list(by_sensor.values())
         if self.attention:
             own = concat(parts) if parts else None
@@ -83,6 +91,8 @@ class ObservationEncoder(nn.Module):
             else inputs[index]
             for index in self.fixed_sizes
         }
+        if self.custom:
+            return graph.add(self.custom, inputs), by_sensor
         parts = list(by_sensor.values())
         if self.attention:
             own = graph.concat(parts) if parts else None
@@ -112,26 +122,28 @@ class Body(ObservationEncoder):
     ) -> None:
         """`extra_inputs`, such as actions, join the observations ahead of the dense layers."""
         super().__init__(spec, settings, generator)
-        width, inputs = settings.hidden_units, self.encoded_size + extra_inputs
+        widths, inputs = settings.widths, self.encoded_size + extra_inputs
         self.goal_sensors = [
             index
             for index in self.fixed_sizes
             if spec.observation_specs[index].observation_type is ObservationType.GOAL_SIGNAL
             if settings.goal_conditioning_type == "hyper"
         ]
-        # ML-Agents builds one layer even for `num_layers: 0`.
-        depth = max(settings.num_layers, 1) - bool(self.goal_sensors)
-        self.stack = DenseStack(inputs, width, depth, generator)
+        if self.goal_sensors or (self.custom and not settings.num_layers and not extra_inputs):
+            widths = widths[:-1]
+        self.stack = stack_for(settings, inputs, widths, generator)
         self.goal_layer = None
         if self.goal_sensors:
             goal_size = sum(self.fixed_sizes[index] for index in self.goal_sensors)
-            self.goal_layer = HyperLayer(width if depth else inputs, width, goal_size, generator)
+            self.goal_layer = HyperLayer(self.stack.size, goal_size, settings, generator)
+        width = settings.widths[-1]
         self.memory_size = settings.memory.memory_size if settings.memory else 0
         self.memory = Memory(width, self.memory_size, generator) if self.memory_size else None
         self.size = self.memory.units if self.memory else width
         only_vectors = all(len(sensor.shape) == 1 for sensor in spec.observation_specs)
-        self.is_dense = only_vectors and not (self.goal_layer or self.memory or extra_inputs)
-        """Whether it is only its stack. Only then has it a NumPy form and written-out gradients."""
+        has_more = self.custom or self.goal_layer or self.memory or extra_inputs
+        self.is_dense = only_vectors and type(self.stack) is DenseStack and not has_more
+        """Whether it is a plain stack. Only then has it a NumPy form and written-out gradients."""
 
     def forward(
         self, inputs: Sequence[Tensor], memory: Tensor | None = None, extra: Tensor | None = None

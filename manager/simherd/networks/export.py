@@ -1,13 +1,15 @@
 """Writes a network as the .onnx that Unity runs.
 
 The graph is built node by node, in opset 9 and in the patterns of ML-Agents' own exports, because
-that is the one dialect which every Unity inference engine reads.
+that is the one dialect which every Unity inference engine reads. Only a user's layers may need
+a later opset.
 """
 
 from __future__ import annotations
 
 import inspect
 import itertools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,28 +18,53 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
+from simherd.specs import Array
 from simherd.version import __version__
 
 OPSET = 9
 IR_VERSION = 4
 BATCH = "batch"
+_IR_VERSION_AFTER_OPSET_9 = 8
+_MODEL_FORMAT = 3
+_NOW_INPUTS = {
+    "Slice": (10, ("starts", "ends", "axes")),
+    "Clip": (11, ("min", "max")),
+    "Pad": (11, ("pads",)),
+    **dict.fromkeys(("Squeeze", "Unsqueeze", "ReduceSum"), (13, ("axes",))),
+    "ReduceMean": (18, ("axes",)),
+}
+"""The opset from which an operator takes these attributes as inputs."""
+Tracer = Callable[["Graph", nn.Module, Mapping[str, Sequence[int]]], list[str]]
 
 
-def export_onnx(actor: nn.Module, metadata: Mapping[str, str] | None = None) -> bytes:
+def serialize_actor(actor: nn.Module) -> bytes:
     graph = Graph()
     graph.add(actor)
-    return graph.serialize(metadata or {})
+    return bytes(graph.to_model().SerializeToString())
 
 
 class Graph:
-    """An ONNX graph that is being built. Methods take and return the names of values."""
+    """An ONNX graph that is being built. Methods take and return the names of values.
 
-    def __init__(self) -> None:
+    Operators are given as opset 9 has them, and are written as `opset` has them.
+    """
+
+    def __init__(self, opset: int = OPSET, tracer: Tracer | None = None) -> None:
+        """`tracer` adds a module that has no ONNX form of its own."""
+        self.layer = ""
+        """Names the user's layer in the nodes that are added, for the message of a refusal."""
+        self._opset = opset
+        self._tracer = tracer
         self._nodes: list[onnx.NodeProto] = []
         self._inputs: list[onnx.ValueInfoProto] = []
-        self._outputs: list[onnx.ValueInfoProto] = []
+        self._outputs: list[tuple[str, onnx.ValueInfoProto]] = []
         self._constants: list[onnx.TensorProto] = []
         self._numbers = itertools.count()
+
+    def add_traced(self, module: nn.Module, shapes: Mapping[str, Sequence[int]]) -> list[str]:
+        """The module takes these values, with their shapes after the batch, and returns a tuple."""
+        assert self._tracer
+        return self._tracer(self, module, shapes)
 
     def add(self, module: nn.Module, *inputs: Any, **options: Any) -> str:
         """Adds a module by its `to_onnx`, unless that would compute something else than it does."""
@@ -53,8 +80,12 @@ class Graph:
 
     def constant(self, values: Tensor | float | Sequence[Any]) -> str:
         array = values.detach().cpu().numpy() if isinstance(values, Tensor) else values
+        return self.array(np.asarray(array, np.float32))
+
+    def array(self, values: Array) -> str:
+        """A constant of any type."""
         name = f"constant_{next(self._numbers)}"
-        self._constants.append(numpy_helper.from_array(np.asarray(array, np.float32), name))
+        self._constants.append(numpy_helper.from_array(values, name))
         return name
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
@@ -62,14 +93,18 @@ class Graph:
 
     def ops(self, kind: str, results: int, inputs: Sequence[str], **attributes: Any) -> list[str]:
         names = [f"{kind.lower()}_{next(self._numbers)}" for _ in range(results)]
-        self._nodes.append(helper.make_node(kind, inputs, names, names[0], **attributes))
+        since, keys = _NOW_INPUTS.get(kind, (0, ()))
+        if self._opset >= since:
+            dtype = np.float32 if kind == "Clip" else np.int64
+            moved = [np.array(attributes.pop(key), dtype) for key in keys if key in attributes]
+            inputs = [*inputs, *map(self.array, moved)]
+        node = helper.make_node(kind, inputs, names, names[0], self.layer, **attributes)
+        self._nodes.append(node)
         return names
 
     def reshape(self, values: str, *shape: int) -> str:
         """To [batch, *shape]."""
-        name = f"shape_{next(self._numbers)}"
-        self._constants.append(numpy_helper.from_array(np.array([-1, *shape], np.int64), name))
-        return self.op("Reshape", values, name)
+        return self.op("Reshape", values, self.array(np.array([-1, *shape], np.int64)))
 
     def as_float(self, values: str) -> str:
         return self.op("Cast", values, to=TensorProto.FLOAT)
@@ -91,33 +126,53 @@ class Graph:
         return self.op("Multinomial", log_probs, dtype=TensorProto.INT64, sample_size=1)
 
     def output(self, name: str, value: str, *shape: int, integer: bool = False) -> None:
-        """Renames `value`, which must be the latest result and have no other use."""
-        assert self._nodes[-1].output[0] == value
-        self._nodes[-1].output[0] = name
         kind = TensorProto.INT64 if integer else TensorProto.FLOAT
-        self._outputs.append(helper.make_tensor_value_info(name, kind, [BATCH, *shape]))
+        self._outputs.append((value, helper.make_tensor_value_info(name, kind, [BATCH, *shape])))
 
-    def constant_output(self, name: str, values: Sequence[Any]) -> None:
+    def format_outputs(self, memory_size: int) -> None:
+        self._constant_output("version_number", [_MODEL_FORMAT])
+        self._constant_output("memory_size", [memory_size])
+
+    def continuous_outputs(self, sampled: str, deterministic: str, size: int) -> None:
+        self.output("continuous_actions", sampled, size)
+        self.output("deterministic_continuous_actions", deterministic, size)
+        self._constant_output("continuous_action_output_shape", [size])
+
+    def discrete_outputs(self, sampled: str, deterministic: str, sizes: Sequence[int]) -> None:
+        self.output("discrete_actions", sampled, len(sizes), integer=True)
+        self.output("deterministic_discrete_actions", deterministic, len(sizes), integer=True)
+        self._constant_output("discrete_action_output_shape", [sizes])
+
+    def _constant_output(self, name: str, values: Sequence[Any]) -> None:
         """Older engines look such a value up among the constants; newer ones run the model."""
-        self._nodes.append(helper.make_node("Identity", [self.constant(values)], [name], name))
-        self._outputs.append(
-            helper.make_tensor_value_info(name, TensorProto.FLOAT, np.shape(values))
-        )
+        info = helper.make_tensor_value_info(name, TensorProto.FLOAT, np.shape(values))
+        self._outputs.append((self.op("Identity", self.constant(values)), info))
 
-    def serialize(self, metadata: Mapping[str, str]) -> bytes:
-        graph = helper.make_graph(
-            self._nodes, "policy", self._inputs, self._outputs, self._constants
-        )
+    def to_model(self) -> onnx.ModelProto:
+        """Leaves out what no output needs. The graph cannot be added to afterwards."""
+        uses, nodes = Counter(value for value, _ in self._outputs), []
+        for node in reversed(self._nodes):
+            if any(uses[name] for name in node.output):
+                uses.update(node.input)
+                nodes.append(node)
+        nodes.reverse()
+        producers = {node.output[0]: node for node in nodes}
+        for value, info in self._outputs:
+            if uses[value] == 1 and value in producers:
+                producers[value].output[0] = info.name
+            else:
+                nodes.append(helper.make_node("Identity", [value], [info.name], info.name))
+        constants = [each for each in self._constants if uses[each.name]]
+        outputs = [info for _, info in self._outputs]
         model = helper.make_model(
-            graph,
-            ir_version=IR_VERSION,
-            opset_imports=[helper.make_opsetid("", OPSET)],
+            helper.make_graph(nodes, "policy", self._inputs, outputs, constants),
+            ir_version=IR_VERSION if self._opset == OPSET else _IR_VERSION_AFTER_OPSET_9,
+            opset_imports=[helper.make_opsetid("", self._opset)],
             producer_name="simherd",
             producer_version=__version__,
         )
-        helper.set_model_props(model, dict(metadata))
         onnx.checker.check_model(model)
-        return bytes(model.SerializeToString())
+        return model
 
 
 def _require_own_onnx_form(module_type: type[nn.Module]) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -16,6 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from simherd.networks.activations import ACTIVATIONS
+from simherd.settings.behavior import NetworkSettings
 from simherd.specs import Array
 
 if TYPE_CHECKING:
@@ -129,15 +132,16 @@ class NumPyDense:
 
 @built_in
 class DenseStack(nn.Module):
-    """Dense layers of equal width, each followed by Swish."""
+    """Dense layers of these widths, each followed by Swish."""
 
     def __init__(
-        self, inputs: int, width: int, depth: int, generator: torch.Generator, gain: float = 1.0
+        self, inputs: int, widths: Sequence[int], generator: torch.Generator, gain: float = 1.0
     ) -> None:
         super().__init__()
+        sizes = [inputs, *widths]
+        self.size = sizes[-1]
         self.layers = nn.ModuleList(
-            normal_dense(width if index else inputs, width, generator, gain)
-            for index in range(depth)
+            normal_dense(*pair, generator, gain) for pair in itertools.pairwise(sizes)
         )
 
     @property
@@ -194,13 +198,77 @@ class DenseStack(nn.Module):
 
 
 @built_in
-class HyperLayer(nn.Module):
-    """A dense layer whose weights a hypernetwork makes from the agent's goal."""
+class Activation(nn.Module):
+    """The `activation` of a hidden layer, after a layer normalization if `layer_norm` is set."""
 
-    def __init__(self, inputs: int, size: int, goal_size: int, generator: torch.Generator) -> None:
+    def __init__(self, size: int, settings: NetworkSettings) -> None:
         super().__init__()
+        self.name = settings.activation
+        self.weight = nn.Parameter(torch.ones(size)) if settings.layer_norm else None
+        self.bias = nn.Parameter(torch.zeros(size)) if settings.layer_norm else None
+
+    def forward(self, values: Tensor) -> Tensor:
+        if self.weight is not None and self.bias is not None:
+            values = torch.addcmul(self.bias, layer_norm(values), self.weight)
+        return ACTIVATIONS[self.name].forward(values)
+
+    def to_onnx(self, graph: Graph, values: str) -> str:
+        if self.weight is not None and self.bias is not None:
+            values = graph.op("Mul", layer_norm_to_onnx(graph, values), graph.constant(self.weight))
+            values = graph.op("Add", values, graph.constant(self.bias))
+        return ACTIVATIONS[self.name].to_onnx(graph, values)
+
+
+@built_in
+class ConfiguredStack(DenseStack):
+    """Dense layers with another `Activation` than plain Swish. It has no fast forms."""
+
+    def __init__(
+        self,
+        inputs: int,
+        widths: Sequence[int],
+        generator: torch.Generator,
+        gain: float,
+        settings: NetworkSettings,
+    ) -> None:
+        super().__init__(inputs, widths, generator, gain)
+        self.activations = nn.ModuleList(Activation(width, settings) for width in widths)
+
+    def forward(self, values: Tensor) -> Tensor:
+        for layer, activation in zip(self.layers, self.activations, strict=True):
+            values = activation.forward(layer.forward(values))
+        return values
+
+    def to_onnx(self, graph: Graph, values: str) -> str:
+        for layer, activation in zip(self.layers, self.activations, strict=True):
+            values = graph.add(activation, graph.add(layer, values))
+        return values
+
+
+def stack_for(
+    settings: NetworkSettings,
+    inputs: int,
+    widths: Sequence[int],
+    generator: torch.Generator,
+    gain: float = 1.0,
+) -> DenseStack:
+    if ACTIVATIONS[settings.activation] is ACTIVATIONS["swish"] and not settings.layer_norm:
+        return DenseStack(inputs, widths, generator, gain)
+    return ConfiguredStack(inputs, widths, generator, gain, settings)
+
+
+@built_in
+class HyperLayer(nn.Module):
+    """The last dense layer, with weights that a hypernetwork makes from the agent's goal."""
+
+    def __init__(
+        self, inputs: int, goal_size: int, settings: NetworkSettings, generator: torch.Generator
+    ) -> None:
+        super().__init__()
+        size = settings.widths[-1]
         self.shape = (inputs, size)
-        self.stack = DenseStack(goal_size, size, 2, generator)
+        self.stack = DenseStack(goal_size, [size] * 2, generator)
+        self.activation = Activation(size, settings)
         bound = 1 / math.sqrt(size * inputs)
         weight = torch.empty(inputs * size, size).uniform_(-bound, bound, generator=generator)
         self.out = Dense(weight)
@@ -208,14 +276,16 @@ class HyperLayer(nn.Module):
 
     def forward(self, values: Tensor, goal: Tensor) -> Tensor:
         weights = self.out(layer_norm(self.stack(goal))).view(-1, *self.shape)
-        return functional.silu(torch.bmm(values.unsqueeze(1), weights).squeeze(1) + self.bias)
+        return self.activation.forward(
+            torch.bmm(values.unsqueeze(1), weights).squeeze(1) + self.bias
+        )
 
     def to_onnx(self, graph: Graph, values: str, goal: str) -> str:
         flat = graph.add(self.out, layer_norm_to_onnx(graph, graph.add(self.stack, goal)))
         row = graph.op("Unsqueeze", values, axes=[1])
         product = graph.op("MatMul", row, graph.reshape(flat, *self.shape))
         product = graph.op("Squeeze", product, axes=[1])
-        return graph.swish(graph.op("Add", product, graph.constant(self.bias)))
+        return graph.add(self.activation, graph.op("Add", product, graph.constant(self.bias)))
 
 
 @built_in

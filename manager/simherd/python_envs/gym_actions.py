@@ -45,11 +45,11 @@ class BoxRange:
         bounded = has_low & has_high
         # Without both bounds, -1..1 is used as it is, unless the one bound would cut all of it off.
         start = np.select([low >= 1, high <= -1], [low, high - 2], -1.0)
-        self._start = np.where(bounded, low, start)
-        self._width = np.where(bounded, high, 0) - np.where(bounded, low, -2)
+        self.start = np.where(bounded, low, start)
+        self.width = np.where(bounded, high, 0) - np.where(bounded, low, -2)
         if not bounded.all():
             index = int(np.flatnonzero(~bounded)[0])
-            first = self._start.flat[index]
+            first = self.start.flat[index]
             warn(
                 f"The environment's {name} is unbounded in {np.sum(~bounded)} of its "
                 f"{bounded.size} values. A policy acts in -1..1, which is stretched only between "
@@ -60,8 +60,8 @@ class BoxRange:
 
     def stretch(self, continuous: Iterator[float]) -> Any:
         space = self._space
-        values = np.fromiter(continuous, np.float64, self._start.size).reshape(space.shape)
-        values = np.clip(self._start + (values + 1) / 2 * self._width, space.low, space.high)
+        values = np.fromiter(continuous, np.float64, self.start.size).reshape(space.shape)
+        values = np.clip(self.start + (values + 1) / 2 * self.width, space.low, space.high)
         is_float = self._space.low.dtype.kind == "f"
         return (values if is_float else values.round()).astype(space.dtype)
 

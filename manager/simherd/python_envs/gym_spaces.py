@@ -68,6 +68,9 @@ def _leaves(space: Space[Any], name: str, path: tuple[_Branch, ...] = ()) -> Ite
 class Sensor:
     """Reads one array of an observation as a float32 vector. Subclasses read images and choices."""
 
+    channels_last = False
+    """Whether it is an image whose channels the environment gives on the last axis."""
+
     def __init__(self, leaf: _Leaf, shape: tuple[int, ...], warn: Warn) -> None:
         self._name, self._path, self._space = leaf
         self._warn = warn
@@ -128,11 +131,11 @@ class _ImageSensor(Sensor):
 
     def __init__(self, leaf: _Leaf, images: ImageFormat, warn: Warn) -> None:
         shape = leaf.space.shape
-        self._channels_last = shape[2] <= min(shape[0], _MOST_CHANNELS)
-        super().__init__(leaf, (shape[2], *shape[:2]) if self._channels_last else shape, warn)
+        self.channels_last = shape[2] <= min(shape[0], _MOST_CHANNELS)
+        super().__init__(leaf, (shape[2], *shape[:2]) if self.channels_last else shape, warn)
         self._scales = images == "float32"
         self._has_been_bright = False
-        if not self._channels_last and shape[0] == shape[1] != shape[2]:
+        if not self.channels_last and shape[0] == shape[1] != shape[2]:
             warn(
                 f"The environment's {leaf.name} of shape {shape} is read as an image with "
                 f"{shape[0]} channels. If its channels are the last axis, move them to the front."
@@ -146,7 +149,7 @@ class _ImageSensor(Sensor):
 
     def _convert(self, given: Array) -> Array:
         image = given.copy() if given.dtype == np.uint8 else self._as_bytes(given)
-        image = image.transpose(2, 0, 1) if self._channels_last else image
+        image = image.transpose(2, 0, 1) if self.channels_last else image
         return np.asarray(image / np.float32(255) if self._scales else image)
 
     def _as_bytes(self, given: Array) -> Array:

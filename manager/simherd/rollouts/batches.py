@@ -143,6 +143,8 @@ class Transitions(Rows):
     ended: Tensor
     """Whether the episode ends here, at a time limit or for real."""
     terminated: Tensor
+    next_action_mask: Tensor | None = None
+    """Only from a `ReplayBuffer` that keeps those."""
 
     @classmethod
     def of(cls, rollout: Rollout, device: torch.device, with_next: bool) -> Transitions:

@@ -1,4 +1,4 @@
-"""SAC's replay buffer: the newest transitions, with each observation held once."""
+"""A replay buffer: the newest transitions, with each observation held once."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from mlagents_envs.base_env import ActionSpec
 
-from simherd.rollouts.batches import Transitions, cut_into_sequences, tensors
+from simherd.rollouts.batches import Transitions, cut_into_sequences, tensor, tensors
 from simherd.rollouts.carryover import trajectory_links
 from simherd.rollouts.rollout import Rollout
 from simherd.rollouts.row_pool import NO_ROW, RowPool
@@ -25,7 +25,13 @@ class ReplayBuffer:
     Observations lie in a pool, and each step has the row of its own and of the next.
     """
 
-    def __init__(self, steps: int, sequence_length: int) -> None:
+    def __init__(
+        self, steps: int, sequence_length: int = 1, keeps_next_masks: bool = False
+    ) -> None:
+        """With `keeps_next_masks`, a sample has the `next_action_mask` that Q-learning needs."""
+        self._keeps_next_masks = keeps_next_masks
+        self._masks: Array | None = None
+        """The action mask that came with each observation of the pool."""
         self._length = sequence_length
         self._capacity = math.ceil(steps / sequence_length)
         self._ring: dict[str, Array] = {}
@@ -37,9 +43,10 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return min(self._added, self._capacity) * self._length
 
-    def add(self, rollout: Rollout, transitions: Transitions, memory: Array | None) -> None:
+    def add(self, rollout: Rollout, transitions: Transitions, memory: Array | None = None) -> None:
         """`memory` is that before each row."""
         rows_now, rows_next, orphans = self._store_observations(rollout)
+        self._note_masks(rows_now, rows_next, rollout.action_mask)
         is_last = np.zeros(len(rollout), np.bool_)
         is_last[(rollout.lengths.cumsum() - 1)[~rollout.continues]] = True
         steps = {name: getattr(transitions, name).cpu().numpy() for name in _STEP_COLUMNS}
@@ -75,6 +82,8 @@ class ReplayBuffer:
             for rows in (column("observation_row"), column("next_observation_row"))
         )
         batch = Transitions(rows_now, rows_next, *tensors(map(column, _STEP_COLUMNS), device))
+        if self._masks is not None:
+            batch.next_action_mask = tensor(self._masks[column("next_observation_row")], device)
         if "memory" in self._ring:
             batch.memory, batch.valid = tensors(
                 [self._ring["memory"][chosen], column("valid")], device
@@ -107,7 +116,19 @@ class ReplayBuffer:
             }
             in_use = np.arange(len(kept))
         self._pool = RowPool.holding(sensors, in_use)
+        self._note_masks(ring["observation_row"], ring["next_observation_row"], ring["action_mask"])
         self._append(ring)
+
+    def _note_masks(self, rows_now: Array, rows_next: Array, action_mask: Array) -> None:
+        """An observation at which no decision has been made yet counts as allowing all."""
+        if not self._keeps_next_masks:
+            return
+        if self._masks is None:
+            self._masks = np.zeros((0, action_mask.shape[-1]), np.bool_)
+        if (highest := max(rows_now.max(), rows_next.max())) >= len(self._masks):
+            self._masks = np.pad(self._masks, ((0, 2 * highest + 1 - len(self._masks)), (0, 0)))
+        self._masks[rows_next] = False
+        self._masks[rows_now] = action_mask
 
     def _store_observations(self, rollout: Rollout) -> tuple[Array, Array, list[int]]:
         """Returns the pool's row of each step's observation, and of the one after.

@@ -15,12 +15,20 @@ from pydantic import (
     model_validator,
 )
 
-from simherd.registries import ALGORITHMS, HYPERPARAMETERS, REWARD_SIGNAL_SETTINGS, VISUAL_ENCODERS
+from simherd.registries import (
+    ALGORITHMS,
+    ENCODERS,
+    HYPERPARAMETERS,
+    REWARD_SIGNAL_SETTINGS,
+    REWARD_SIGNALS,
+    VISUAL_ENCODERS,
+)
 from simherd.settings.hyperparameters import Hyperparameters
 from simherd.settings.section import (
     Conflict,
     Count,
     Fraction,
+    KeyPath,
     NameIn,
     NonNegative,
     PositiveCount,
@@ -42,16 +50,51 @@ class MemorySettings(Section):
     memory_size: Annotated[int, Field(ge=2, multiple_of=2)] = 128
 
 
+ActivationName = Literal[
+    "swish", "silu", "relu", "leaky_relu", "elu", "selu", "gelu", "mish", "tanh", "sigmoid"
+]
+
+
 class NetworkSettings(Section):
+    """The shape of a policy's networks, or of a reward signal's."""
+
     tolerates_unknown_keys = True
+    simherd_keys = ("activation", "layer_norm", "encoder", "encoder_args")
 
     normalize: bool = False
-    hidden_units: PositiveCount = 128
+    hidden_units: int | tuple[int, ...] = 128
     num_layers: Count = 2
     vis_encode_type: Annotated[str, NameIn(VISUAL_ENCODERS)] = "simple"
     memory: MemorySettings | None = None
     goal_conditioning_type: Literal["hyper", "none"] = "hyper"
     deterministic: bool = False
+    activation: ActivationName = "swish"
+    layer_norm: bool = False
+    # A checkpoint's settings must be readable without its plug-in, so only `reader` looks it up.
+    encoder: Annotated[Text | None, ENCODERS] = None
+    encoder_args: dict[str, Any] = Field(default={})
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Of the dense layers. ML-Agents builds one even for `num_layers: 0`."""
+        units = self.hidden_units
+        return (units,) * max(self.num_layers, 1) if isinstance(units, int) else units
+
+    @field_validator("hidden_units")
+    @classmethod
+    def _check_widths(cls, units: int | tuple[int, ...]) -> int | tuple[int, ...]:
+        if isinstance(units, int) and units < 1:
+            raise Conflict(f"is {units}, but must be at least 1")
+        if not isinstance(units, int) and min(units, default=0) < 1:
+            raise Conflict(f"is {list(units)}, but must list one or more widths of at least 1")
+        return units
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_listed_layers(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and isinstance(given.get("hidden_units"), list | tuple):
+            return {**given, "num_layers": len(given["hidden_units"])}
+        return given
 
 
 class RewardSignalSettings(Section):
@@ -98,7 +141,9 @@ class GAILSettings(LearnedRewardSettings):
 @functools.cache
 def _model_of_signals(models: tuple[tuple[str, type[Section]], ...]) -> type[Section]:
     """A model with a field for each of these signals, so that their errors come together."""
-    fields: dict[str, Any] = {name: (model, ...) for name, model in models}
+    fields: dict[str, Any] = {
+        f"signal_{place}": (model, Field(alias=name)) for place, (name, model) in enumerate(models)
+    }
     return create_model("RewardSignals", __base__=Section, **fields)
 
 
@@ -153,6 +198,23 @@ class BehaviorSettings(Section):
     self_play: SelfPlaySettings | None = None
     behavioral_cloning: BehavioralCloningSettings | None = None
 
+    @property
+    def networks(self) -> dict[KeyPath, NetworkSettings]:
+        """The settings of all its networks by their path, with the policy's first."""
+        return {("network_settings",): self.network_settings} | {
+            ("reward_signals", name, "network_settings"): signal.network_settings
+            for name, signal in self.reward_signals.items()
+            if isinstance(signal, LearnedRewardSettings)
+        }
+
+    @property
+    def has_plugins(self) -> bool:
+        return (
+            self.trainer_type not in ALGORITHMS.paths
+            or not self.reward_signals.keys() <= REWARD_SIGNALS.paths.keys()
+            or any(network.encoder for network in self.networks.values())
+        )
+
     @field_validator("hyperparameters", mode="before")
     @classmethod
     def _select_hyperparameters(cls, given: Any, info: ValidationInfo) -> Section:
@@ -172,7 +234,7 @@ class BehaviorSettings(Section):
             raise Conflict(
                 f"lists no signal, so there is nothing to learn from. Add `{_DEFAULT_SIGNAL}:`"
             )
-        return {name: getattr(signals, name) for name in given}
+        return {name: getattr(signals, f"signal_{known.index(name)}") for name in given}
 
     @field_validator("checkpoint_interval")
     @classmethod

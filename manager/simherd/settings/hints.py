@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from functools import cached_property
 from typing import Any
 
 from simherd.registries import HYPERPARAMETERS, REWARD_SIGNAL_SETTINGS, SettingsModels
@@ -76,7 +76,7 @@ class KeyHints:
     def __init__(self, config_text: str | None = None) -> None:
         self._config_text = config_text
 
-    @cached_property
+    @functools.cached_property
     def homes(self) -> dict[str, str]:
         """Where each key belongs, in words. A key that fits several blocks gets the first."""
         signals = self._models(REWARD_SIGNAL_SETTINGS)
@@ -218,6 +218,15 @@ def _on_behavior(behavior: BehaviorSettings, given: Mapping[str, Any], path: Key
     if isinstance(sizes, OnPolicyHyperparameters):
         for key, message in _without_effect(sizes, has_self_play=behavior.self_play is not None):
             yield (*path, "hyperparameters", key), message
+    for block, network in behavior.networks.items():
+        own = functools.reduce(lambda values, key: values.get(str(key), {}), block, given)
+        if own.get("num_layers", network.num_layers) != network.num_layers:
+            yield (
+                (*path, *block, "num_layers"),
+                f"is ignored, since hidden_units lists {network.num_layers} layers",
+            )
+        if network.encoder and network.vis_encode_type != network.default_of("vis_encode_type"):
+            yield (*path, *block, "vis_encode_type"), "has no effect: the encoder gets the images"
     for name, signal in behavior.reward_signals.items():
         if isinstance(signal, LearnedRewardSettings) and signal.network_settings.memory:
             yield (

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
-from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import model_validator
 
 from simherd.settings.section import (
     Count,
@@ -24,19 +24,10 @@ SCHEDULE_FOLLOWERS = ("beta_schedule", "epsilon_schedule")
 class Hyperparameters(Section):
     """The keys that every algorithm has. Its own model gives the defaults that are missing here."""
 
-    simherd_keys: ClassVar[tuple[str, ...]] = ()
-    """mlagents-learn refuses these keys, so they are written out only if they were given."""
-
     batch_size: PositiveCount
     buffer_size: PositiveCount
     learning_rate: NonNegative = 3e-4
     learning_rate_schedule: Schedule = "linear"
-
-    @model_serializer(mode="wrap")
-    def _serialize_in_key_order(self, serialize: SerializerFunctionWrapHandler) -> Any:
-        unset = set(self.simherd_keys) - self.model_fields_set
-        values = {key: value for key, value in serialize(self).items() if key not in unset}
-        return {key: values[key] for key in self.ordered_keys() if key in values} | values
 
 
 class OnPolicyHyperparameters(Hyperparameters):

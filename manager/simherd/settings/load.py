@@ -16,8 +16,10 @@ from ruamel.yaml.nodes import MappingNode, Node
 from ruamel.yaml.representer import RoundTripRepresenter, SafeRepresenter
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
+from simherd.files import run_holding
 from simherd.settings.document import node_of, parse, read_text
 from simherd.settings.hints import KeyHints, advise
+from simherd.settings.plugins import encoder_argument_problems
 from simherd.settings.precedence import (
     apply_assignments,
     keep_from_recipe,
@@ -28,7 +30,7 @@ from simherd.settings.reader import read_values
 from simherd.settings.repairs import is_safe_unquoted
 from simherd.settings.report import ConfigReport, Place, shorten
 from simherd.settings.run import RunSettings
-from simherd.settings.section import Conflict
+from simherd.settings.section import Conflict, KeyPath
 
 _REQUIREMENTS = {
     "greater_than_equal": "must be at least {ge:.10g}",
@@ -67,7 +69,8 @@ def load_settings(
         text, document = _parse_config(config, report)
     if isinstance(document, MappingNode):
         document = apply_assignments(document, assignments, report)
-    from_file = read_values(document, KeyHints("\n".join([text, *assignments])), report)
+    hints = KeyHints("\n".join([text, *assignments]))
+    from_file = read_values(document, hints, report, stored_in=run_holding(config))
     values = merge_layers(from_file, overrides, report)
     settings = settle_start(_validate(values, report), overrides, report)
     if settings.simherd.recipe != "none" or settings.may_resume:
@@ -99,6 +102,8 @@ def as_yaml(value: Any, indent: int | None = None) -> str:
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, type):  # A plug-in.
+        return f"{value.__module__}:{value.__qualname__}"
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
@@ -110,6 +115,13 @@ def _validate(values: dict[str, Any], report: ConfigReport) -> RunSettings:
             _report_error(error, report)
         report.raise_errors()
         raise
+    behaviors: dict[KeyPath, Any] = {("default_settings",): settings.default_settings}
+    behaviors |= {("behaviors", name): each for name, each in settings.behaviors.items()}
+    for path, behavior in behaviors.items():
+        for block, network in behavior.networks.items() if behavior else ():
+            for keys, message in encoder_argument_problems(network):
+                if not report.was_refused((*path, *block, "encoder")):
+                    report.error(report.place_of((*path, *block, *keys)), message)
     report.raise_errors()
     return settings
 

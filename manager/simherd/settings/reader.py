@@ -7,17 +7,27 @@ value, while an empty `init_path:` sets it to null.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from functools import partial
+from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
+from pydantic import BaseModel
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
-from simherd.registries import REWARD_SIGNAL_SETTINGS
+from simherd.registries import (
+    ENCODERS,
+    REWARD_SIGNAL_SETTINGS,
+    REWARD_SIGNALS,
+    VISUAL_ENCODERS,
+    Registry,
+)
 from simherd.settings.behavior import BehaviorSettings, LearnedRewardSettings, RewardSignalSettings
 from simherd.settings.document import entries_of, is_null, node_of
 from simherd.settings.hints import KeyHints
 from simherd.settings.parameters import EnvironmentParameter, Sampler
+from simherd.settings.plugins import UnusablePlugin, load_plugin, names_a_plugin
 from simherd.settings.repairs import (
     BOOLEANS,
     NULL_WORDS,
@@ -26,6 +36,7 @@ from simherd.settings.repairs import (
     Warn,
     read_choice,
     read_string,
+    read_untyped,
     split_arguments,
 )
 from simherd.settings.report import ConfigReport, shorten
@@ -35,21 +46,34 @@ from simherd.settings.section import KeyPath, NameIn, Section
 _LEFT_OUT: Any = object()
 
 
-def read_values(document: Node, hints: KeyHints, report: ConfigReport) -> dict[str, Any]:
-    """The values that the config itself sets. One that cannot be read is reported and left out."""
+class _NameOf(NamedTuple):
+    """Stands for the type of a key whose value is a name in a registry."""
+
+    registry: Registry
+    is_optional: bool
+
+
+def read_values(
+    document: Node, hints: KeyHints, report: ConfigReport, stored_in: Path | None
+) -> dict[str, Any]:
+    """The values that the config itself sets. One that cannot be read is reported and left out.
+
+    This imports the plug-ins that it names. `stored_in` is the run that holds it, if any.
+    """
     if not isinstance(document, MappingNode):
         report.stop(
             document.start_mark,
             f"is not a trainer config: it holds {_describe(document)}, where keys such as "
             "`behaviors:` belong",
         )
-    return _Reader(hints, report).section(document.value, RunSettings, ())
+    return _Reader(hints, report, stored_in).section(document.value, RunSettings, ())
 
 
 class _Reader:
     """Reads each node as the type that its key has in the models."""
 
-    def __init__(self, hints: KeyHints, report: ConfigReport) -> None:
+    def __init__(self, hints: KeyHints, report: ConfigReport, stored_in: Path | None) -> None:
+        self._stored_in = stored_in
         self._report = report
         self._hints = hints
         self._error_hints = KeyHints()
@@ -66,8 +90,11 @@ class _Reader:
         for key, field in model.model_fields.items():
             if key not in entries:
                 continue
-            names = [rule.names for rule in field.metadata if isinstance(rule, NameIn)]
-            kind: Any = Literal[tuple(names[0])] if names else field.annotation
+            rules = (rule.names if isinstance(rule, NameIn) else rule for rule in field.metadata)
+            registries = [rule for rule in rules if isinstance(rule, Registry)]
+            kind: Any = field.annotation
+            if registries:
+                kind = _NameOf(registries[0], is_optional=_unwrap(kind)[1])
             if model.variant and key == model.variant.key:
                 _, selector, models = model.variant
                 chosen = (self._inherited | values).get(selector)
@@ -103,8 +130,10 @@ class _Reader:
             self._report.refused.add(path)
 
     def _value(self, node: Node, annotation: Any, path: KeyPath) -> Any:
-        kind, is_optional = _unwrap(annotation)
+        kind, is_optional = _unwrap(annotation, node)
         warn = partial(self._report.warn, node.start_mark)
+        if kind is Any:
+            return self._free_value(node, path)
         if is_optional and (is_null(node) or _reads_as_null(node, kind, warn)):
             return None
         if is_null(node):
@@ -119,22 +148,51 @@ class _Reader:
         if get_origin(kind) is dict:
             return self._named_entries(_expect_mapping(node), get_args(kind)[1], path)
         if get_origin(kind) in (tuple, list):
-            return self._items(node, get_args(kind)[0], path)
+            items = {*get_args(kind)} - {...}
+            return self._items(node, items.pop() if len(items) == 1 else Any, path)
+        if not isinstance(node, ScalarNode) and _may_be_a_container(kind):
+            return self._free_value(node, path)
         if not isinstance(node, ScalarNode):
             raise UnreadableValue(f"takes a single value, but holds {_describe(node)}")
+        if isinstance(kind, _NameOf):
+            return self._name(kind.registry, node.value, warn)
         if get_origin(kind) is Literal:
             return read_choice(node.value, get_args(kind), warn)
         # Any other type, such as a path or an enum, is read from the text by pydantic.
         return SCALAR_READERS.get(kind, read_string)(node.value, bool(node.style), warn)
+
+    def _name(self, registry: Registry, name: str, warn: Warn) -> object:
+        if names_a_plugin(registry, name):
+            self._load(registry, name)
+            return name
+        if registry is ENCODERS and name in VISUAL_ENCODERS:
+            raise UnreadableValue(f"takes your own class. Write `vis_encode_type: {name}`")
+        if registry.kind and not registry.paths:
+            self._load(registry, name)  # Says how to name one.
+        return read_choice(name, [*registry.paths], warn)
+
+    def _load(self, registry: Registry, name: str) -> None:
+        try:
+            load_plugin(registry, name, self._stored_in)
+        except UnusablePlugin as error:
+            raise UnreadableValue(str(error)) from None
+
+    def _free_value(self, node: Node, path: KeyPath) -> Any:
+        """Reads a value that has no declared type, as those of `encoder_args`."""
+        if isinstance(node, MappingNode):
+            return self._named_entries(node.value, Any, path)
+        if isinstance(node, SequenceNode):
+            return self._items(node, Any, path)
+        assert isinstance(node, ScalarNode)
+        return None if is_null(node) else read_untyped(node.value, bool(node.style))
 
     def _named_entries(self, entries: dict[str, Node], annotation: Any, path: KeyPath) -> Any:
         """Reads a block whose keys are names: behaviors, reward signals or parameters."""
         kind, _ = _unwrap(annotation)
         values: dict[str, Any] = {}
         for name, node in entries.items():
-            if kind is RewardSignalSettings and name not in REWARD_SIGNAL_SETTINGS:
-                fix = self._error_hints.likely_fix(name, REWARD_SIGNAL_SETTINGS)
-                self._report.error(node.start_mark, f"is not a reward signal. {fix}")
+            if kind is RewardSignalSettings and (problem := self._problem_with_signal(name)):
+                self._report.error(node.start_mark, problem)
                 self._report.refused.add(path)
             elif kind is BehaviorSettings and self._hints.is_stray_setting(name, entries_of(node)):
                 fix = self._error_hints.likely_fix(name, ())
@@ -142,9 +200,20 @@ class _Reader:
                     node.start_mark, f"stands where a behavior's name belongs. {fix}"
                 )
             else:
-                model = REWARD_SIGNAL_SETTINGS[name] if kind is RewardSignalSettings else kind
+                model = REWARD_SIGNAL_SETTINGS[name] if kind is RewardSignalSettings else annotation
                 self._put(values, node, model, (*path, name))
         return values
+
+    def _problem_with_signal(self, name: str) -> str | None:
+        if names_a_plugin(REWARD_SIGNALS, name):
+            try:
+                self._load(REWARD_SIGNALS, name)
+            except UnreadableValue as error:
+                return str(error)
+        elif name not in REWARD_SIGNALS.paths:
+            fix = self._error_hints.likely_fix(name, REWARD_SIGNALS.paths)
+            return f"is not a reward signal. {fix}"
+        return None
 
     def _items(self, node: Node, annotation: Any, path: KeyPath) -> list[Any]:
         if isinstance(node, ScalarNode) and annotation is str:
@@ -163,14 +232,26 @@ class _Reader:
         return list(values.values())
 
 
-def _unwrap(annotation: Any) -> tuple[Any, bool]:
-    """The bare type, and whether None is allowed too."""
+def _unwrap(annotation: Any, node: Node | None = None) -> tuple[Any, bool]:
+    """The bare type, and whether None is allowed too. Of a union, the member that fits `node`."""
+    if isinstance(annotation, _NameOf):
+        return annotation, annotation.is_optional
     if get_origin(annotation) is Annotated:
-        return _unwrap(get_args(annotation)[0])
+        return _unwrap(get_args(annotation)[0], node)
     if get_origin(annotation) in (Union, UnionType):
-        first, *others = (member for member in get_args(annotation) if member is not NoneType)
-        return Any if others else _unwrap(first)[0], NoneType in get_args(annotation)
+        members = [_unwrap(each)[0] for each in get_args(annotation) if each is not NoneType]
+        is_list = isinstance(node, SequenceNode)
+        fitting = [each for each in members if (get_origin(each) in (tuple, list)) == is_list]
+        chosen = fitting or members
+        return chosen[0] if len(chosen) == 1 else Any, NoneType in get_args(annotation)
     return annotation, False
+
+
+def _may_be_a_container(kind: Any) -> bool:
+    """Whether it is one that only a plug-in's settings have, such as a bare `list` or a set."""
+    kind = get_origin(kind) or kind
+    is_class = isinstance(kind, type) and not issubclass(kind, str)
+    return is_class and issubclass(kind, Collection | BaseModel)
 
 
 def _is_subclass(kind: Any, model: type[Section]) -> bool:

@@ -31,6 +31,8 @@ _LINE_START = re.compile(
 )
 _UP_TO_COMMENT = re.compile(rf"""(?:[^'"#]++|"(?:\\.|[^"\\])*+"|'[^']*+'|(?<=[^{_BLANKS}])#)*+""")
 _INDENT_WITH_SPACE = re.compile(rf"\t*+[ {_WIDE_SPACES}]")
+_CLASS_AS_KEY = re.compile(r"[A-Za-z_][\w.]+:( |$)")
+"""As in `curiosity:MyClass:`, a reward signal in the module curiosity."""
 _FENCE = re.compile(r"(```+|~~~+) *\w*")
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -92,7 +94,8 @@ class _LineRepair:
             self._warn_once(place, "YAML forbids tabs as indentation; read each as two spaces")
         if colon and (colon != ":" or (value and not gap)):
             # Elsewhere a colon can be part of a value: cuda:0, C:\Builds, host:5005.
-            if bare_key in (("name", "value") if dash else self._hints.homes):
+            is_key = bare_key in (("name", "value") if dash else self._hints.homes)
+            if is_key and not _CLASS_AS_KEY.match(value):
                 self._report.warn(place, f"read as `{bare_key}: {shorten(value)}`. Write it so")
                 colon, gap = ":", " "
             else:
@@ -138,6 +141,19 @@ def read_string(text: str, quoted: bool, warn: Warn) -> str:
             "an escape, so write paths in single quotes or with forward slashes"
         )
     return text
+
+
+def read_untyped(text: str, quoted: bool) -> object:
+    """Reads a value as YAML does, and also takes 1e-3 for a number."""
+    if quoted:
+        return text
+    if text.casefold() in BOOLEANS:
+        return BOOLEANS[text.casefold()]
+    if len(text) > _MAX_NUMBER_LENGTH or not re.fullmatch(
+        rf"{_DECIMAL}([eE][-+]?\d{{1,2}})?", text
+    ):
+        return text
+    return int(text) if text.lstrip("+-").isdecimal() else float(text)
 
 
 def read_choice(text: str, values: Sequence[object], warn: Warn) -> object:

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, GetCoreSchemaHandler
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
 
 from simherd.defaults import HIGHEST_PORT
+from simherd.registries import Registry
 
 KeyPath = tuple[str | int, ...]
 
@@ -41,6 +50,15 @@ class Section(BaseModel):
     # These are listed first, where mlagents-learn's order differs from that of inheritance.
     leading_keys: ClassVar[tuple[str, ...]] = ()
 
+    simherd_keys: ClassVar[tuple[str, ...]] = ()
+    """mlagents-learn does not know these keys, so they are written out only if they were given."""
+
+    @model_serializer(mode="wrap")
+    def _serialize_in_key_order(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        unset = set(self.simherd_keys) - self.model_fields_set
+        values = {key: value for key, value in serialize(self).items() if key not in unset}
+        return {key: values[key] for key in self.ordered_keys() if key in values} | values
+
     @classmethod
     def ordered_keys(cls) -> list[str]:
         return list(dict.fromkeys([*cls.leading_keys, *cls.model_fields]))
@@ -52,9 +70,9 @@ class Section(BaseModel):
 
 @dataclass(frozen=True, eq=False)
 class NameIn:
-    """A rule for `Annotated[str, ...]`: the text must be one of `names`, such as a registry's."""
+    """A rule for `Annotated[str, ...]`: the text must be a name in this registry."""
 
-    names: Collection[str]
+    names: Registry
 
     def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
         return AfterValidator(self._check).__get_pydantic_core_schema__(source, handler)

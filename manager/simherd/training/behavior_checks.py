@@ -21,7 +21,6 @@ from simherd.networks.normalizer import LARGEST_SIGNAL_INPUT
 from simherd.registries import ALGORITHMS, VISUAL_ENCODERS
 from simherd.rollouts.rollout import Rollout
 from simherd.settings import BehaviorSettings, NetworkSettings
-from simherd.settings.behavior import LearnedRewardSettings
 from simherd.specs import describe_sensor
 from simherd.training.collector import NewBehavior
 from simherd.unity.images import ImageLayout, may_have_float_images
@@ -80,11 +79,8 @@ def warn_of_scrambled_images(behavior: NewBehavior) -> None:
 
 def _signal_networks(settings: BehaviorSettings) -> dict[str, NetworkSettings]:
     """The settings of the reward signals' own networks, by their key in the config."""
-    return {
-        f"reward_signals.{name}.network_settings": signal.network_settings
-        for name, signal in settings.reward_signals.items()
-        if isinstance(signal, LearnedRewardSettings)
-    }
+    _, *of_signals = settings.networks.items()
+    return {".".join(map(str, path)): network for path, network in of_signals}
 
 
 def _problems(spec: BehaviorSpec, settings: BehaviorSettings) -> Iterator[str]:
@@ -96,7 +92,8 @@ def _problems(spec: BehaviorSpec, settings: BehaviorSettings) -> Iterator[str]:
         if len(shape) not in (1, 3) and not (len(shape) == 2 and is_list):
             yield f"{label} is no vector, image or list of entities. Send it as a flat vector."
         for key, network in networks.items() if len(shape) == 3 and 0 not in shape else ():
-            if min(shape[1:]) < (least := VISUAL_ENCODERS[network.vis_encode_type].smallest_side):
+            least = VISUAL_ENCODERS[network.vis_encode_type].smallest_side
+            if min(shape[1:]) < least and not network.encoder:
                 fitting = [
                     name
                     for name, each in VISUAL_ENCODERS.items()
@@ -106,7 +103,7 @@ def _problems(spec: BehaviorSpec, settings: BehaviorSettings) -> Iterator[str]:
                     f"{label} is too small for {key}.vis_encode_type {network.vis_encode_type}, "
                     f"which needs {least} x {least}. Enlarge it, or use {' or '.join(fitting)}."
                 )
-    yield from ALGORITHMS[settings.trainer_type].problems_with(settings)
+    yield from ALGORITHMS[settings.trainer_type].problems_with(spec, settings)
 
 
 class MemoryBudget:

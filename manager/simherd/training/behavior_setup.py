@@ -17,12 +17,14 @@ from simherd.checkpoints.behavior_files import (
     choose_name,
     find_behavior,
 )
-from simherd.checkpoints.format import Checkpoint, detached
+from simherd.checkpoints.export import load_plugins_of
+from simherd.checkpoints.format import detached
 from simherd.checkpoints.results import RunFolder, behaviors_with_checkpoints
 from simherd.checkpoints.saver import Saver
 from simherd.checkpoints.status import TrainingStatus
 from simherd.errors import SettingsError
 from simherd.files import EVENTS_FILE, append_event
+from simherd.networks.layers import seeded
 from simherd.registries import ALGORITHMS
 from simherd.reporting.findings import FindingLog
 from simherd.reporting.plugins import CallbackWriter, installed_writers
@@ -31,7 +33,7 @@ from simherd.reporting.summary_line import SummaryLines
 from simherd.reporting.tensorboard import TensorBoardWriter
 from simherd.reporting.timers import Timers
 from simherd.rollouts.batches import Demonstrations
-from simherd.settings import BehaviorSettings, RunSettings
+from simherd.settings import BehaviorSettings, NetworkSettings, RunSettings
 from simherd.training.behavior import BehaviorTrainer
 from simherd.training.behavior_checks import MemoryBudget, check_behavior, warn_of_scrambled_images
 from simherd.training.checkpointer import BehaviorState, Checkpointer
@@ -102,7 +104,7 @@ class TrainerFactory:
                     f"{', '.join(behaviors_with_checkpoints(folder.path))}. Check --run-id and "
                     "--env."
                 )
-            settings = _settings_for_inference(name, settings, source.checkpoint)
+            settings = _settings_for_inference(name, settings, source)
         elif self._settings.simherd.recipe != "none":
             settings = apply_recipe(behavior, self._settings)
         self._check(behavior, settings, is_imported=bool(source and source.checkpoint.is_imported))
@@ -177,7 +179,8 @@ class TrainerFactory:
         # By name, since the order in which behaviors appear may vary.
         seed = zlib.crc32(f"{self._seed} {behavior.behavior}".encode())
         algorithm_class: type[Algorithm] = ALGORITHMS[settings.trainer_type]
-        algorithm = algorithm_class(behavior.spec, settings, seed, self._device, demos)
+        with seeded(torch.Generator().manual_seed(seed)):  # For a plug-in's own torch layers.
+            algorithm = algorithm_class(behavior.spec, settings, seed, self._device, demos)
         updater = Updater(
             algorithm=algorithm,
             settings=settings,
@@ -255,19 +258,24 @@ def _gauges(curriculum: Curriculum, league: League | None) -> dict[str, float]:
 
 
 def _settings_for_inference(
-    name: str, settings: BehaviorSettings, saved: Checkpoint
+    name: str, settings: BehaviorSettings, source: SavedCheckpoint
 ) -> BehaviorSettings:
     """It plays the network that was trained, with or without its config, and needs no demos."""
-    own = settings.network_settings.model_dump(mode="json")
-    network = own | saved.network_settings | {"deterministic": own["deterministic"]}
-    if network != own:
+    saved, own = source.checkpoint, settings.network_settings
+    stored = load_plugins_of(source)
+    network = NetworkSettings.model_validate(
+        (saved.network_settings or own.model_dump()) | {"deterministic": own.deterministic}
+    )
+    if not saved.is_imported and network.model_dump() != own.model_dump():
         _log.info("%s plays with the network_settings of its checkpoint.", name)
-    length = (network["memory"] or {}).get("sequence_length", 1)
+    hyperparameters = {"batch_size": network.memory.sequence_length if network.memory else 1}
+    if stored and saved.trainer_type not in ALGORITHMS.paths:  # Its keys may have no defaults.
+        hyperparameters = stored.hyperparameters.model_dump() | hyperparameters
     return BehaviorSettings.model_validate(
         settings.model_dump(include={"summary_freq", "time_horizon", "max_steps"})
         | {
             "trainer_type": saved.trainer_type,
             "network_settings": network,
-            "hyperparameters": {"batch_size": length},
+            "hyperparameters": hyperparameters,
         }
     )

@@ -19,6 +19,7 @@ from simherd.diagnosis.logs import read_log
 from simherd.errors import EnvExitedError
 from simherd.files import CONFIGURATION_FILE, EVENTS_FILE, LATEST, LOG_FOLDER, append_event
 from simherd.herd.system.limits import describe_bytes, memory_limit
+from simherd.registries import loaded_plugins
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -41,9 +42,34 @@ def explain(error: BaseException, phase: Phase, run: Path, process: Process = "t
         "memory": f"The limit is {describe_bytes(memory_limit())}.",
     }
     stack = "".join(traceback.format_exception(error))
-    return diagnose(
-        Evidence(process=process, phase=phase, symptom="exception", traceback=stack, facts=facts)
+    evidence = Evidence(
+        process=process, phase=phase, symptom="exception", traceback=stack, facts=facts
     )
+    cause = diagnose(evidence)
+    if cause.code == "trainer-error" and (blamed := _plugin_at_fault(error)):
+        plugin, evidence.traceback = blamed
+        evidence.finding = KnownFailure("plugin-error", f"Your {plugin} raised {facts['error']}")
+        return diagnose(evidence)
+    return cause
+
+
+def _plugin_at_fault(error: BaseException) -> tuple[str, str] | None:
+    """Returns the innermost plug-in that was running, and the traceback from there on.
+
+    What an algorithm merely inherits from simherd does not count.
+    """
+    plugins, found, place = loaded_plugins(), None, error.__traceback__
+    while place:
+        frame = place.tb_frame
+        owner = frame.f_locals.get("self")
+        is_ours = frame.f_globals.get("__name__", "").startswith("simherd.")
+        plugin = None if is_ours else plugins.get(type(owner))
+        if is_ours and (encoder := getattr(owner, "plugin_name", None)):
+            plugin = f"encoder {encoder}"  # Also on a node, where no config was read.
+        if plugin and not (found and found[0] == plugin):
+            found = plugin, place
+        place = place.tb_next
+    return found and (found[0], "".join(traceback.format_exception(type(error), error, found[1])))
 
 
 def _is_within(filename: object, run: Path) -> bool:

@@ -76,7 +76,7 @@ def _choices(
         largest = hyper.buffer_size
 
     # A step of Adam moves a network further if it is large, or if it reads a large image.
-    units = network.hidden_units * max(network.num_layers, 2)
+    units = sum(network.widths) * (2 if len(network.widths) == 1 else 1)
     rate = min(_RATE * math.sqrt(_UNITS_AT_THAT_RATE / units), _HIGHEST_RATE)
     pixels = max((shape[1] * shape[2] for shape in sensors if len(shape) == 3), default=0)
     rate = _rounded(rate * math.sqrt(_PIXELS_AT_THAT_RATE / max(pixels, _PIXELS_AT_THAT_RATE)))

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import SettingsError
-from simherd.files import BEST, LATEST, LOG_FOLDER, PREVIOUS
+from simherd.files import is_inside
 from simherd.settings import BehaviorSettings, RunSettings
 from simherd.settings.run import EnvSettings
 from simherd.unity.players import find_player
@@ -139,23 +139,6 @@ def is_python_env(path: str | None) -> bool:
     return path is not None and path.startswith(("gym:", "py:")) and not os.path.exists(path)
 
 
-def run_holding(config: object) -> Path | None:
-    """Returns the run in whose folder a config file lies, if it lies in one."""
-    if not isinstance(config, Path):
-        return None
-    folder = config.parent.parent if config.parent.name == LOG_FOLDER else config.parent
-    if not config.name.startswith("configuration."):
-        return None
-    has_saved = any(map(_is_checkpoint, folder.glob("*/*.pt")))
-    return folder if has_saved or os.path.isdir(folder / LOG_FOLDER) else None
-
-
-def _is_checkpoint(path: Path) -> bool:
-    """Goes by the name, since a project may keep other .pt files beside a config of its own."""
-    is_numbered = path.name.startswith(f"{path.parent.name}-")
-    return is_numbered or path.name in (LATEST, PREVIOUS, BEST)
-
-
 def names_env(flag: object, assignments: Sequence[str] | None) -> bool:
     """Whether --env or --set has chosen the program."""
     keys = (each.partition("=")[0].strip() for each in assignments or ())
@@ -170,7 +153,7 @@ def check_stored_program(run: Path | None, env: EnvSettings, is_named: bool) -> 
     if run is None or env.env_path is None or (is_named and not env.env_args):
         return
     command = shlex.join([env.env_path, *(env.env_args or ())])
-    if not is_named and any(_is_inside(path, run) for path in _files_run_by(env)):
+    if not is_named and any(is_inside(path, run) for path in _files_run_by(env)):
         raise SettingsError(
             f"The settings stored in {run} would start {command}, which runs a file from inside "
             "that folder. Nothing was started. If you trust the run, name the program yourself: "
@@ -215,15 +198,3 @@ def _holds_python(folder: Path) -> bool:
     """Whether a file in the folder could be imported in place of a library of the same name."""
     patterns = ("*.py", "*.pyc", "*.pyd", "*.so", "*/__init__.*")
     return any(any(folder.glob(pattern)) for pattern in patterns)
-
-
-def _is_inside(path: Path, folder: Path) -> bool:
-    """Checks the path as written and with its links followed. A disk may ignore letter case."""
-    if "\0" in str(path):
-        return False
-    for spelling in (Path(os.path.abspath(path)), Path(os.path.realpath(path))):
-        for place in (spelling, *spelling.parents):
-            with contextlib.suppress(OSError):
-                if place.samefile(folder):
-                    return True
-    return False

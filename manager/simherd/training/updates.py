@@ -6,6 +6,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 import psutil
 import torch
@@ -14,7 +15,9 @@ from simherd.algorithms.base import Algorithm, RolloutStats
 from simherd.algorithms.fast.parallel import ParallelBackward
 from simherd.algorithms.stats import UpdateStats
 from simherd.checkpoints.format import detached
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.herd.system.limits import allowed_cores, usable_cpus
+from simherd.networks.layers import seeded
 from simherd.reporting.timers import Timers
 from simherd.rollouts.rollout import Rollout
 from simherd.settings import BehaviorSettings
@@ -25,6 +28,7 @@ _GRADIENT_STEP_TO_VALUE_COST = 8
 _SHORTEST_SAMPLE_S = 0.1
 _WORK_PER_THREAD = 8_000_000
 """In multiplications. With less work, threads cost more to coordinate than they save."""
+_Stats = TypeVar("_Stats", RolloutStats, UpdateStats)
 
 
 class Updater:
@@ -46,6 +50,7 @@ class Updater:
         self._algorithm = algorithm
         self._batch_size = settings.hyperparameters.batch_size
         self._is_threaded = settings.threaded
+        self._has_plugins = settings.has_plugins
         self._threads = threads
         self._timers = timers
         self._stop = stop
@@ -73,8 +78,8 @@ class Updater:
     def add(self, rollout: Rollout) -> RolloutStats:
         """Lets the algorithm compute a rollout's values and store it. No update may be running."""
         work = self._algorithm.work_per_row * len(rollout) // _GRADIENT_STEP_TO_VALUE_COST
-        with self._timers.timing("advantages"), self._threads.for_work(work):
-            return self._algorithm.add(rollout)
+        with self._timers.timing("advantages"), self._threads.for_work(work), self._seeded():
+            return self._returned("add", self._algorithm.add(rollout), RolloutStats)
 
     def start(self, step: int) -> UpdateStats | None:
         """Runs an update and returns its statistics, or starts it on a thread and returns None."""
@@ -113,7 +118,24 @@ class Updater:
                 adapt_threads()
                 return self._is_abandoned or self._stop.is_requested()
 
-            return self._algorithm.update(step, should_stop)
+            with self._seeded():
+                stats = self._algorithm.update(step, should_stop)
+        return self._returned("update", stats, UpdateStats)
+
+    def _returned(self, method: str, stats: object, kind: type[_Stats]) -> _Stats:
+        if not isinstance(stats, kind):
+            raise KnownFailure(
+                "plugin-error",
+                f"The method `{method}` of your algorithm {self._algorithm.settings.trainer_type} "
+                f"returned a {type(stats).__name__}.",
+                f"Return a simherd.plugins.{kind.__name__}, which may be empty.",
+            )
+        return stats
+
+    def _seeded(self) -> contextlib.AbstractContextManager[None]:
+        """A plug-in may draw from torch's global generator, as dropout does."""
+        is_needed = self._has_plugins and not self._is_threaded
+        return seeded(self._algorithm.generator) if is_needed else contextlib.nullcontext()
 
 
 class ThreadBudget:

@@ -34,12 +34,12 @@ class Curiosity(LearnedReward):
         super().__init__(spec, settings, generator)
         size, actions = self.body.size, spec.action_spec
         self._branches = actions.discrete_branches
-        self.inverse_model = DenseStack(2 * size, _WIDTH, 1, generator)
+        self.inverse_model = DenseStack(2 * size, [_WIDTH], generator)
         self.continuous_head, self.discrete_head = (
             xavier_dense(_WIDTH, outputs, generator) if outputs else None
             for outputs in (actions.continuous_size, sum(self._branches))
         )
-        self.forward_model = DenseStack(size + flat_action_size(actions), _WIDTH, 1, generator)
+        self.forward_model = DenseStack(size + flat_action_size(actions), [_WIDTH], generator)
         self.forward_head = xavier_dense(_WIDTH, size, generator)
         self.register_buffer("has_learned", torch.zeros(()))
 

@@ -14,8 +14,9 @@ from simherd.algorithms.accumulation import accumulate_gradients
 from simherd.algorithms.fast.adam import FlatAdam
 from simherd.algorithms.rewards.base import LearnedReward, RewardSignal
 from simherd.algorithms.stats import UpdateStats
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.networks.normalizer import move_to_device
-from simherd.registries import REWARD_SIGNALS
+from simherd.registries import REWARD_SIGNALS, signal_key
 from simherd.rollouts.batches import Demonstrations, Transitions, forward_chunks
 from simherd.rollouts.frames import FrameStore
 from simherd.settings.behavior import RewardSignalSettings
@@ -40,7 +41,15 @@ class RewardSignals:
         self.by_name: dict[str, RewardSignal] = {}
         for name, own in settings.items():
             expert = demos[own.demos].transitions if own.demos else None
-            self.by_name[name] = REWARD_SIGNALS[name](spec, own, generator, expert)
+            self.by_name[signal_key(name)] = REWARD_SIGNALS[name](spec, own, generator, expert)
+        short = [name.rpartition(":")[2] if ":" in name else name.capitalize() for name in settings]
+        self.labels = short if len(set(short)) == len(short) else list(settings)
+        """For the tags of their statistics."""
+        self._plugins = {
+            self.by_name[signal_key(name)]: name
+            for name in settings
+            if name not in REWARD_SIGNALS.paths
+        }
         self.networks = nn.ModuleDict(self.by_name)
         move_to_device(self.networks, device)
         signals = self.by_name.values()
@@ -67,10 +76,28 @@ class RewardSignals:
         slices = list(forward_chunks(batch.observations))
         chunks = [batch] if len(slices) == 1 else [batch[rows] for rows in slices]
         columns = [
-            torch.cat([signal.reward(chunk) for chunk in chunks])
+            torch.cat([self._reward(signal, chunk) for chunk in chunks])
             for signal in self.by_name.values()
         ]
         return torch.stack(columns, 1)
+
+    def _reward(self, signal: RewardSignal, batch: Transitions) -> Tensor:
+        reward = signal.reward(batch)
+        if signal not in self._plugins:
+            return reward
+        if not isinstance(reward, Tensor):
+            found = f"a {type(reward).__name__}"
+        elif reward.shape != (len(batch),):
+            found = f"a tensor of shape {list(reward.shape)} for {len(batch)} steps"
+        elif not reward.isfinite().all():
+            found = "NaN or infinity"
+        else:
+            return reward.to(batch.reward)
+        raise KnownFailure(
+            "plugin-error",
+            f"Your reward signal {self._plugins[signal]} returned {found}.",
+            "Its `reward` must return a tensor of shape [steps], with a finite number for each.",
+        )
 
     def bootstraps(self, terminated: Tensor | Array) -> Tensor:
         """Returns [rows, signals]: whether the next state's value counts."""

@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 
+import torch
+
+from simherd.cause import Cause
 from simherd.cli.doctor_checks.action_effect import COMPARED_STEPS, check_action_effects
 from simherd.cli.doctor_checks.check import Check
 from simherd.cli.doctor_checks.random_play import PlayedBehavior, Stopwatch, random_steps
 from simherd.diagnosis.diagnose import cause_of
 from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import EnvExitedError, SettingsError, SimherdError
+from simherd.exporting.actor import export_actor
 from simherd.herd.events import Event
 from simherd.herd.manager import EnvManager
 from simherd.recording.answers import Answer, answer_of_steps, digest_of
+from simherd.registries import ALGORITHMS
 from simherd.reporting.findings import Finding
+from simherd.rollouts.batches import Demonstrations
 from simherd.settings import BehaviorSettings, RunSettings
 from simherd.specs import describe_actions, describe_sensor, split_behavior_key
 from simherd.training.behavior_checks import MemoryBudget, check_behavior
 from simherd.training.collector import NewBehavior
 from simherd.training.curriculum import Curriculum
 from simherd.training.demos import load_demos
+from simherd.training.ending import explain
 from simherd.training.recipe import apply_recipe
 from simherd.training.simulators import launch_simulators
 from simherd.training.watching.behavior import ENDLESS_DECISIONS
@@ -190,10 +198,26 @@ def _check_behavior(
             behavior = apply_recipe(new_behavior, settings)
         check_behavior(name, spec, behavior)
         memory.reserve(new_behavior, behavior)
-        load_demos(new_behavior, behavior, settings.simherd.float_image_order)
+        demos = load_demos(new_behavior, behavior, settings.simherd.float_image_order)
+        if behavior.has_plugins and (cause := _failure_of_plugins(new_behavior, behavior, demos)):
+            return Check.of_cause("plug-ins", cause)
     except SettingsError as error:
         return Check("behavior", "problem", f"{detail}\n{error}", data=data)
     except KnownFailure as failure:
         cause = cause_of(failure, "simulator", "reset")
         return Check("behavior", "problem", f"{detail}\n{cause.summary}", cause.fix, data)
     return Check("behavior", "ok", detail, data=data)
+
+
+def _failure_of_plugins(
+    behavior: NewBehavior, settings: BehaviorSettings, demos: Mapping[str, Demonstrations]
+) -> Cause | None:
+    """Builds and exports the networks, as the start of a run does."""
+    try:
+        algorithm = ALGORITHMS[settings.trainer_type](
+            behavior.spec, settings, 0, torch.device("cpu"), demos
+        )
+        export_actor(algorithm.actor, behavior.package)
+    except Exception as error:
+        return explain(error, "launch", Path())
+    return None

@@ -10,7 +10,6 @@ import onnxruntime
 
 from simherd.cli.evaluation.compare import compare
 from simherd.cli.evaluation.figures import EpisodeSample
-from simherd.cli.evaluation.model import Model
 from simherd.cli.evaluation.play import Evaluation
 from simherd.cli.evaluation.sources import ModelSources
 from simherd.errors import SettingsError
@@ -18,6 +17,7 @@ from simherd.reporting.estimates import estimate
 from simherd.settings import RunSettings
 from simherd.training.curriculum import Curriculum
 from simherd.training.simulators import launch_simulators
+from simherd.unity_models.model import Model
 
 _log = logging.getLogger("simherd.evaluation.evaluate")
 

@@ -11,7 +11,6 @@ import numpy as np
 from mlagents_envs.base_env import ActionTuple, BehaviorSpec, DecisionSteps, TerminalSteps
 
 from simherd.cli.evaluation.figures import Episode, EpisodeSample
-from simherd.cli.evaluation.model import Model
 from simherd.errors import EnvExitedError, SettingsError
 from simherd.herd.deadline import LOOK_S, Deadline
 from simherd.herd.events import Event, Outcome
@@ -22,6 +21,7 @@ from simherd.rollouts.row_pool import NO_ROW
 from simherd.specs import Array, split_behavior_key
 from simherd.unity.entity_layout import describe_layout, scrambles_entities
 from simherd.unity.images import FloatOrder, forced_order_warning
+from simherd.unity_models.model import Model
 
 _PROGRESS_EVERY_S = 10.0
 _VANISHED_AFTER_STEPS = 10_000

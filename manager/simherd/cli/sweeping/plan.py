@@ -19,6 +19,7 @@ from simherd.cli.sweeping.ranking import ranked
 from simherd.cli.sweeping.scheduler import Scheduler
 from simherd.cli.sweeping.space import MOST_TRIALS, Space
 from simherd.errors import SettingsError
+from simherd.files import run_holding
 from simherd.herd.system.limits import memory_limit, usable_cpus
 from simherd.settings import RunSettings
 from simherd.settings.flags import settings_from_flags
@@ -27,7 +28,6 @@ from simherd.training.settings_checks import (
     check_stored_program,
     check_supported,
     names_env,
-    run_holding,
 )
 from simherd.training.stop import Stop
 

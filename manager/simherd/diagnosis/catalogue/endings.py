@@ -189,6 +189,13 @@ CAUSES = (
         _python_error_signatures(OURS),
     ),
     KnownCause(
+        "plugin-error",
+        "Your own encoder, reward signal or algorithm raised an exception, or has the wrong shape.",
+        "Mend your code at the traceback's last line in it. To stop there in a debugger, train "
+        "with --no-guardian.",
+        Restart.USELESS,
+    ),
+    KnownCause(
         "trainer-died",
         "The trainer process ended with no Python exception.",
         "After SIGKILL, find what sent it (see `dmesg` for the out-of-memory killer). After a "

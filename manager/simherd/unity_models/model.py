@@ -14,7 +14,7 @@ from simherd.herd.system.limits import memory_limit
 from simherd.specs import Array
 from simherd.unity import entity_layout
 
-_MODEL_FORMAT = 3
+MODEL_FORMAT = 3
 _FATAL_ONLY = 4
 _MOST_INPUT_VALUES = 1 << 26
 
@@ -29,15 +29,21 @@ def _limit_memory() -> None:
     onnxruntime.create_and_register_allocator(on_cpu, pool)
 
 
-def _open_session(content: bytes) -> onnxruntime.InferenceSession:
+def open_session(content: bytes, optimizes: bool = True) -> onnxruntime.InferenceSession:
     _limit_memory()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
+    if not optimizes:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.use_env_allocators", "1")
     # Folding would compute parts of the graph outside the pool.
     return onnxruntime.InferenceSession(
         content, options, ["CPUExecutionProvider"], disabled_optimizers=["ConstantFolding"]
     )
+
+
+def is_known_input(name: str) -> bool:
+    return name.startswith("obs_") or name in ("action_masks", "recurrent_in")
 
 
 def _reason(error: Exception) -> str:
@@ -53,7 +59,7 @@ class Model:
         self.label = label
         self._content = content
         try:
-            self._session = _open_session(content)
+            self._session = open_session(content)
             self._inputs = {each.name: each.shape[1:] for each in self._session.get_inputs()}
             constants = self._constants()
             self.memory_size = int(constants["memory_size"].item())
@@ -132,10 +138,7 @@ class Model:
     def _constants(self) -> dict[str, Array]:
         """Reads the model's constant outputs, by running it on dummy inputs."""
         names = [output.name for output in self._session.get_outputs()]
-        is_known = all(
-            name.startswith("obs_") or name in ("action_masks", "recurrent_in")
-            for name in self._inputs
-        )
+        is_known = all(map(is_known_input, self._inputs))
         if is_known and {"version_number", "memory_size"} <= set(names):
             if not all(isinstance(size, int) for shape in self._inputs.values() for size in shape):
                 raise ValueError("an input has no fixed size.")
@@ -143,9 +146,10 @@ class Model:
                 raise ValueError(f"it takes more than {_MOST_INPUT_VALUES:,} values an agent.")
             feed = {name: np.ones((1, *shape), np.float32) for name, shape in self._inputs.items()}
             outputs = dict(zip(names, self._session.run(None, feed), strict=True))
-            if outputs["version_number"].item() == _MODEL_FORMAT:
+            if outputs["version_number"].item() == MODEL_FORMAT:
                 return outputs
         raise SettingsError(
             f"{self.label} is no model for ML-Agents' package 2.0 or later: its inputs are "
-            f"{', '.join(self._inputs)}. Export it anew."
+            f"{', '.join(self._inputs)}. Export it anew. For a policy from Stable-Baselines3 or "
+            "plain torch, use simherd.export_onnx(policy, path) in place of torch.onnx.export."
         )

@@ -1,0 +1,157 @@
+"""A policy from another library, and how its actions become the outputs that Unity reads."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from mlagents_envs.base_env import BehaviorSpec
+from torch import Tensor, nn
+
+from simherd.errors import ExportError
+from simherd.exporting.comparison import Feed, Reference
+from simherd.networks.action_heads import add_discrete_outputs
+from simherd.networks.export import Graph
+from simherd.specs import Array
+
+
+class Sampler:
+    """Stands in for the chance in one call of a policy."""
+
+    def __init__(self, draws_noise: bool, picks_worst: bool = False) -> None:
+        self.logits: list[Tensor] = []
+        """Those of all discrete choices so far. The model masks them and draws from them itself."""
+        self._draws_noise = draws_noise
+        self._picks_worst = picks_worst
+
+    def normal(self, mean: Tensor, std: Tensor) -> Tensor:
+        """This is the one form of noise that all of Unity's engines get right."""
+        return mean + std * torch.randn_like(mean) if self._draws_noise else mean
+
+    def choose(self, logits: Tensor) -> Tensor:
+        self.logits.append(logits.flatten(1))
+        return (-logits if self._picks_worst else logits).argmax(-1)
+
+
+class ForeignPolicy(nn.Module, ABC):
+    """Lets a policy act on the inputs that Unity feeds. A subclass knows one library's ways."""
+
+    spec: BehaviorSpec
+    memory_size = 0
+    is_greedy = False
+    """Whether it takes the best discrete action always, as its logits are action values."""
+
+    @abstractmethod
+    def act(
+        self, observations: list[Tensor], memory: Tensor | None, sampler: Sampler
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Returns the continuous actions in -1..1, and the next memory. `sampler` gets the rest."""
+
+    def make_plausible(self, feed: Feed) -> None:
+        """Changes random inputs in place into some that the policy may meet."""
+
+    def expected_outputs(self, feed: Feed) -> Mapping[str, Array]:
+        """What the library makes of these inputs. By default, it is what `act` gives."""
+        observations, memory = self.inputs_in(feed)
+        continuous, memory = self.act(observations, memory, sampler := Sampler(draws_noise=False))
+        outputs = {"deterministic_continuous_actions": continuous, "recurrent_out": memory}
+        if branches := self._branches:
+            logits = torch.cat(self._logits_by_branch(sampler, observations), 1)
+            logits = logits.masked_fill(torch.from_numpy(feed["action_masks"] == 0), -torch.inf)
+            choices = [each.argmax(1) for each in logits.split(branches, 1)]
+            outputs["deterministic_discrete_actions"] = torch.stack(choices, 1)
+        return {name: values.numpy() for name, values in outputs.items() if values is not None}
+
+    @property
+    def reference(self) -> Reference:
+        return Reference(self.expected_outputs, self._branches, self.make_plausible)
+
+    def inputs_in(self, feed: Feed) -> tuple[list[Tensor], Tensor | None]:
+        count, memory = len(self.spec.observation_specs), feed.get("recurrent_in")
+        observations = [torch.tensor(feed[f"obs_{index}"]) for index in range(count)]
+        return observations, None if memory is None else torch.tensor(memory[:, 0])
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Returns the sampled and the deterministic continuous actions, logits and the memory."""
+        observations = [each.clone() for each in inputs]
+        before = observations.pop() if self.memory_size else None
+        likeliest, memory = self.act(observations, before, sampler := Sampler(draws_noise=False))
+        outputs = []
+        if likeliest is not None:
+            observations = [each.clone() for each in inputs]
+            before = observations.pop() if self.memory_size else None
+            sampled, _ = self.act(observations, before, Sampler(draws_noise=True))
+            assert sampled is not None
+            outputs += [sampled, likeliest]
+        outputs += self._logits_by_branch(sampler, observations)
+        return (*outputs, memory) if memory is not None else (*outputs,)
+
+    def add_to(self, graph: Graph) -> None:
+        graph.format_outputs(self.memory_size)
+        shapes: dict[str, Sequence[int]] = {
+            graph.input(f"obs_{index}", *sensor.shape): sensor.shape
+            for index, sensor in enumerate(self.spec.observation_specs)
+        }
+        if size := self.memory_size:
+            shapes[graph.reshape(graph.input("recurrent_in", 1, size), size)] = (size,)
+        outputs = graph.add_traced(self, shapes)
+        if size:
+            graph.output("recurrent_out", graph.reshape(outputs.pop(), 1, size), 1, size)
+        if actions := self.spec.action_spec.continuous_size:
+            graph.continuous_outputs(outputs.pop(0), outputs.pop(0), actions)
+        if outputs:
+            add_discrete_outputs(graph, outputs, self._branches, samples=not self.is_greedy)
+
+    def require_independent_choices(self) -> None:
+        """The model draws all its discrete actions at the end, so nothing may depend on them."""
+        results = []
+        for picks_worst in (False, True):
+            random = torch.Generator().manual_seed(0)
+            shapes = [each.shape for each in self.spec.observation_specs]
+            observations = [torch.rand(2, *shape, generator=random) for shape in shapes]
+            memory = torch.zeros(2, self.memory_size) if self.memory_size else None
+            outputs = self.act(observations, memory, sampler := Sampler(False, picks_worst))
+            results.append([each for each in (*outputs, *sampler.logits) if each is not None])
+        if not all(
+            torch.allclose(one, other, equal_nan=True) for one, other in zip(*results, strict=True)
+        ):
+            raise ExportError(
+                "The policy gives other outputs each time for the same inputs. Let it draw only "
+                "from torch.distributions.Normal and Categorical, let no output depend on a "
+                "discrete action that it has drawn, and pass any state as memory (memory_size)."
+            )
+
+    @property
+    def _branches(self) -> list[int]:
+        return [*map(int, self.spec.action_spec.discrete_branches)]
+
+    def _logits_by_branch(self, sampler: Sampler, observations: list[Tensor]) -> list[Tensor]:
+        branches = self._branches
+        if not sampler.logits and max(branches, default=1) == 1:  # There is nothing to choose.
+            return [observations[0].new_zeros(observations[0].shape[0], 1) for _ in branches]
+        if (given := sum(int(each.shape[1]) for each in sampler.logits)) != sum(branches):
+            raise ExportError(
+                f"The policy gives {given} logits, but the discrete branches {branches} need "
+                f"{sum(branches)}. Check that `spec` is the behavior that it was trained for."
+            )
+        joined = torch.cat(sampler.logits, 1)
+        bounds = itertools.pairwise(itertools.accumulate(branches, initial=0))
+        return [joined[:, start:end] for start, end in bounds]
+
+
+@contextlib.contextmanager
+def ready_for_export(policy: nn.Module) -> Iterator[None]:
+    """Puts it on the CPU and into evaluation mode, and afterwards back as it was."""
+    modes = [(each, each.training) for each in policy.modules()]
+    device = next((each.device for each in policy.parameters()), None)
+    try:
+        policy.eval().cpu()
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        policy.to(device)
+        for module, was_training in modes:
+            module.training = was_training

@@ -1,0 +1,111 @@
+"""A user's `encoder`, as a part of a network."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from mlagents_envs.base_env import ObservationSpec
+from torch import Tensor, nn
+
+from simherd.diagnosis.evidence import KnownFailure
+from simherd.networks.layers import seeded
+from simherd.networks.visual_encoders import as_floats
+from simherd.registries import ENCODERS
+from simherd.settings.behavior import NetworkSettings
+
+if TYPE_CHECKING:
+    from simherd.networks.export import Graph
+
+_TRIAL_ROWS = 3
+
+
+class CustomEncoder(nn.Module):
+    """Builds the user's module, tries it out, and gives it what the manual promises.
+
+    The module is in training mode only while its gradients are being computed, so that dropout and
+    batch normalization leave acting, value estimates and target networks alone.
+    """
+
+    def __init__(
+        self,
+        sensors: Sequence[ObservationSpec],
+        settings: NetworkSettings,
+        generator: torch.Generator,
+    ) -> None:
+        super().__init__()
+        assert settings.encoder
+        self.plugin_name = settings.encoder
+        self.size = settings.widths[0]
+        self.shapes = {i: each.shape for i, each in enumerate(sensors) if 0 not in each.shape}
+        with seeded(generator):
+            self.module: nn.Module = ENCODERS[settings.encoder](
+                [sensors[index] for index in self.shapes],
+                self.size,
+                **copy.deepcopy(settings.encoder_args),
+            )
+            self._try_out()
+
+    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        learns = torch.is_grad_enabled() and any(p.requires_grad for p in self.parameters())
+        if self.module.training != learns:
+            self.module.train(learns)
+        return self._encode(self.module, [as_floats(inputs[index]) for index in self.shapes])
+
+    def to_onnx(self, graph: Graph, inputs: Mapping[int, str]) -> str:
+        shapes = {inputs[index]: shape for index, shape in self.shapes.items()}
+        (encoded,) = graph.add_traced(_WithSeparateInputs(self.module.eval()), shapes)
+        return encoded
+
+    def _encode(self, module: nn.Module, observations: list[Tensor]) -> Tensor:
+        needed = [len(observations[0]), self.size]
+        encoded = module(observations)
+        if not isinstance(encoded, Tensor):
+            found = f"a {type(encoded).__name__}"
+        elif list(encoded.shape) != needed or encoded.dtype != torch.float32:
+            found = f"{encoded.dtype} of shape {list(encoded.shape)}"
+        else:
+            return encoded
+        raise self._failure(
+            f"returned {found}, where torch.float32 of shape {needed} belongs",
+            "Its forward must return one tensor of [batch, hidden_units], for any batch size. End "
+            "it with a Linear layer that has hidden_units outputs.",
+        )
+
+    def _try_out(self) -> None:
+        """Does once all that training will do to it. That also gives lazy layers their size."""
+        inputs = [torch.rand(_TRIAL_ROWS, *shape) for shape in self.shapes.values()]
+        given = [each.clone() for each in inputs]
+        with torch.no_grad():
+            self._encode(self.module.eval(), [*given])
+            if not all(map(torch.equal, inputs, given)):
+                raise self._failure(
+                    "changes its inputs in place, which would spoil the stored observations",
+                    "Write `x = x / 2` in place of `x /= 2`, and use no inplace=True on an input.",
+                )
+            self._encode(self.module, [each[:1] for each in inputs])
+        for name, values in self.module.state_dict().items():
+            if not (isinstance(values, Tensor) and values.isfinite().all()):
+                raise self._failure(
+                    f"saves {name}, which is no tensor of finite numbers",
+                    "Use a large number such as 1e9 in place of infinity.",
+                )
+        encoded = self._encode(copy.deepcopy(self.module).train(), inputs)
+        if encoded.requires_grad:
+            encoded.sum().backward()
+
+    def _failure(self, what: str, fix: str) -> KnownFailure:
+        return KnownFailure("plugin-error", f"Your encoder {self.plugin_name} {what}.", fix)
+
+
+class _WithSeparateInputs(nn.Module):
+    """Takes the sensors one by one, as torch's exporters need them."""
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, *observations: Tensor) -> tuple[Any]:
+        return (self.encoder(list(observations)),)
