@@ -43,6 +43,28 @@ def test_it_stays_on_loopback_and_saves_when_the_whole_job_is_signalled(project,
     wait_until(lambda: not machine.processes(), "nothing of Ray is left")
 
 
+def test_an_encoder_from_the_working_folder_reaches_the_collectors(project, machines):
+    machine, _ = machines
+    (project.folder / "parts.py").write_text("from torch import nn\nclass Part(nn.Linear): pass")
+    (project.folder / "nets.py").write_text(
+        "import os, parts\n"
+        "from torch import nn\n"
+        "class Encoder(nn.Module):\n"
+        "    def __init__(self, specs, units):\n"
+        "        super().__init__()\n"
+        "        self.part = parts.Part(8, units)\n"
+        "    def forward(self, observations):\n"
+        "        return self.part(observations[0])\n"
+        # A node has none of these files.
+        "os.remove('nets.py'), os.remove('parts.py')\n"
+    )
+    project.configure(network_settings={"encoder": "nets:Encoder"})
+    with project.command("--ray", prefix=machine.prefix_in(project.folder)) as command:
+        assert command.finish() == 0, command.stderr
+    assert "actor.body.custom.module.part.weight" in project.checkpoint()["weights"]
+    machine.power_off()
+
+
 def test_no_collector_or_simulator_outlives_a_killed_trainer(project, machines):
     machine, _ = machines
     project.configure(max_steps=FOREVER)

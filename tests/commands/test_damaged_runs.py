@@ -50,7 +50,7 @@ def holding_itself():
     [
         (lambda c: c.update(step="7"), "step: Input should be a valid integer"),
         (lambda c: c.update(lessons={"wall": -1}), "lessons.wall"),
-        (lambda c: c.update(trainer_type="dqn"), "its trainer_type is 'dqn'"),
+        (lambda c: c.update(trainer_type=7), "trainer_type: Input should be a valid string"),
         (lambda c: c.update(network_settings={}), "lacks its network_settings"),
         (lambda c: c.update(score=float("nan")), "score"),
         (lambda c: c.pop("spec"), "spec: Field required"),

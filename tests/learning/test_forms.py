@@ -1,6 +1,7 @@
 """A module's `forward` is its definition: each faster form, and the export, must agree with it."""
 
 import math
+from typing import get_args
 
 import numpy as np
 import onnx
@@ -19,6 +20,7 @@ from simherd.networks.normalizer import RunningMoments
 from simherd.registries import VISUAL_ENCODERS
 from simherd.rollouts.batches import Batch
 from simherd.rollouts.policy import Policy
+from simherd.settings.behavior import ActivationName
 from tests.learning.builders import (
     ACTIONS,
     Scene,
@@ -36,6 +38,15 @@ NETWORKS = {
     **{name: (each, ACTIONS["hybrid"], "ppo") for name, each in CASES.items()},
     **{name: (DENSE, each, "ppo") for name, each in ACTIONS.items()},
     "not normalized": (case(sensor(4), normalize=False), ACTIONS["hybrid"], "ppo"),
+    **{
+        name: (case(sensor(4), activation=name, hidden_units=[7, 5, 6]), ACTIONS["hybrid"], "ppo")
+        for name in get_args(ActivationName)
+    },
+    "layer_norm": (
+        case(sensor(4), sensor(2, goal=True), activation="relu", layer_norm=True),
+        ACTIONS["hybrid"],
+        "ppo",
+    ),
     "sac": (DENSE, ACTIONS["hybrid"], "sac"),
     "sac with everything": (CASES["everything"], ACTIONS["hybrid"], "sac"),
 }
@@ -136,7 +147,11 @@ def test_acting_and_the_export_agree_with_forward_over_several_steps(name):
     algorithm = built(name)
     actor, memory = algorithm.actor, None
     model = onnx.load_from_string(serialize_actor(actor))
-    assert {node.op_type for node in model.graph.node} <= KNOWN_GOOD_OPERATORS
+    assert {node.op_type for node in model.graph.node} <= KNOWN_GOOD_OPERATORS | {
+        "Elu",
+        "Selu",
+        "Softplus",
+    }
     for step in range(3 if actor.body.memory else 1):
         observations, action_mask = inputs_for(algorithm, step)
         if actor.body.memory and memory is None:

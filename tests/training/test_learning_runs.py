@@ -10,7 +10,7 @@ from simherd.algorithms.ppo import PPO
 from simherd.checkpoints.format import read_checkpoint
 from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import RunError, SettingsError
-from simherd.networks.export import serialize_actor
+from simherd.exporting.actor import export_actor
 from simherd.settings import BehaviorSettings
 from simherd.training.behavior_checks import check_behavior
 from tests.learning.builders import new_algorithm, spec_of
@@ -80,7 +80,7 @@ def test_a_diverged_policy_never_replaces_good_weights(project, monkeypatch):
 
 
 def test_a_broken_exporter_is_found_before_the_first_step(project, monkeypatch):
-    monkeypatch.setitem(sys.modules, "simherd.networks.export", None)
+    monkeypatch.setitem(sys.modules, "simherd.exporting.actor", None)
     with pytest.raises(RunError) as raised:
         project.train()
     assert raised.value.cause.code == "onnx-export"
@@ -88,8 +88,8 @@ def test_a_broken_exporter_is_found_before_the_first_step(project, monkeypatch):
 
 
 def test_an_export_that_fails_later_costs_no_weights(project, monkeypatch):
-    models = iter([serialize_actor(new_algorithm(spec_of(ActionSpec(2, ()), (8,))).actor)])
-    monkeypatch.setattr("simherd.networks.export.serialize_actor", lambda *_: next(models))
+    models = iter([export_actor(new_algorithm(spec_of(ActionSpec(2, ()), (8,))).actor, None)])
+    monkeypatch.setattr("simherd.exporting.actor.export_actor", lambda *_: next(models))
     with pytest.raises(RunError, match="cannot be exported"):
         project.train()
     assert project.checkpoint()["step"] > 1000

@@ -46,7 +46,8 @@ class GraphCopy:
     def add(self, node: _Node) -> None:
         if self._probe.has_data.isdisjoint(node.output):
             return
-        if self._only_reshapes(node) and (name := self._reshaped(node)):
+        source = node.input[0] if self._only_reshapes(node) else self._unstacked(node)
+        if source and (name := self._reshaped(node, source)):
             made = [name]
         else:
             made = _REWRITES.get(node.op_type, GraphCopy._unchanged)(self, node)
@@ -129,9 +130,26 @@ class GraphCopy:
             return bool(before.shape[own.get("axis", 0)] == 1)
         return kind in (*_RESHAPING, "Cast") or (kind == "Slice" and len(node.input) < 5)
 
-    def _reshaped(self, node: _Node) -> str | None:
+    def _unstacked(self, node: _Node) -> str | None:
+        """If it takes one of several values that were just stacked, returns that one."""
+        probe = self._probe
+        if node.op_type not in ("Gather", "Slice") or probe.made_by(node.input[0]) != "Concat":
+            return None
+        own, stack = attributes_of(node), probe.producers[node.input[0]]
+        if node.op_type == "Gather" and probe.is_constant(node.input[1]):
+            axes, starts = [own.get("axis", 0)], probe.first(node.input[1]).ravel().tolist()
+        else:
+            axes, starts = own.get("axes", ()), own.get("starts", ())
+        shape, axis = probe.first(node.input[0]).shape, attributes_of(stack)["axis"]
+        is_stack = [each % len(shape) for each in axes] == [axis] and shape[axis] == len(
+            stack.input
+        )
+        takes_one = probe.first(node.output[0]).size == probe.first(stack.input[0]).size
+        return stack.input[starts[0]] if is_stack and takes_one else None
+
+    def _reshaped(self, node: _Node, source: str) -> str | None:
         """Undoes detours, such as a time axis of length 1. Returns None if the node can stay."""
-        source, old = node.input[0], node.output[0]
+        old = node.output[0]
         earlier = self._same_numbers[old] = [*self._same_numbers.get(source, ()), source]
         for each in earlier:
             if self._probe.shapes(each) == self._probe.shapes(old):

@@ -51,7 +51,7 @@ def load_plugin(registry: Registry, name: str, stored_in: Path | None) -> None:
         found = operator.attrgetter(path["name"])(module)
     except AttributeError:
         fitting = [key for key, each in vars(module).items() if _derives_from(each, base)]
-        near = nearest(path["name"], fitting)
+        near = nearest(path["name"], fitting, cutoff=0.6)
         where = getattr(module, "__file__", None) or module.__name__
         hint = f". Did you mean {near}?" if near else ""
         raise UnusablePlugin(f"{where} defines no {path['name']}{hint}") from None
