@@ -114,7 +114,8 @@ def test_every_learn_command_in_the_docs_and_configs_is_accepted(in_a_clone):
     assert_accepted_without_warnings([shlex.split(command) for command in commands])
 
 
-def test_every_yaml_example_is_accepted(tmp_path):
+def test_every_yaml_example_is_accepted(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)  # Some name the plug-ins in examples/.
     texts = [text for page in DOCS.glob("*.md") for text in examples(page.name, "yaml")]
     assert len(texts) > 3
     files = [tmp_path / f"example-{number}.yaml" for number in range(len(texts))]
@@ -136,6 +137,13 @@ def test_the_example_for_gymnasium_runs():
 @pytest.mark.slow
 def test_the_example_for_stable_baselines3_runs(in_a_clone):
     assert run_python_example("adapters.md", 1)["envs"].num_envs == 24
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [0, 1])
+def test_the_examples_for_exporting_run(number, in_a_clone):
+    run_python_example("exporting.md", number)
+    assert (in_a_clone / "3DBall.onnx").exists()
 
 
 @pytest.mark.slow
