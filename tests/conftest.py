@@ -68,3 +68,11 @@ def said(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("simherd"), "propagate", True)
     caplog.set_level(logging.INFO, "simherd")
     return caplog
+
+
+@pytest.fixture
+def log_put_back(monkeypatch):
+    """For tests that run a command in this process, which sends the log to the console."""
+    logger = logging.getLogger("simherd")
+    for name in ("handlers", "propagate", "level"):
+        monkeypatch.setattr(logger, name, getattr(logger, name))

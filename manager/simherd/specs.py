@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -38,6 +39,8 @@ BEHAVIOR_NOTE = "unity_behavior"
 
 It is stored in users' Stable-Baselines3 models, so its keys must stay.
 """
+WRAPPERS_NOTE = "changing_wrappers"
+"""Likewise, the wrappers within each Gymnasium environment that a model would lack."""
 
 
 def is_finite(values: Array) -> bool:
@@ -81,3 +84,8 @@ def action_difference(before: BehaviorSpec, now: BehaviorSpec) -> str | None:
     """Describes how the actions differ, or returns None."""
     old, new = describe_actions(before.action_spec), describe_actions(now.action_spec)
     return None if old == new else f"{new} instead of {old}"
+
+
+def tie_breakers(branches: Sequence[int]) -> Array:
+    """Taken from the scores of choices, so that the first wins a tie, in Unity as here."""
+    return np.concatenate([1e-5 * np.arange(size, dtype=np.float32) for size in branches])

@@ -1,5 +1,4 @@
 import json
-import logging
 import shutil
 
 import pytest
@@ -39,11 +38,8 @@ def imported(troubled, tmp_path):
 
 
 @pytest.fixture
-def simherd(capsys, monkeypatch):
+def simherd(capsys, log_put_back):
     """Runs a command in this process. Returns its exit code, stdout and stderr."""
-    logger = logging.getLogger("simherd")
-    for name in ("handlers", "propagate", "level"):
-        monkeypatch.setattr(logger, name, getattr(logger, name))
 
     def run(*words):
         capsys.readouterr()

@@ -127,7 +127,7 @@ def test_models_of_ml_agents_play_whatever_they_fit(simherd, corpus, name, shape
 def test_a_model_that_does_not_fit_or_is_none_is_refused(simherd, troubled, tmp_path):
     stub = ["--env", "stub:corridor", "--base-port", free_ports(1), "--env-args"]
     code, _, errors = simherd("eval", troubled.run, *stub, "--behavior-name", "3DBall")
-    assert (code, "obs_0 is [8] there, and [6] here" in errors) == (2, True)
+    assert (code, "obs_0 is [8] in the model, and [6] in the build" in errors) == (2, True)
     (tmp_path / "lfs.onnx").write_text("version 1\n")
     assert "is not a usable .onnx" in simherd("eval", tmp_path / "lfs.onnx", *stub)[2]
 

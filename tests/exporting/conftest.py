@@ -1,5 +1,3 @@
-import logging
-
 import pytest
 import torch
 
@@ -10,8 +8,5 @@ def path(tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_with_the_log_put_back(monkeypatch):
+def _seeded(log_put_back):
     torch.manual_seed(0)
-    logger = logging.getLogger("simherd")
-    for name in ("handlers", "propagate", "level"):
-        monkeypatch.setattr(logger, name, getattr(logger, name))

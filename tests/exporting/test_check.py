@@ -198,7 +198,7 @@ def fix_batch_size(model):
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
-        (lambda model: rename(model, "obs_0", "input"), "does not know its input input"),
+        (lambda model: rename(model, "obs_0", "input"), "no input named input"),
         (lambda model: rename(model, "version_number", "v"), "lacks the output version_number"),
         (lambda model: rename(model, "memory_size", "my_discrete_actions"), "for an action"),
         (lambda model: set_constant(model, "memory_size", np.array([0])), "not float32"),
@@ -233,7 +233,7 @@ def test_a_model_is_held_against_the_build_and_its_package(path, free_port, caps
     export_onnx(nn.Linear(9, 2), path, behavior((9,)))
     code, (remark,) = checked(capsys, path, *build)
     assert code == 1
-    assert "behavior 3DBall: obs_0 is [9] there, and [8] here" in remark["detail"]
+    assert "behavior 3DBall: obs_0 is [9] in the model, and [8] in the build" in remark["detail"]
 
 
 def test_a_buffer_sensor_for_the_other_package_is_a_problem(path, capsys):

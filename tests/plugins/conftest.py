@@ -1,4 +1,3 @@
-import logging
 import shutil
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ HERE = Path(__file__).parent
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
+def project(tmp_path, monkeypatch, log_put_back):
     """A working folder with the examples and `mine.py`, none of which stays imported."""
     for file in (*(HERE.parents[1] / "examples").glob("*.*"), HERE / "mine.py"):
         shutil.copy(file, tmp_path)
@@ -20,9 +19,6 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     for registry in (registries.ALGORITHMS, registries.REWARD_SIGNALS, registries.ENCODERS):
         monkeypatch.setattr(registry, "plugins", {})
-    logger = logging.getLogger("simherd")
-    for name in ("handlers", "propagate", "level"):
-        monkeypatch.setattr(logger, name, getattr(logger, name))
     yield Project(tmp_path)
     for name, module in list(sys.modules.items()):
         if str(tmp_path) in f"{vars(module).get('__file__')} {vars(module).get('__path__')}":

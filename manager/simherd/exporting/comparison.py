@@ -11,7 +11,7 @@ import onnx
 
 from simherd.errors import ExportError
 from simherd.specs import Array
-from simherd.unity_models.contract import allow_one_in_each_branch
+from simherd.unity_models.contract import allow_one_in_each_branch, with_probabilities
 from simherd.unity_models.model import open_session
 from simherd.unity_models.probe import input_shapes, random_inputs
 
@@ -19,6 +19,7 @@ Feed: TypeAlias = dict[str, Array]
 """A model's inputs, by name."""
 TOLERANCE = 1e-4
 _BATCH_SIZES = (1, 16)
+_KINDS_OF_INPUT = ((True, True), (True, False), (False, False))
 _NUDGE, _NUDGES_TOLERATED = 1 + 2**-22, 10
 
 
@@ -34,7 +35,7 @@ class Reference(NamedTuple):
 
 def difference(model: onnx.ModelProto, reference: Reference) -> str | None:
     """Describes how the model's outputs differ from the policy's, if they do."""
-    session = open_session(model.SerializeToString())
+    session = open_session(with_probabilities(model))
     for rows in _BATCH_SIZES:
         # Rounding may decide a tie between two actions either way, but not twice in a row.
         found = (
@@ -68,18 +69,23 @@ def _difference(
 def _usable_inputs(
     shapes: Mapping[str, tuple[int, ...]], reference: Reference, rows: int, seed: int
 ) -> tuple[Feed, Mapping[str, Array]]:
-    """Prefers inputs of either sign, unless the policy cannot take those."""
+    """Prefers inputs of either sign, with entities that are absent, if the policy takes those."""
 
     def feeds() -> Iterator[Feed]:
-        for spread in (True, False):
+        for spread, is_padded in _KINDS_OF_INPUT:
             feed = random_inputs(shapes, rows, spread, seed)
+            for name, values in feed.items():
+                if is_padded and name.startswith("obs_") and values.ndim == 3:
+                    present = np.arange(rows)[::-1, None] % (values.shape[1] + 1) + (rows == 1)
+                    values[np.arange(values.shape[1]) >= present] = 0
             if reference.branches:
                 allow_one_in_each_branch(feed["action_masks"], reference.branches)
             if reference.make_plausible:
                 reference.make_plausible(feed)
             yield feed
 
-    for is_last, feed in enumerate(feeds()):
+    for number, feed in enumerate(feeds(), 1):
+        is_last = number == len(_KINDS_OF_INPUT)
         with contextlib.nullcontext() if is_last else contextlib.suppress(Exception):
             outputs = reference.outputs({name: values.copy() for name, values in feed.items()})
             if all(np.isfinite(values).all() for values in outputs.values()):

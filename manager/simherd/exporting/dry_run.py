@@ -42,10 +42,13 @@ class DryRun(TorchFunctionMode):
         self._from_inputs = {id(each): each for each in inputs}
         with contextlib.ExitStack() as hooks:
             for name, layer in self.layers.items():
-                if not isinstance(layer, torch.jit.ScriptModule):
-                    enter = layer.register_forward_pre_hook(self._entering(name))
-                    hooks.enter_context(enter)
-                    hooks.enter_context(layer.register_forward_hook(self._leave))
+                if isinstance(layer, torch.jit.ScriptModule) or hasattr(layer, "_orig_mod"):
+                    raise ExportError(
+                        f"{self.describe(name)} is scripted, traced or compiled, so its layers "
+                        "cannot be rewritten. Use the plain module that it was made from."
+                    )
+                hooks.enter_context(layer.register_forward_pre_hook(self._entering(name)))
+                hooks.enter_context(layer.register_forward_hook(self._leave))
             with self:
                 self.outputs: Sequence[Tensor] = module(*inputs)
 

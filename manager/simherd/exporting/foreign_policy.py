@@ -15,7 +15,8 @@ from simherd.errors import ExportError
 from simherd.exporting.comparison import Feed, Reference
 from simherd.networks.action_heads import add_discrete_outputs
 from simherd.networks.export import Graph
-from simherd.specs import Array
+from simherd.specs import Array, tie_breakers
+from simherd.unity_models.contract import probabilities_name
 
 
 class Sampler:
@@ -24,6 +25,9 @@ class Sampler:
     def __init__(self, draws_noise: bool, picks_worst: bool = False) -> None:
         self.logits: list[Tensor] = []
         """Those of all discrete choices so far. The model masks them and draws from them itself."""
+        self.choices: list[Tensor] = []
+        self.returned_choices: list[Tensor] = []
+        """What the policy returned as its discrete actions, where it returns any."""
         self._draws_noise = draws_noise
         self._picks_worst = picks_worst
 
@@ -33,7 +37,22 @@ class Sampler:
 
     def choose(self, logits: Tensor) -> Tensor:
         self.logits.append(logits.flatten(1))
-        return (-logits if self._picks_worst else logits).argmax(-1)
+        self.choices.append((-logits if self._picks_worst else logits).max(-1).indices)
+        return self.choices[-1]
+
+    def require_choices_unchanged(self) -> None:
+        """Unity gets the index that was drawn, whatever the policy has made of it."""
+        if not (self.choices and self.returned_choices):
+            return
+        drawn = torch.cat([each.reshape(len(each), -1) for each in self.choices], 1)
+        returned = torch.cat([each.flatten() for each in self.returned_choices])
+        # CleanRL stacks its branches the other way round, and TorchRL gives one-hot rows.
+        is_one_hot = len(returned) == sum(each.numel() for each in self.logits)
+        if not is_one_hot and sorted(returned.tolist()) != sorted(drawn.flatten().tolist()):
+            raise ExportError(
+                "The policy returns other discrete actions than those that it drew from its "
+                "Categorical. Return the drawn ones as they are, or the logits in their place."
+            )
 
 
 class ForeignPolicy(nn.Module, ABC):
@@ -43,6 +62,8 @@ class ForeignPolicy(nn.Module, ABC):
     memory_size = 0
     is_greedy = False
     """Whether it takes the best discrete action always, as its logits are action values."""
+    has_scores = False
+    """Whether its continuous actions end in a score for each choice, of which the best is taken."""
 
     @abstractmethod
     def act(
@@ -50,18 +71,32 @@ class ForeignPolicy(nn.Module, ABC):
     ) -> tuple[Tensor | None, Tensor | None]:
         """Returns the continuous actions in -1..1, and the next memory. `sampler` gets the rest."""
 
+    def _act(
+        self, observations: list[Tensor], memory: Tensor | None, sampler: Sampler
+    ) -> tuple[Tensor | None, Tensor | None]:
+        continuous, memory = self.act([each.clone() for each in observations], memory, sampler)
+        if continuous is not None and self.has_scores:
+            size = self.spec.action_spec.continuous_size
+            sampler.choose(continuous[:, size:] - torch.tensor(tie_breakers(self._branches)))
+            continuous = continuous[:, :size]
+        return continuous, memory
+
     def make_plausible(self, feed: Feed) -> None:
         """Changes random inputs in place into some that the policy may meet."""
 
     def expected_outputs(self, feed: Feed) -> Mapping[str, Array]:
         """What the library makes of these inputs. By default, it is what `act` gives."""
         observations, memory = self.inputs_in(feed)
-        continuous, memory = self.act(observations, memory, sampler := Sampler(draws_noise=False))
+        continuous, memory = self._act(observations, memory, sampler := Sampler(draws_noise=False))
         outputs = {"deterministic_continuous_actions": continuous, "recurrent_out": memory}
         if branches := self._branches:
             logits = torch.cat(self._logits_by_branch(sampler, observations), 1)
             logits = logits.masked_fill(torch.from_numpy(feed["action_masks"] == 0), -torch.inf)
-            choices = [each.argmax(1) for each in logits.split(branches, 1)]
+            by_branch = logits.split(branches, 1)
+            outputs |= {
+                probabilities_name(at): each.softmax(1) for at, each in enumerate(by_branch)
+            }
+            choices = [each.argmax(1) for each in by_branch]
             outputs["deterministic_discrete_actions"] = torch.stack(choices, 1)
         return {name: values.numpy() for name, values in outputs.items() if values is not None}
 
@@ -76,16 +111,16 @@ class ForeignPolicy(nn.Module, ABC):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Returns the sampled and the deterministic continuous actions, logits and the memory."""
-        observations = [each.clone() for each in inputs]
+        observations = list(inputs)
         before = observations.pop() if self.memory_size else None
-        likeliest, memory = self.act(observations, before, sampler := Sampler(draws_noise=False))
+        likeliest, memory = self._act(observations, before, sampler := Sampler(draws_noise=False))
         outputs = []
         if likeliest is not None:
-            observations = [each.clone() for each in inputs]
-            before = observations.pop() if self.memory_size else None
-            sampled, _ = self.act(observations, before, Sampler(draws_noise=True))
+            sampled, _ = self._act(observations, before, noisy := Sampler(draws_noise=True))
             assert sampled is not None
             outputs += [sampled, likeliest]
+            if self.has_scores:
+                outputs += self._logits_by_branch(noisy, observations)
         outputs += self._logits_by_branch(sampler, observations)
         return (*outputs, memory) if memory is not None else (*outputs,)
 
@@ -102,8 +137,9 @@ class ForeignPolicy(nn.Module, ABC):
             graph.output("recurrent_out", graph.reshape(outputs.pop(), 1, size), 1, size)
         if actions := self.spec.action_spec.continuous_size:
             graph.continuous_outputs(outputs.pop(0), outputs.pop(0), actions)
-        if outputs:
-            add_discrete_outputs(graph, outputs, self._branches, samples=not self.is_greedy)
+        if count := len(self._branches):
+            samples = not (self.is_greedy or self.has_scores)
+            add_discrete_outputs(graph, outputs[-count:], self._branches, samples, outputs[:-count])
 
     def require_independent_choices(self) -> None:
         """The model draws all its discrete actions at the end, so nothing may depend on them."""
@@ -114,6 +150,7 @@ class ForeignPolicy(nn.Module, ABC):
             observations = [torch.rand(2, *shape, generator=random) for shape in shapes]
             memory = torch.zeros(2, self.memory_size) if self.memory_size else None
             outputs = self.act(observations, memory, sampler := Sampler(False, picks_worst))
+            sampler.require_choices_unchanged()
             results.append([each for each in (*outputs, *sampler.logits) if each is not None])
         if not all(
             torch.allclose(one, other, equal_nan=True) for one, other in zip(*results, strict=True)

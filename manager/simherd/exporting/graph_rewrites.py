@@ -21,6 +21,7 @@ from simherd.unity_models.probe import RANDOM_OPERATORS, Probe, attributes_of, i
 _Node = onnx.NodeProto
 _BROADCASTING = "Add Sub Mul Div Pow Max Min Where Greater Less Equal And Or".split()  # noqa: SIM905
 _RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Tile", "Concat")
+_ALONG_AXES = ("Concat", "Slice", "Split")
 _LARGEST = float(np.finfo(np.float32).max)
 # Abramowitz and Stegun's formula 7.1.26 for erf, which is within 1.5e-7.
 _ERF_SCALE = 0.3275911
@@ -45,6 +46,8 @@ class GraphCopy:
 
     def add(self, node: _Node) -> None:
         if self._probe.has_data.isdisjoint(node.output):
+            return
+        if self._added_without_leading_axes(node):
             return
         source = node.input[0] if self._only_reshapes(node) else self._unstacked(node)
         if source and (name := self._reshaped(node, source)):
@@ -129,6 +132,42 @@ class GraphCopy:
         if kind == "Gather":
             return bool(before.shape[own.get("axis", 0)] == 1)
         return kind in (*_RESHAPING, "Cast") or (kind == "Slice" and len(node.input) < 5)
+
+    def _added_without_leading_axes(self, node: _Node) -> bool:
+        """Computes on [batch, size] where a recurrent layer's state is [1, batch, size]."""
+        probe, own = self._probe, attributes_of(node)
+        if node.op_type not in (*_BROADCASTING, *_ALONG_AXES) or probe.opset > 9:
+            return False
+        shape = probe.first(node.output[0]).shape
+        axes = [
+            axis % max(len(shape), 1) for axis in np.ravel(own.get("axes", own.get("axis", [])))
+        ]
+        if (
+            shape[:1] != (1,)
+            or not probe.batch_axes(node.output[0])
+            or 0 in axes
+            or self._only_reshapes(node)
+        ):
+            return False
+
+        def shorter(old: str) -> str:
+            if probe.first(old).ndim < len(shape):
+                return old
+            new = f"{old} without its first axis"
+            probe.values[new] = [each[0] for each in probe.values[old]]
+            probe.has_data.update([new] if old in probe.has_data else [])
+            return new
+
+        inputs, outputs = ([*map(shorter, names)] for names in (node.input, node.output))
+        for old, new in zip(node.input, inputs, strict=True):
+            if old != new:
+                self.add(helper.make_node("Reshape", [old], [new]))
+        lower = [int(axis) - 1 for axis in axes]
+        own |= {"axes": lower} if "axes" in own else {"axis": lower[0]} if axes else {}
+        self.add(helper.make_node(node.op_type, inputs, outputs, **own))
+        for old, new in zip(node.output, outputs, strict=True):
+            self.add(helper.make_node("Reshape", [new], [old]))
+        return True
 
     def _unstacked(self, node: _Node) -> str | None:
         """If it takes one of several values that were just stacked, returns that one."""

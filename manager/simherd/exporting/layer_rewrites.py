@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 TRACED_ROWS = 11
 """The batch size of a trace. It is one that few layers have as a size of their own."""
+_TORCH_ATTENTION, _MASKED = functional.scaled_dot_product_attention, -1e30
 _State: TypeAlias = tuple[Tensor, ...]
 _Step: TypeAlias = Callable[[Tensor, Tensor, _State], _State]
 """From the products of the input's and the state's weights, and the state, to the next state."""
@@ -151,7 +152,41 @@ def _group_norm(
 
 
 def _mish(input: Tensor, inplace: bool = False) -> Tensor:
-    return input * functional.softplus(input).tanh()
+    gate = functional.softplus(input).tanh()
+    return input.mul_(gate) if inplace else input * gate
+
+
+def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor | None:
+    """Opset 9 clips only floats."""
+    if input.is_floating_point() or not input.ndim:
+        return None
+    is_whole = not any(isinstance(bound, float) for bound in (min, max))
+    clamped = input.float().clamp(min, max)
+    return clamped.to(input.dtype) if is_whole else clamped
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Gives zeros where every key is masked, as torch does. Its exporters would give NaN."""
+    if dropout_p or is_causal or enable_gqa:
+        return _TORCH_ATTENTION(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    scores = query @ key.transpose(-1, -2) * (scale or int(query.shape[-1]) ** -0.5)
+    if attn_mask is None:
+        return scores.softmax(-1) @ value
+    is_flags = attn_mask.dtype == torch.bool
+    bias = (attn_mask.float() - 1) * -_MASKED if is_flags else attn_mask.clamp(_MASKED, -_MASKED)
+    has_keys = (bias.amax(-1, keepdim=True) > _MASKED).float()
+    return ((scores + bias).softmax(-1) * has_keys) @ value
 
 
 def _logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor | None:
@@ -199,6 +234,8 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     functional.rms_norm: _rms_norm,
     functional.group_norm: _group_norm,
     functional.mish: _mish,
+    _TORCH_ATTENTION: attention,
+    **dict.fromkeys((torch.clamp, Tensor.clamp, torch.clip, Tensor.clip), _clamp),
     **dict.fromkeys((torch.logsumexp, Tensor.logsumexp), _logsumexp),
     **dict.fromkeys((torch.ne, Tensor.ne, Tensor.__ne__), _differs),
     **dict.fromkeys((torch.eq, Tensor.eq, Tensor.__eq__), _equals),

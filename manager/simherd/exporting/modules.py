@@ -47,7 +47,7 @@ class ModulePolicy(ForeignPolicy):
             self.spec = source
         else:
             self.layout = self._layout_of(source)
-            self.spec = self.layout.spec
+            self.spec, self.has_scores = self.layout.spec, self.layout.has_scores
 
     def _layout_of(self, env: Any) -> EnvLayout:
         while isinstance(env, VectorWrapper):
@@ -149,13 +149,17 @@ class ModulePolicy(ForeignPolicy):
 
     def _read_actions(self, outputs: list[Any], sampler: Sampler) -> Tensor | None:
         """Returns the continuous actions, and gives any logits to the sampler."""
-        actions, tensors = self.spec.action_spec, []
+        actions = self.spec.action_spec
+        tensors: list[Tensor] = []
         for each in outputs:
             drawn = each.sample() if isinstance(each, Distribution) else each
-            if isinstance(drawn, Tensor) and drawn.is_floating_point():
-                tensors.append(drawn.reshape(drawn.shape[0], -1))
+            if isinstance(drawn, Tensor):
+                kind = tensors if drawn.is_floating_point() else sampler.returned_choices
+                kind.append(drawn.reshape(drawn.shape[0], -1))
         size, logits = actions.continuous_size, sum(actions.discrete_branches)
         widths = [int(each.shape[1]) for each in tensors]
+        if self.has_scores:
+            size, logits = size + logits, 0
         if sampler.logits or (size and logits == actions.discrete_size):
             logits = 0
         # A value estimate may follow. With one action, that could as well be its deviation.

@@ -12,6 +12,7 @@ import torch
 from simherd.errors import ExportError
 from simherd.exporting.comparison import Reference, difference
 from simherd.exporting.tracing import Route, RouteFailure, add_traced
+from simherd.networks.custom_encoder import attention_as_in_training
 from simherd.networks.export import Graph
 from simherd.unity_models.contract import output_breaches
 from simherd.unity_models.engine_rules import Objection, form_objections, operator_objections
@@ -34,7 +35,7 @@ def checked_model(
     needed = [engine] if engine else FROM_S2
     for route in _ROUTES[:1] if engine in BARRACUDA else _ROUTES:
         try:
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]), attention_as_in_training():
                 graph = Graph(route.opset, functools.partial(add_traced, route))
                 build(graph)
                 model = graph.to_model()
@@ -63,7 +64,7 @@ def _check(
         if affected := {*objection.engines} & {*needed}:
             text = objection.describe(describe_engines(affected))
             raise RouteFailure(f"{text} {objection.instead}", tells=3)
-    for breach in output_breaches(model, probe):
+    for breach in (each for each in output_breaches(model, probe) if each.is_fatal):
         raise RouteFailure(f"The model would not work in Unity. {breach.what}", tells=2)
     if found := difference(model, reference):
         raise RouteFailure(

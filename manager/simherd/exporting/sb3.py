@@ -23,7 +23,8 @@ from simherd.exporting.comparison import Feed
 from simherd.exporting.foreign_policy import ForeignPolicy, Sampler
 from simherd.exporting.layer_rewrites import lstm_step
 from simherd.exporting.spaces import EnvLayout, as_tensor, normalized
-from simherd.specs import Array
+from simherd.specs import Array, tie_breakers
+from simherd.unity_models.contract import probabilities_name
 
 _Observation = dict[Any, Any]
 """Arrays or tensors by their key in a Dict space, or under None."""
@@ -32,6 +33,7 @@ _IN_THE_GRAPH = (vec_env.VecNormalize, vec_env.VecTransposeImage, vec_env.VecExt
 _INSTEAD: dict[type, str] = {
     vec_env.VecFrameStack: "Stack the observations in Unity, or use RecurrentPPO."
 }
+_LOAD_IT = "Pass the one from training: export_onnx(model, path, VecNormalize.load(FILE, env))."
 _log = logging.getLogger(__name__)
 
 
@@ -43,8 +45,10 @@ class SB3Policy(ForeignPolicy):
         self.policy = policy = model.policy
         self._predict = model.predict
         self._wrappers, innermost = _wrappers_of(model, env)
-        self.layout = EnvLayout(innermost.observation_space, innermost.action_space)
-        self.spec = self.layout.spec
+        self.layout = EnvLayout(
+            innermost.observation_space, innermost.action_space, vars(innermost).get("envs", ())
+        )
+        self.spec, self.has_scores = self.layout.spec, self.layout.has_scores
         self._is_maskable = "action_masks" in policy.predict.__code__.co_varnames
         self.is_greedy = hasattr(policy, "q_net") or hasattr(policy, "quantile_net")
         if lstm := getattr(policy, "lstm_actor", None):
@@ -173,9 +177,23 @@ class SB3Policy(ForeignPolicy):
         outputs = {}
         if isinstance(self.layout.action_space, spaces.Box):
             unit = self.layout.unit_actions(as_tensor(actions))
-            outputs["deterministic_continuous_actions"] = unit.numpy()
+            size, branches = self.spec.action_spec
+            outputs["deterministic_continuous_actions"] = unit[:, :size].numpy()
+            if self.has_scores:
+                scores = (unit[:, size:] - as_tensor(tie_breakers(branches))).split([*branches], 1)
+                choices = torch.stack([each.argmax(1) for each in scores], 1)
+                outputs["deterministic_discrete_actions"] = choices.numpy()
         else:
             outputs["deterministic_discrete_actions"] = actions.astype(np.int64)
+        is_categorical = isinstance(
+            self.layout.action_space, spaces.Discrete | spaces.MultiDiscrete
+        )
+        if is_categorical and memory is None and hasattr(self.policy, "get_distribution"):
+            given = self.policy.obs_to_tensor(self._as_trained(observations))[0]
+            drawn = self.policy.get_distribution(given, **options)
+            parts = getattr(drawn, "distributions", None) or drawn.distribution
+            parts = parts if isinstance(parts, list) else [parts]
+            outputs |= {probabilities_name(at): each.probs.numpy() for at, each in enumerate(parts)}
         if memory is not None:
             outputs["recurrent_out"] = np.array(state).transpose(2, 0, 1, 3)
         return outputs
@@ -242,24 +260,35 @@ def _wrappers_of(model: Any, env: Any) -> tuple[list[Any], Any]:
         # A VecNormalize that was unpickled by itself has no environment.
         env = vars(env).get("venv")
         innermost = innermost if env is None else env
-    if not any(isinstance(each, vec_env.VecNormalize) for each in wrappers):
+    normalizers = [each for each in wrappers if isinstance(each, vec_env.VecNormalize)]
+    if not normalizers:
         _require_no_lost_normalizer(model, has_env=innermost is not model)
+    for each in (each for each in normalizers if each.norm_obs and model.num_timesteps):
+        moments = each.obs_rms.values() if isinstance(each.obs_rms, dict) else [each.obs_rms]
+        if any(own.count < 1 for own in moments):
+            raise ExportError(f"Its VecNormalize is new, and has no statistics. {_LOAD_IT}")
     return wrappers[::-1], innermost
 
 
 def _require_no_lost_normalizer(model: Any, has_env: bool) -> None:
     """A saved model lacks its wrappers, but keeps its last observation from before and after."""
-    fix = "Pass it too: export_onnx(model, path, VecNormalize.load(FILE, env))."
     before, after = model._last_original_obs, model._last_obs
     if isinstance(model, OnPolicyAlgorithm) and before is not None:
         pairs = zip(_arrays(before), _arrays(after), strict=True) if after is not None else ()
         if after is None or any(
             one.shape == other.shape and (one != other).any() for one, other in pairs
         ):
-            raise ExportError(f"The model was trained behind a VecNormalize, which it lacks. {fix}")
-    elif not has_env and not isinstance(model, OnPolicyAlgorithm):
+            raise ExportError(
+                f"The model was trained behind a VecNormalize, which it lacks. {_LOAD_IT} If that "
+                "changed only rewards, pass VecNormalize(env, norm_obs=False)."
+            )
+    elif (
+        not isinstance(model, OnPolicyAlgorithm)
+        and model.num_timesteps
+        and (after is None or not has_env)
+    ):
         _log.warning(
-            "The model has no environment to show if it had a VecNormalize. If so: %s", fix
+            "A loaded model does not show if it had a VecNormalize. If it did: %s", _LOAD_IT
         )
 
 

@@ -14,9 +14,10 @@ from torch import Tensor
 from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import ExportError
 from simherd.python_envs.gym_actions import BoxRange
+from simherd.python_envs.gym_api import changing_wrappers
 from simherd.python_envs.gym_spaces import Actuator, sensors_of
 from simherd.recording.format import sensor_spec
-from simherd.specs import BEHAVIOR_NOTE, Array
+from simherd.specs import BEHAVIOR_NOTE, WRAPPERS_NOTE, Array
 
 
 class SpacePart(NamedTuple):
@@ -53,7 +54,14 @@ class EnvLayout:
     environment is read as `simherd eval --env gym:ID` reads it.
     """
 
-    def __init__(self, observation_space: Any, action_space: Any) -> None:
+    def __init__(self, observation_space: Any, action_space: Any, envs: Sequence[Any] = ()) -> None:
+        """`envs` are the single environments, if they are in this process."""
+        for name in getattr(action_space, WRAPPERS_NOTE, changing_wrappers(next(iter(envs), None))):
+            raise ExportError(
+                f"Each environment has the wrapper {name}, which Unity does not run and the graph "
+                "cannot reproduce. Do its work in the network. To normalize, use VecNormalize or "
+                "Gymnasium's vector wrapper NormalizeObservation, which go into the model."
+            )
         note = getattr(action_space, BEHAVIOR_NOTE, None)
         self.package: str | None = note and note["package"]
         self.behavior: str | None = note and note["name"]
@@ -65,6 +73,12 @@ class EnvLayout:
             if isinstance(space, spaces.Dict | spaces.Tuple):
                 raise ExportError(f"The space {space} is nested. Flatten it in the environment.")
         self.spec = self._noted(note) if note else self._derived(observation_space, action_space)
+
+    @property
+    def has_scores(self) -> bool:
+        """Whether its actions are a Box with a score for each discrete choice at its end."""
+        is_box = isinstance(self.action_space, spaces.Box)
+        return is_box and self.action_space.low.size > self.spec.action_spec.continuous_size
 
     def _noted(self, note: dict[str, Any]) -> BehaviorSpec:
         shapes = [tuple(shape) for _, shape in note["sensors"]]
@@ -94,6 +108,8 @@ class EnvLayout:
 
     def unit_actions(self, actions: Tensor) -> Tensor:
         """From actions of a Box to the -1..1 of a behavior."""
+        if self.behavior:
+            return actions.clamp(-1, 1)
         box = BoxRange(self.action_space, "action", warn=lambda _: None)
         actions = actions.flatten(1)
         if (box.start != -1).any() or (box.width != 2).any():

@@ -10,20 +10,23 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import onnx
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from simherd.exporting.dry_run import DryRun
 from simherd.exporting.graph_rewrites import GraphCopy, UsesBatchSize
-from simherd.exporting.layer_rewrites import TRACED_ROWS, WrittenOutLayers
+from simherd.exporting.layer_rewrites import TRACED_ROWS, WrittenOutLayers, attention
 from simherd.networks.export import BATCH, Graph
 from simherd.unity_models.engine_rules import OWN_ATTENTION, USUAL_LAYERS
-from simherd.unity_models.probe import Probe
+from simherd.unity_models.model import open_session
+from simherd.unity_models.probe import Probe, input_shapes, random_inputs
 
-_ATTENTION = ("multi_head_attention_forward", "scaled_dot_product_attention")
-_FIXED_BATCH = "Take the batch size from x.shape[0] and not from len(x), or reshape with -1."
+_ATTENTION = "multi_head_attention_forward"
+_FIXED_BATCH = "Use x.shape[0] and not len(x), reshape with -1, and give squeeze an axis."
 
 
 class Route(NamedTuple):
@@ -49,7 +52,11 @@ class _Rewritten(nn.Module):
         self.module = module
 
     def forward(self, *inputs: Tensor) -> Any:
-        with WrittenOutLayers():
+        # The mode does not see into MultiheadAttention, which looks this name up.
+        with (
+            WrittenOutLayers(),
+            mock.patch.object(functional, "scaled_dot_product_attention", attention),
+        ):
             return self.module(*inputs)
 
 
@@ -69,11 +76,12 @@ def add_traced(
     try:
         probe = Probe(traced)
     except Exception as error:  # onnxruntime's errors have no common base.
-        raise RouteFailure(
-            f"The traced policy does not run with another number of agents. {_FIXED_BATCH} "
-            f"onnxruntime says: {error!s:.300}",
-            tells=1,
-        ) from error
+        text = f"The traced policy does not run: {error!s:.300}"
+        with contextlib.suppress(Exception):
+            feed = random_inputs(input_shapes(traced), TRACED_ROWS, spread=False)
+            open_session(traced.SerializeToString()).run(None, feed)
+            text = f"The traced policy does not run with another number of agents. {_FIXED_BATCH}"
+        raise RouteFailure(text, tells=1) from error
     # Behind an Identity, the module's own Transpose is not taken for that of `entity_layout`.
     ours = [graph.op("Identity", name) if len(shapes[name]) == 2 else name for name in shapes]
     copy = GraphCopy(graph, probe, dict(zip(names, ours, strict=True)))
@@ -112,11 +120,15 @@ def _traced(
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporters warn of much that the checks afterwards settle."""
+    """The exporters warn of much that the checks settle, and print a graph that they fail on."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stderr(io.StringIO()),
+            mock.patch.object(torch._C, "_jit_onnx_log", create=True),
+        ):
             yield
     finally:
         logging.disable(before)
@@ -125,14 +137,17 @@ def _quietly() -> Iterator[None]:
 def _why_not_traced(error: BaseException, route: Route, dry_run: DryRun) -> str:
     while error.__cause__:
         error = error.__cause__
-    if route.opset == 9 and (used := [each for each in _ATTENTION if each in dry_run.callers]):
-        layer = dry_run.describe(dry_run.callers[used[0]])
+    if route.opset == 9 and _ATTENTION in dry_run.callers:
+        layer = dry_run.describe(dry_run.callers[_ATTENTION])
         return f"{layer} uses torch's attention, which Barracuda cannot run. {OWN_ATTENTION}"
+    if "setitem" in dry_run.callers:
+        layer = dry_run.describe(dry_run.callers["setitem"])
+        return f"{layer} assigns to a part of a tensor. Join the parts with torch.cat instead."
     if operator := re.search(r"(?:aten::|aten\.|export of operator )_*(\w+)", str(error)):
         callers = (layer for name, layer in dry_run.callers.items() if name in operator[1])
         layer = dry_run.describe(dry_run.callers.get(operator[1]) or max(callers, default=None))
         return f"{layer} uses {operator[1]}, which has no form that Unity runs. {USUAL_LAYERS}"
-    reason = str(error).strip().partition("\n")[0]
+    reason = re.split(r"\n|\[Caused by", str(error).strip())[0]
     return f"torch cannot trace the policy: {type(error).__name__}: {reason:.300} {USUAL_LAYERS}"
 
 

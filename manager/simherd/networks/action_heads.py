@@ -459,19 +459,34 @@ def _require_finite(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def add_discrete_outputs(
-    graph: Graph, logits: Sequence[str], sizes: Sequence[int], samples: bool
+    graph: Graph,
+    logits: Sequence[str],
+    sizes: Sequence[int],
+    samples: bool,
+    noisy_logits: Sequence[str] = (),
 ) -> None:
-    """Masks each branch's logits. Unless it `samples`, both outputs have the likeliest actions."""
+    """Masks each branch's logits, and takes the likeliest actions as the deterministic ones.
+
+    The sampled ones are the best of any `noisy_logits`, or else drawn if it `samples`.
+    """
     masks = graph.input("action_masks", sum(sizes))  # Here 1 means available.
-    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     sampled, likeliest = [], []
-    for own, (start, end) in zip(logits, bounds, strict=True):
+
+    def masked_probs(own: str, start: int, end: int) -> str:
         available = graph.op("Slice", masks, axes=[1], starts=[start], ends=[end])
         penalty = graph.op("Mul", graph.one_minus(available), graph.constant(-_MASKED_LOGIT))
-        masked = graph.op("Sub", graph.op("Mul", own, available), penalty)
-        probs = graph.op("Softmax", masked, axis=1)
+        return graph.op(
+            "Softmax", graph.op("Sub", graph.op("Mul", own, available), penalty), axis=1
+        )
+
+    for branch, bounds in enumerate(itertools.pairwise(itertools.accumulate(sizes, initial=0))):
+        probs = masked_probs(logits[branch], *bounds)
         likeliest.append(graph.op("ArgMax", probs, axis=1, keepdims=1))
-        sampled.append(graph.multinomial(graph.op("Log", probs)) if samples else likeliest[-1])
+        if noisy_logits:
+            noisy = masked_probs(noisy_logits[branch], *bounds)
+            sampled.append(graph.op("ArgMax", noisy, axis=1, keepdims=1))
+        else:
+            sampled.append(graph.multinomial(graph.op("Log", probs)) if samples else likeliest[-1])
     graph.discrete_outputs(graph.concat(sampled), graph.concat(likeliest), sizes)
 
 

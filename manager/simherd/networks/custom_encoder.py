@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,6 +21,17 @@ if TYPE_CHECKING:
     from simherd.networks.export import Graph
 
 _TRIAL_ROWS = 3
+
+
+@contextlib.contextmanager
+def attention_as_in_training() -> Iterator[None]:
+    """Without gradients, torch takes a shortcut that treats absent entities differently."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 class CustomEncoder(nn.Module):
@@ -61,7 +73,8 @@ class CustomEncoder(nn.Module):
 
     def _encode(self, module: nn.Module, observations: list[Tensor]) -> Tensor:
         needed = [len(observations[0]), self.size]
-        encoded = module(observations)
+        with attention_as_in_training():
+            encoded = module(observations)
         if not isinstance(encoded, Tensor):
             found = f"a {type(encoded).__name__}"
         elif list(encoded.shape) != needed or encoded.dtype != torch.float32:

@@ -18,7 +18,8 @@ from simherd.unity_models.probe import PROBED_ROWS, Probe, random_inputs, real_i
 _KINDS = ("continuous", "discrete")
 _ACTION_OUTPUTS = [f"{each}{kind}_actions" for kind in _KINDS for each in ("", "deterministic_")]
 _TRIED_ROWS = 32
-_MIXED_UP = 1e-3
+_MIXED_UP = 1e-4
+_PROBABILITIES = "probabilities of branch "
 
 
 class Breach(NamedTuple):
@@ -42,7 +43,7 @@ def interface_breaches(model: onnx.ModelProto) -> Iterator[Breach]:
         name, kind = each.name[:60], each.type.tensor_type
         sizes = [size.HasField("dim_value") for size in kind.shape.dim]
         if not is_known_input(name):
-            yield Breach(f"Unity does not know its input {name}. Sensors are obs_0, obs_1, ...")
+            yield Breach(f"Unity feeds no input named {name}. Sensors are obs_0, obs_1, ...")
         if kind.elem_type != TensorProto.FLOAT:
             yield Breach(f"Its input {name} is not float32, which is all that Unity feeds.")
         if not sizes or sizes[0]:
@@ -108,17 +109,24 @@ def _action_breaches(
 def _behavior_breaches(
     model: onnx.ModelProto, probe: Probe, branches: list[int]
 ) -> Iterator[Breach]:
-    session = open_session(model.SerializeToString())
+    session = open_session(with_probabilities(model))
     names = [each.name for each in session.get_outputs()]
 
     def run(feed: Mapping[str, Array]) -> dict[str, Array]:
         return dict(zip(names, session.run(names, feed), strict=True))
 
     try:
-        run({name: np.zeros((1, *shape), np.float32) for name, shape in probe.inputs.items()})
+        blank = run(
+            {name: np.zeros((1, *shape), np.float32) for name, shape in probe.inputs.items()}
+        )
     except Exception as error:  # onnxruntime's errors have no common base.
         yield Breach(f"It fails on one agent with blank inputs, as Unity tries: {error!s:.200}")
         return
+    if not all(np.isfinite(values).all() for values in blank.values()):
+        yield Breach(
+            "It gives NaN or infinity if all inputs are 0, as with no entity in sight.",
+            is_fatal=False,
+        )
     feed = random_inputs(probe.inputs, _TRIED_ROWS, spread=False)
     starts = np.array([*itertools.accumulate(branches, initial=0)][:-1], int)
     if branches:
@@ -135,8 +143,30 @@ def _behavior_breaches(
             and not np.take_along_axis(feed["action_masks"], starts + actions, 1).all()
         ):
             yield Breach(f"Its {name} ignore action_masks, in which 1 allows an action.")
-        elif name.startswith("determ") and np.abs(actions[-1:] - alone[name]).max() > _MIXED_UP:
-            yield Breach(f"Its {name} depend on the other agents in the batch, or on chance.")
+    for name in (each for each in names if each.startswith(("deterministic_", _PROBABILITIES))):
+        if np.abs(together[name][-1:] - alone[name]).max() > _MIXED_UP:
+            yield Breach("Its actions depend on the other agents in the batch, or on chance.")
+            break
+
+
+def probabilities_name(branch: int) -> str:
+    return f"{_PROBABILITIES}{branch}"
+
+
+def with_probabilities(model: onnx.ModelProto) -> bytes:
+    """Adds outputs for what each branch's choice is made from, as a sure choice hides much."""
+    exposed = onnx.ModelProto()
+    exposed.CopyFrom(model)
+    producers = {name: node for node in model.graph.node for name in node.output}
+    joined = producers.get("deterministic_discrete_actions")
+    for branch, name in enumerate(joined.input if joined and joined.op_type == "Concat" else ()):
+        if name in producers and producers[name].op_type == "ArgMax":
+            own = probabilities_name(branch)
+            exposed.graph.node.append(
+                onnx.helper.make_node("Identity", producers[name].input, [own])
+            )
+            exposed.graph.output.append(onnx.ValueInfoProto(name=own))
+    return bytes(exposed.SerializeToString())
 
 
 def allow_one_in_each_branch(masks: Array, branches: list[int]) -> None:

@@ -99,7 +99,7 @@ class Model:
         for name in sorted(sensors.keys() | own.keys()):
             if own.get(name) != sensors.get(name) and sensors.get(name) != [0]:
                 there, here = own.get(name, "absent"), sensors.get(name, "absent")
-                return f"{name} is {there} there, and {here} here"
+                return f"{name} is {there} in the model, and {here} in the build"
         actions = spec.action_spec.continuous_size, list(spec.action_spec.discrete_branches)
         if actions != (self._continuous, self._branches):
             return (
