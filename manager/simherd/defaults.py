@@ -31,3 +31,4 @@ CAPTURE_FRAME_RATE: Final = 60
 RUN_ID: Final = "ppo"
 RESULTS_DIR: Final = "results"
 CHECKPOINT_MINUTES: Final = 5.0
+STATS_CHANNEL_ID = "a1d8f7b7-cec8-50f9-b78b-d3e165a78520"

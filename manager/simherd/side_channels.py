@@ -12,6 +12,7 @@ from collections.abc import Hashable, Sequence
 from enum import Enum, IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
+from simherd.defaults import STATS_CHANNEL_ID
 from simherd.errors import SideChannelError
 
 __all__ = [
@@ -341,7 +342,7 @@ class StatsSideChannel(_BufferingChannel):
     """Collects what scripts give to `Academy.StatsRecorder`."""
 
     def __init__(self) -> None:
-        super().__init__(uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520"))
+        super().__init__(uuid.UUID(STATS_CHANNEL_ID))
         self.stats: EnvironmentStats = defaultdict(list)
 
     def on_message_received(self, msg: IncomingMessage) -> None:

@@ -15,7 +15,6 @@ from simherd import UnityPlayer
 from simherd.adapters.agent_tracking import AgentPositions
 from simherd.adapters.gymnasium import HerdVectorEnv
 from simherd.adapters.pettingzoo import HerdParallelEnv
-from simherd.errors import UsageError
 from tests.python_envs.envs import Counter, Pair
 from tests.support import free_ports, stub_reports
 
@@ -78,20 +77,6 @@ def test_a_crash_truncates_that_players_agents(tmp_path):
         assert infos["env_exited"][12].signal == "SIGKILL"
         np.testing.assert_array_equal(infos["final_obs"][12], before[12])
         assert not envs.step(np.zeros((24, 2)))[3].any()
-
-
-@pytest.mark.parametrize(
-    ("scene", "reason"), [("corridor", "does not fit a fixed batch"), ("harbor", "behavior=")]
-)
-def test_a_scene_that_is_no_fixed_batch_is_refused(scene, reason):
-    def play():
-        with vector([player(scene)]) as envs:
-            envs.reset()
-            for _ in range(500):
-                envs.step(envs.action_space.sample())
-
-    with pytest.raises(UsageError, match=f"{reason}.*EnvManager"):
-        play()
 
 
 def test_a_base_env_keeps_next_step_semantics():

@@ -3,46 +3,48 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
-from mlagents_envs.base_env import ActionTuple, DecisionSteps
+from mlagents_envs.base_env import ActionTuple
 
+from simherd.adapters.agent_rows import AgentRows, Ending
 from simherd.adapters.agent_spaces import AgentSpaces
-from simherd.adapters.agent_tracking import AgentPositions
-from simherd.adapters.batch import StepResult
-from simherd.adapters.supervision import CAUSE_KEY, Supervisor
-from simherd.cause import Cause
+from simherd.adapters.batch import AgentOptions, StepResult
+from simherd.adapters.supervision import CAUSE_KEY, STATS_KEY, Supervisor
 from simherd.errors import UsageError
 from simherd.herd.deadline import Deadline
 from simherd.herd.events import Event, EventKind
 from simherd.python_envs.requests import EnvDescription
 from simherd.specs import Array, split_behavior_key
 
-_USE_THE_MANAGER = (
-    "A vector environment needs the same number of agents deciding together in every step. Use "
-    "simherd.EnvManager, which takes agents as they come, or HerdParallelEnv."
-)
+_MOST_STEPS_COUNTED, _LONGEST_COUNT_S = 100, 10.0
 
 
 class AgentBatch:
-    """An `EnvBatch` over Unity or a `BaseEnv`, in which each agent of one behavior is one row."""
+    """An `EnvBatch` over Unity or a `BaseEnv`, in which each agent of one behavior has a row.
+
+    A step lasts until some row of every simulator decides. For the others it is a filler: their
+    action is not used, since the simulator cannot go on before those that decide have theirs.
+    """
 
     resets_singly = False
 
     def __init__(
-        self, supervisor: Supervisor, first_events: Sequence[Event], behavior: str | None
+        self, supervisor: Supervisor, first_events: Sequence[Event], options: AgentOptions
     ) -> None:
         self._supervisor = supervisor
         self._herd = supervisor.herd
-        self._is_chosen = behavior is not None
-        self._behavior = behavior or _only_behavior(self._herd.specs)
-        self._simulators: dict[int, SimulatorAgents] = {}
+        self._options = options
+        self._behavior = options.behavior or _only_behavior(self._herd.specs)
+        self._simulators: dict[int, AgentRows] = {}
         self._deadlines: dict[int, Deadline] = {}
-        self._size = len(first_events)
+        self._worker_ids = [event.worker_id for event in first_events]
         self._advance(first_events)
-        simulators = [self._simulators[worker_id] for worker_id in range(self._size)]
+        self._has_stepped = self._count_agents()
+        simulators = [self._simulators[worker_id] for worker_id in self._worker_ids]
         starts = list(itertools.accumulate((simulator.size for simulator in simulators), initial=0))
         self._layout = [
             (simulator, range(start, start + simulator.size))
@@ -52,9 +54,27 @@ class AgentBatch:
             self._spaces.observation_space, self._spaces.action_space, {"render_modes": []}, None
         )
         self.descriptions = [description] * starts[-1]
-        self._is_untouched = True
-        self._carried_rewards = np.zeros(starts[-1])
+        self._is_reset = False
         self._step: tuple[Collection[int], bool] | None = None
+
+    def _count_agents(self) -> bool:
+        """Plays until every agent has decided again and no new one has come, as some start late.
+
+        Returns whether it has played.
+        """
+        simulators, deadline = self._simulators.values(), time.monotonic() + _LONGEST_COUNT_S
+        steps = 0
+        while steps < _MOST_STEPS_COUNTED and time.monotonic() < deadline:
+            uncounted = [each for each in simulators if each.unheard]
+            if not uncounted or any(each.cause for each in simulators):
+                break
+            for simulator in uncounted:
+                self._act(simulator, self._spaces.neutral(simulator.allowed))
+            self._advance()
+            steps += 1
+        for simulator in simulators:
+            simulator.grows = False
+        return steps > 0
 
     def reset(self, arguments: Mapping[int, Mapping[str, Any]]) -> tuple[Any, dict[int, Any]]:
         if len(arguments) != len(self.descriptions):
@@ -62,71 +82,86 @@ class AgentBatch:
                 "Agents cannot be reset one by one: a simulator resets all of its own."
             )
         seed, options = arguments[0].get("seed"), arguments[0].get("options")
-        if self._supervisor.restart_episodes(seed, options, self._is_untouched):
+        is_untouched = not (self._is_reset or self._has_stepped)
+        if self._supervisor.restart_episodes(seed, options, is_untouched):
             for simulator, _ in self._layout:
-                simulator.open_step = None
-                simulator.clear_results()
+                simulator.begin_reset()
             self._advance()
-        self._is_untouched = False
-        self._carried_rewards[:] = 0
+        self._is_reset, self._step = True, None
         return self._spaces.observation(self._observations()), dict(enumerate(self._infos()))
 
     def start_step(
         self, actions: Sequence[Any], resetting: Collection[int], same_step: bool
     ) -> None:
-        if self._is_untouched:
+        if not self._is_reset:
             raise UsageError("Call reset() before step().")
-        chosen = self._spaces.actions(actions)
+        allowed = self._allowed()
+        chosen = self._spaces.actions(actions, allowed)
         if resetting:
             # Unity has begun their next episodes already, and wants an action along with the
             # others'. They take a neutral one, and its reward is added to their next step.
             rows = list(resetting)
-            neutral = self._spaces.neutral(self._allowed()[rows])
+            neutral = self._spaces.neutral(allowed[rows])
             chosen.continuous[rows], chosen.discrete[rows] = neutral.continuous, neutral.discrete
+            self._first_observations = self._observations()
         self._step = (resetting, same_step)
+        self._is_filler = np.ones(len(self.descriptions), np.bool_)
         for simulator, envs in self._layout:
-            simulator.clear_results()
-            if simulator.open_step and not all(index in resetting for index in envs):
-                own_rows = slice(envs.start, envs.stop)
-                own = ActionTuple(chosen.continuous[own_rows], chosen.discrete[own_rows])
-                self._herd.act(simulator.open_step, simulator.actions_by_team(own))
-                simulator.open_step = None
+            own = slice(envs.start, envs.stop)
+            is_used = simulator.deciding.copy()
+            is_used[[index - envs.start for index in resetting if index in envs]] = False
+            simulator.begin_step()
+            if simulator.open_step and is_used.any() and not simulator.late_endings:
+                self._is_filler[own] = ~is_used
+                self._act(simulator, ActionTuple(chosen.continuous[own], chosen.discrete[own]))
 
     def finish_step(self) -> StepResult:
         if self._step is None:
             raise UsageError("No step has been started.")
         (resetting, same_step), self._step = self._step, None
         self._advance()
-        rewards = self._carried_rewards + np.concatenate(
-            [simulator.rewards for simulator, _ in self._layout]
-        )
-        self._carried_rewards[:] = 0
+        observations = self._spaces.observation(self._observations())
+        endings: dict[int, Ending] = {}
+        for simulator, envs in self._layout:
+            if not same_step:
+                rows = [index - envs.start for index in resetting if index in envs]
+                self._keep_reset_steps_empty(simulator, envs, rows, observations)
+            endings |= {envs[row]: ending for row, ending in simulator.endings.items()}
+        infos, finals = self._infos(), {}
+        rewards = self._rewards(infos)
+        for info, is_filler in zip(infos, self._is_filler.tolist(), strict=True):
+            info["filler"] = is_filler
         terminated, truncated = np.zeros((2, len(rewards)), np.bool_)
-        observations, infos = self._spaces.observation(self._observations()), self._infos()
-        finals = {}
-        endings = {
-            envs[position]: ending
-            for simulator, envs in self._layout
-            for position, ending in simulator.endings.items()
-        }
-        for index, (last, interrupted) in endings.items():
-            if index in resetting:
-                continue
-            (truncated if interrupted else terminated)[index] = True
+        for index, ending in endings.items():
+            (truncated if ending.interrupted else terminated)[index] = True
+            total = ending.reward + ending.group_reward * bool(self._options.add_group_reward)
+            totals = {
+                self._options.episode_key: {"r": total, "l": ending.length, "t": ending.seconds}
+            }
             if same_step:
                 kept = {key: value for key, value in infos[index].items() if key != "action_mask"}
-                finals[index] = (last, kept)
-            elif isinstance(observations, dict):
-                for key, values in observations.items():
-                    values[index] = last[key]
+                finals[index] = (ending.observation, kept | totals)
             else:
-                observations[index] = last
-        for index in resetting:
-            self._carried_rewards[index], rewards[index] = (
-                0 if index in endings else rewards[index],
-                0,
-            )
+                infos[index] |= totals | {"deciding": False}
+                _set_row(observations, index, ending.observation)
         return StepResult(observations, rewards, terminated, truncated, infos, finals)
+
+    def _keep_reset_steps_empty(
+        self, simulator: AgentRows, envs: range, resetting: list[int], observations: Any
+    ) -> None:
+        """Gymnasium's reset step has no reward and no ending, so those wait for the next step."""
+        late, simulator.late_endings = simulator.late_endings, {}
+        for row, (ending, rewards) in late.items():
+            simulator.carry_over([row])
+            simulator.endings[row], simulator.rewards[row] = ending, rewards
+        for row in simulator.endings.keys() & resetting:
+            ending = simulator.endings.pop(row)
+            if not simulator.cause:
+                simulator.late_endings[row] = (ending, simulator.rewards[row].copy())
+                first = self._spaces.observation(self._first_observations, envs[row])
+                _set_row(observations, envs[row], first)
+            simulator.rewards[row] = 0
+        simulator.carry_over(resetting)
 
     def apply(
         self, function: Callable[..., Any], arguments: Mapping[int, Sequence[Any]], is_setter: bool
@@ -134,8 +169,12 @@ class AgentBatch:
         allowed = self._allowed()
         return [function(_AgentView(allowed[index]), *given) for index, given in arguments.items()]
 
+    def _act(self, simulator: AgentRows, actions: ActionTuple) -> None:
+        if event := simulator.open_step:
+            self._herd.act(event, simulator.answer(actions))
+
     def _advance(self, events: Iterable[Event] = ()) -> None:
-        """Polls the herd until every simulator waits for the behavior's actions."""
+        """Polls the herd until every simulator waits for the actions of some row."""
         self._deadlines.clear()
         while True:
             for event in events:
@@ -146,26 +185,20 @@ class AgentBatch:
                     self._deadlines.pop(event.worker_id, None)
                     if simulator := self._simulators.get(event.worker_id):
                         simulator.lose_simulator(cause)
-            if (
-                sum(simulator.open_step is not None for simulator in self._simulators.values())
-                == self._size
-            ):
+            waiting = sum(each.open_step is not None for each in self._simulators.values())
+            if waiting == len(self._worker_ids):
                 return
             events = self._herd.poll()
 
     def _on_step(self, event: Event) -> None:
         keys = [key for key in event.steps if self._behavior in (key, split_behavior_key(key)[0])]
-        if len(keys) < len(event.steps) and not self._is_chosen:
-            _only_behavior(self._herd.specs)
-        if keys and not self._simulators:
-            sample = event.steps[keys[0]][0].obs
-            self._spaces = AgentSpaces(
-                self._behavior, event.specs[keys[0]], sample, self._herd.versions.get("package")
+        if len(keys) < len(event.steps) and not self._options.behavior:
+            self._supervisor.warn_once(
+                f"Only {self._behavior} is steered, and the scene's other behaviors act with "
+                "zeros. Choose one with behavior=..., or steer all with HerdParallelEnv."
             )
         if keys and event.worker_id not in self._simulators:
-            self._simulators[event.worker_id] = SimulatorAgents(
-                event.worker_id, self._behavior, self._spaces
-            )
+            self._add_simulator(event, keys[0])
         simulator = self._simulators.get(event.worker_id)
         if simulator:
             simulator.observe(event, keys)
@@ -176,26 +209,68 @@ class AgentBatch:
                     f"No agent of behavior {self._behavior!r} has asked for a decision in "
                     f"{self._herd.timeout:g} s. The scene has {list(self._herd.specs)}."
                 )
-            self._herd.act(event, {})
+            neutral = simulator.answer(self._spaces.neutral(simulator.allowed)) if simulator else {}
+            self._herd.act(event, neutral)
+
+    def _add_simulator(self, event: Event, key: str) -> None:
+        sample = event.steps[key][0]
+        if not self._simulators:
+            self._spaces = AgentSpaces(
+                self._behavior,
+                event.specs[key],
+                sample.obs,
+                package=self._herd.versions.get("package"),
+                hybrid_actions=self._options.hybrid_actions,
+            )
+        self._simulators[event.worker_id] = AgentRows(
+            self._spaces, sample, self._options.agents or 0, self._supervisor.warn_once
+        )
 
     def _observations(self) -> list[Array]:
         sensors = zip(*(simulator.observations for simulator, _ in self._layout), strict=True)
         return [np.concatenate(parts) for parts in sensors]
 
+    def _deciding(self) -> Array:
+        parts = [each.deciding & (not each.late_endings) for each, _ in self._layout]
+        return np.concatenate(parts)
+
     def _allowed(self) -> Array:
-        return np.concatenate([simulator.allowed for simulator, _ in self._layout])
+        """A row that is not deciding has no choice, so a masked learner learns nothing from it."""
+        allowed = np.concatenate([simulator.allowed for simulator, _ in self._layout])
+        allowed[~self._deciding()] = self._spaces.only_first_allowed
+        return allowed
+
+    def _rewards(self, infos: list[dict[str, Any]]) -> Array:
+        own, of_group = np.concatenate([simulator.rewards for simulator, _ in self._layout]).T
+        for index in np.flatnonzero(of_group).tolist():
+            infos[index]["group_reward"] = float(of_group[index])
+            if self._options.add_group_reward is None:
+                self._supervisor.warn_once(
+                    'Group rewards are only in info["group_reward"]. To learn from them, pass '
+                    "add_group_reward=True. With False, this warning goes."
+                )
+        rewards: Array = own + of_group * bool(self._options.add_group_reward)
+        return rewards
 
     def _infos(self) -> list[dict[str, Any]]:
-        infos: list[dict[str, Any]] = [{} for _ in self.descriptions]
+        infos: list[dict[str, Any]] = [{"deciding": each} for each in self._deciding().tolist()]
         if self._spaces.has_choices:
             for info, allowed in zip(infos, self._allowed(), strict=True):
                 info["action_mask"] = allowed
-        for simulator, envs in self._layout:
-            for position in np.flatnonzero(simulator.group_rewards):
-                infos[envs[position]]["group_reward"] = float(simulator.group_rewards[position])
+        for worker_id, (simulator, envs) in zip(self._worker_ids, self._layout, strict=True):
+            if stats := self._supervisor.take_stats(worker_id):
+                infos[envs.start][STATS_KEY] = stats
             for index in envs if simulator.cause else ():
                 infos[index][CAUSE_KEY] = simulator.cause
         return infos
+
+
+def _set_row(observations: Any, index: int, observation: Any) -> None:
+    if isinstance(observations, dict):
+        for key, values in observations.items():
+            values[index] = observation[key]
+    else:
+        observations[index] = observation
 
 
 class _AgentView:
@@ -226,103 +301,8 @@ def _only_behavior(specs: Iterable[str]) -> str:
     names = sorted({split_behavior_key(key)[0] for key in specs})
     if len(names) != 1:
         raise UsageError(
-            f"This scene has the behaviors {names}. Choose one with behavior=..., and the others "
-            f"act with zeros. {_USE_THE_MANAGER}"
+            f"This scene has the behaviors {names}, and a vector environment steers one. Choose it "
+            "with behavior=..., and the others act with zeros. To steer all, use "
+            "simherd.EnvManager or HerdParallelEnv."
         )
     return names[0]
-
-
-class SimulatorAgents:
-    """Holds one simulator's share of the batch: its agents' observations, rewards and endings."""
-
-    def __init__(self, worker_id: int, behavior: str, spaces: AgentSpaces) -> None:
-        self.open_step: Event | None = None
-        """The step at which the simulator waits for actions."""
-        self.size = 0
-        self.observations: list[Array] = []
-        self.allowed: Array = np.zeros((0, 0), np.int8)
-        self._label = f"behavior {behavior} in worker {worker_id}"
-        self._spaces = spaces
-        # By id and behavior key, as each team of a BaseEnv may number its agents from 0.
-        self._positions_by_id: AgentPositions[tuple[int, str]] = AgentPositions()
-        self._teams: set[str] = set()
-        self._positions: dict[str, list[int]] = {}
-        self.clear_results()
-
-    def clear_results(self) -> None:
-        self.rewards = np.zeros(self.size)
-        self.group_rewards = np.zeros(self.size)
-        self.endings: dict[int, tuple[Any, bool]] = {}
-        """By position: the last observation, and whether the episode was cut off."""
-        self.cause: Cause | None = None
-
-    def actions_by_team(self, actions: ActionTuple) -> dict[str, ActionTuple]:
-        """Reorders actions from the batch's positions to the order of the simulator's decisions."""
-        return {
-            key: ActionTuple(actions.continuous[positions], actions.discrete[positions])
-            for key, positions in self._positions.items()
-        }
-
-    def lose_simulator(self, cause: Cause) -> None:
-        self.open_step, self.cause = None, self.cause or cause
-        for position in set(range(self.size)) - self.endings.keys():
-            self.endings[position] = (self._spaces.observation(self.observations, position), True)
-
-    def observe(self, event: Event, keys: list[str]) -> None:
-        """Records a step of the teams in `keys`. Sets `open_step` if their agents decide."""
-        if event.first:
-            self._positions_by_id = AgentPositions()
-        for key in keys:
-            terminals = event.steps[key][1]
-            for row, agent_id in enumerate(terminals.agent_id.tolist()):
-                position = self._positions_by_id.release((agent_id, key))
-                if position is not None and position not in self.endings:
-                    last = self._spaces.observation(terminals.obs, row)
-                    self.endings[position] = (last, bool(terminals.interrupted[row]))
-                    self.rewards[position] = terminals.reward[row]
-                    self.group_rewards[position] = terminals.group_reward[row]
-        if deciding := {key: event.steps[key][0] for key in keys if len(event.steps[key][0])}:
-            self._record_decisions(deciding)
-            self.open_step = event
-
-    def _record_decisions(self, deciding: dict[str, DecisionSteps]) -> None:
-        ids = [(each, key) for key, steps in deciding.items() for each in steps.agent_id.tolist()]
-        self._teams.update(deciding)
-        if len(self._teams) > 1:
-            self._follow_team_changes(ids)
-        positions = self._positions_by_id.assign(ids)
-        if not self.size:
-            self._allocate(len(ids), next(iter(deciding.values())))
-        if len(ids) != self.size or self._positions_by_id.size != self.size:
-            others = "other " if len(ids) == self.size else ""
-            raise UsageError(
-                f"This scene does not fit a fixed batch: {len(ids)} {others}agents of "
-                f"{self._label} asked for a decision, where {self.size} did at first. "
-                f"{_USE_THE_MANAGER}"
-            )
-        self._positions = {}
-        for key, steps in deciding.items():
-            own, positions = positions[: len(steps)], positions[len(steps) :]
-            self._positions[key] = own
-            for stored, values in zip(self.observations, steps.obs, strict=True):
-                stored[own] = values
-            self.allowed[own] = self._spaces.allowed(steps)
-            # A reward before an episode's first action belongs to no step.
-            goes_on = np.array([position not in self.endings for position in own])
-            self.rewards[own] += steps.reward * goes_on
-            self.group_rewards[own] += steps.group_reward * goes_on
-
-    def _follow_team_changes(self, ids: list[tuple[int, str]]) -> None:
-        """Keeps the position of a Unity agent that has changed its team, but not its id."""
-        if new_ids := [each for each in ids if each not in self._positions_by_id]:
-            present = set(ids)
-            for agent_id, key in new_ids:
-                for team in sorted(self._teams):
-                    if (agent_id, team) not in present:
-                        self._positions_by_id.rename((agent_id, team), (agent_id, key))
-
-    def _allocate(self, size: int, sample: DecisionSteps) -> None:
-        self.size = size
-        self.observations = [np.zeros((size, *v.shape[1:]), v.dtype) for v in sample.obs]
-        self.allowed = np.zeros((size, self._spaces.allowed(sample).shape[1]), np.int8)
-        self.clear_results()

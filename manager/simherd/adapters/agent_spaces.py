@@ -3,28 +3,36 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 from mlagents_envs.base_env import ActionTuple, BehaviorSpec, DecisionSteps
 
+from simherd.adapters.batch import HybridActions
 from simherd.errors import ActionError, UsageError
-from simherd.specs import BEHAVIOR_NOTE, Array, describe_actions
+from simherd.specs import BEHAVIOR_NOTE, Array, describe_actions, tie_breakers
 
 
 class AgentSpaces:
     """Describes a behavior as Gymnasium spaces, and converts observations and actions.
 
     One sensor is a Box, and several are a Dict of `obs_0`, `obs_1`, as in the .onnx. Actions are a
-    Box, a Discrete, a MultiDiscrete, or a Dict of `continuous` and `discrete`.
+    Box, a Discrete, a MultiDiscrete, or if there are both kinds, a Dict of `continuous` and
+    `discrete`. As a `"box"`, they are the continuous actions, and a score for each choice.
     """
 
     def __init__(
-        self, name: str, spec: BehaviorSpec, sample: Sequence[Array], package: str | None = None
+        self,
+        name: str,
+        spec: BehaviorSpec,
+        sample: Sequence[Array],
+        package: str | None = None,
+        hybrid_actions: HybridActions = "dict",
     ) -> None:
         """`sample` is any step's observations, which tell whether images are bytes."""
+        self.package = package
         self._actions = actions = spec.action_spec
         boxes = [_box(values.shape[1:], values.dtype) for values in sample]
         if not boxes or 0 in actions.discrete_branches or actions == type(actions)(0, ()):
@@ -50,6 +58,13 @@ class AgentSpaces:
             )
         self._parts = list(parts)
         self.action_space = spaces.Dict(parts) if len(parts) > 1 else parts[self._parts[0]]
+        self._has_scores = len(parts) > 1 and hybrid_actions == "box"
+        if self._has_scores:
+            size = actions.continuous_size + sum(branches)
+            self.action_space = spaces.Box(-1.0, 1.0, (size,), np.float32)
+        self._bounds = list(itertools.pairwise(itertools.accumulate(branches, initial=0)))
+        self.only_first_allowed = np.zeros(sum(branches), np.int8)
+        self.only_first_allowed[[start for start, _ in self._bounds]] = 1
         note = {
             "name": name,
             "sensors": [(each.name, each.shape) for each in spec.observation_specs],
@@ -80,13 +95,14 @@ class AgentSpaces:
     def neutral(self, allowed: Array) -> ActionTuple:
         """Returns actions for agents that nobody steers: zeros, and the first allowed choices."""
         actions = self._actions.empty_action(len(allowed))
-        bounds = itertools.accumulate(self._actions.discrete_branches, initial=0)
-        for branch, (start, end) in enumerate(itertools.pairwise(bounds)):
+        for branch, (start, end) in enumerate(self._bounds):
             actions.discrete[:, branch] = allowed[:, start:end].argmax(1)
         return actions
 
-    def actions(self, each: Sequence[Any]) -> ActionTuple:
+    def actions(self, each: Sequence[Any], allowed: Array | None = None) -> ActionTuple:
         """Converts one action of `action_space` for each agent into an `ActionTuple`."""
+        if self._has_scores and not isinstance(each[0], Mapping):
+            return self._best_scored(each, allowed)
         actions = self._actions.empty_action(len(each))
         for part in self._parts:
             target = getattr(actions, part)
@@ -100,6 +116,19 @@ class AgentSpaces:
                     f"{values[changed][0]} is no choice of {self.action_space}. Discrete actions "
                     "are whole numbers."
                 )
+        return actions
+
+    def _best_scored(self, each: Sequence[Any], allowed: Array | None) -> ActionTuple:
+        actions, size = self._actions.empty_action(len(each)), self._actions.continuous_size
+        try:
+            values = np.asarray(each, np.float32).reshape(len(each), size + self._bounds[-1][1])
+        except (ValueError, TypeError) as error:
+            raise ActionError(f"The actions do not fit {self.action_space}: {error}.") from None
+        actions.continuous[:] = values[:, :size]
+        scores = values[:, size:].clip(-1, 1) - tie_breakers(self._actions.discrete_branches)
+        scores = scores if allowed is None else np.where(allowed, scores, -np.inf)
+        for branch, (start, end) in enumerate(self._bounds):
+            actions.discrete[:, branch] = scores[:, start:end].argmax(1)
         return actions
 
 

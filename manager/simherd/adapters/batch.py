@@ -4,10 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, TypeAlias, get_args
 
+from simherd.errors import UsageError
 from simherd.python_envs.requests import EnvDescription
 from simherd.specs import Array
+
+HybridActions: TypeAlias = Literal["dict", "box"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentOptions:
+    """The vector adapters' arguments for Unity and `BaseEnv` sources."""
+
+    behavior: str | None
+    agents: int | None
+    add_group_reward: bool | None
+    hybrid_actions: HybridActions
+    episode_key: str
+    """The key of an episode's totals in its last `info`."""
+
+    def __post_init__(self) -> None:
+        if self.agents is not None and not (isinstance(self.agents, int) and self.agents > 0):
+            raise UsageError(f"agents must be a whole number above 0, not {self.agents!r}.")
+        if self.hybrid_actions not in get_args(HybridActions):
+            raise UsageError(f'hybrid_actions is "dict" or "box", not {self.hybrid_actions!r}.')
 
 
 @dataclass(slots=True)

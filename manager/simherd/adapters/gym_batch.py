@@ -21,6 +21,7 @@ from simherd.python_envs import requests
 from simherd.python_envs.observation_packer import SharedFrames, SharedFramesAddress, packer_for
 from simherd.python_envs.pickling import Unpicklable
 from simherd.python_envs.requests import EnvDescription
+from simherd.specs import WRAPPERS_NOTE
 
 
 class GymBatch:
@@ -36,6 +37,8 @@ class GymBatch:
             start = len(self.descriptions)
             self.descriptions += pickle.loads(event.reply)
             self._ranges.append(range(start, len(self.descriptions)))
+        if wrappers := self.descriptions[0].changing_wrappers:
+            setattr(self.descriptions[0].action_space, WRAPPERS_NOTE, wrappers)
         self._supervisor = supervisor
         self._worker_of = [worker for worker, envs in enumerate(self._ranges) for _ in envs]
         self._packer = packer_for(self.descriptions[0].observation_space)

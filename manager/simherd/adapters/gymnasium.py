@@ -9,9 +9,11 @@ from typing import Any, Literal
 import gymnasium
 import numpy as np
 from gymnasium import Space
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space, iterate
 
+from simherd.adapters.batch import AgentOptions, HybridActions
 from simherd.adapters.open_batch import open_batch, require_equal_spaces
 from simherd.errors import ActionError, SimherdError, UsageError
 from simherd.herd.slot import WorkerInfo
@@ -34,6 +36,9 @@ class HerdVectorEnv(VectorEnv[Any, Any, Any]):
         daemon: Accepted for compatibility; workers may have children, and end with this process.
         context: Has no effect, and warns: a worker is always a fresh interpreter.
         behavior: Which agents to steer, if the scene has several behaviors.
+        agents: The most agents that one simulator has at once. By default they are counted.
+        add_group_reward: Whether an agent's reward includes its group's.
+        hybrid_actions: The space of a behavior with both kinds of action: "dict" or "box".
         **options: As for `EnvManager`, such as `envs_per_worker`, `timeout` or `in_process`.
     """
 
@@ -48,6 +53,9 @@ class HerdVectorEnv(VectorEnv[Any, Any, Any]):
         daemon: bool = True,
         context: str | None = None,
         behavior: str | None = None,
+        agents: int | None = None,
+        add_group_reward: bool | None = None,
+        hybrid_actions: HybridActions = "dict",
         **options: Any,
     ) -> None:
         # Gymnasium's own vector environments batch infos with this, and it has no public form.
@@ -66,7 +74,14 @@ class HerdVectorEnv(VectorEnv[Any, Any, Any]):
             raise UsageError(
                 f'observation_mode is "same" or "different", not {observation_mode!r}.'
             )
-        self._supervisor, self._batch = open_batch(sources, behavior, options)
+        for_agents = AgentOptions(
+            behavior=behavior,
+            agents=agents,
+            add_group_reward=add_group_reward,
+            hybrid_actions=hybrid_actions,
+            episode_key="agent_episode",  # RecordEpisodeStatistics refuses to replace "episode".
+        )
+        self._supervisor, self._batch = open_batch(sources, for_agents, options)
         descriptions = self._batch.descriptions
         require_equal_spaces(self._supervisor, descriptions, observation_mode == "same")
         if self.autoreset_mode is AutoresetMode.DISABLED and not self._batch.resets_singly:
@@ -89,6 +104,7 @@ class HerdVectorEnv(VectorEnv[Any, Any, Any]):
             self.observation_space = batch_differing_spaces(each)
         self._takes_array = isinstance(first.action_space, requests.ARRAY_SPACES)
         self._ended: set[int] = set()
+        self._is_pending = False
 
     @property
     def workers(self) -> list[WorkerInfo]:
@@ -121,6 +137,7 @@ class HerdVectorEnv(VectorEnv[Any, Any, Any]):
                 )
             chosen = np.flatnonzero(mask).tolist()
         arguments = {index: {"seed": seeds[index], "options": options} for index in chosen}
+        self._is_pending = False
         observations, each = self._batch.reset(arguments)
         self._ended -= arguments.keys()
         infos: dict[str, Any] = {}
@@ -129,6 +146,13 @@ class HerdVectorEnv(VectorEnv[Any, Any, Any]):
         return observations, infos
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
+        self.step_async(actions)
+        return self.step_wait()
+
+    def step_async(self, actions: Any) -> None:
+        """Sends the actions, and returns while the simulators work."""
+        if self._is_pending:
+            raise AlreadyPendingCallError("Call step_wait() before the next step.", "step")
         if not (self._takes_array and type(actions) is np.ndarray and actions.ndim):
             actions = list(iterate(self.action_space, actions))
         if len(actions) != self.num_envs:
@@ -142,8 +166,22 @@ class HerdVectorEnv(VectorEnv[Any, Any, Any]):
             )
         same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
         self._batch.start_step(actions, self._ended, same_step)
+        self._is_pending = True
+
+    def step_wait(
+        self, timeout: float | None = None
+    ) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
+        if not self._is_pending:
+            raise NoAsyncCallError("Call step_async() before step_wait().", "step")
+        if timeout is not None:
+            warnings.warn(
+                "step_wait's timeout has no effect. Give `timeout` to HerdVectorEnv, which then "
+                "replaces a simulator that takes longer.",
+                stacklevel=2,
+            )
+        self._is_pending = False
         result = self._batch.finish_step()
-        if not same_step:
+        if self.autoreset_mode is not AutoresetMode.SAME_STEP:
             self._ended = set((result.terminated | result.truncated).nonzero()[0].tolist())
         infos: dict[str, Any] = {}
         for index, info in enumerate(result.infos):

@@ -8,7 +8,7 @@ from typing import Any
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 
 from simherd.adapters.agent_batch import AgentBatch
-from simherd.adapters.batch import EnvBatch
+from simherd.adapters.batch import AgentOptions, EnvBatch
 from simherd.adapters.gym_batch import GymBatch
 from simherd.adapters.supervision import Supervisor
 from simherd.errors import UsageError
@@ -20,7 +20,7 @@ _EXAMPLE = '[lambda: gymnasium.make("CartPole-v1")] * 4, or [UnityPlayer("Build/
 
 
 def open_batch(
-    sources: Iterable[Any], behavior: str | None, options: dict[str, Any]
+    sources: Iterable[Any], for_agents: AgentOptions, options: dict[str, Any]
 ) -> tuple[Supervisor, EnvBatch]:
     if is_built_env(sources):
         raise UsageError(
@@ -32,16 +32,17 @@ def open_batch(
             f"A vector adapter takes a list with one source for each environment or player, not "
             f"a {type(sources).__name__}: {_EXAMPLE}."
         )
-    supervisor = Supervisor(sources, options, as_agents=False)
+    supervisor = Supervisor(sources, options, as_agents=False, keeps_stats=True)
     try:
         first_events = _await_first_events(supervisor)
         are_replies = {event.reply is not None for event in first_events}
         if are_replies == {False}:
-            return supervisor, AgentBatch(supervisor, first_events, behavior)
+            return supervisor, AgentBatch(supervisor, first_events, for_agents)
         if len(are_replies) > 1:
             raise UsageError("Gymnasium environments and agents cannot share one vector adapter.")
-        if behavior is not None:
-            raise UsageError("`behavior` is for Unity and BaseEnv sources, not Gymnasium's.")
+        for name in ("behavior", "agents", "add_group_reward"):
+            if getattr(for_agents, name) is not None:
+                raise UsageError(f"`{name}` is for Unity and BaseEnv sources, not Gymnasium's.")
         return supervisor, GymBatch(supervisor, first_events)
     except BaseException:
         supervisor.close()

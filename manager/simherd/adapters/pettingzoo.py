@@ -14,7 +14,7 @@ from pettingzoo import ParallelEnv
 
 from simherd.adapters.agent_spaces import AgentSpaces
 from simherd.adapters.agent_tracking import VANISHED_ADVICE, AgentPositions, SilenceWatch
-from simherd.adapters.supervision import CAUSE_KEY, Supervisor
+from simherd.adapters.supervision import CAUSE_KEY, STATS_KEY, Supervisor
 from simherd.errors import ActionError, UsageError
 from simherd.herd.events import Event, EventKind
 from simherd.herd.slot import WorkerInfo
@@ -58,7 +58,7 @@ class HerdParallelEnv(ParallelEnv[str, Any, Any]):  # type: ignore[misc]
         self.agents: list[str] = []
         self.possible_agents: list[str] = []
         """Grows if agents appear later than the first step."""
-        self._supervisor = Supervisor([source], options, as_agents=True)
+        self._supervisor = Supervisor([source], options, as_agents=True, keeps_stats=True)
         self._spaces: dict[str, AgentSpaces] = {}
         self._spaces_by_key: dict[str, AgentSpaces] = {}
         self._latest: dict[str, list[Array]] = {}
@@ -99,6 +99,9 @@ class HerdParallelEnv(ParallelEnv[str, Any, Any]):  # type: ignore[misc]
         self._updates = {agent: _AgentUpdate() for agent in self.agents}
         if self.agents:
             self._advance()
+        stats = self._supervisor.take_stats(self.workers[0].worker_id)
+        if stats and self._updates:
+            next(iter(self._updates.values())).info[STATS_KEY] = stats
         return self._report()
 
     def render(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import gymnasium
 import numpy as np
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import (
     VecEnv,
     VecEnvIndices,
@@ -16,6 +17,7 @@ from stable_baselines3.common.vec_env.base_vec_env import (
     VecEnvStepReturn,
 )
 
+from simherd.adapters.batch import AgentOptions, HybridActions
 from simherd.adapters.open_batch import open_batch, require_equal_spaces
 from simherd.adapters.supervision import CAUSE_KEY
 from simherd.errors import ActionError
@@ -35,6 +37,9 @@ class HerdVecEnv(VecEnv):
         sources: Functions that return environments, or Unity sources.
         start_method: Has no effect, and warns: a worker is always a fresh interpreter.
         behavior: Which agents to steer, if the scene has several behaviors.
+        agents: The most agents that one simulator has at once. By default they are counted.
+        add_group_reward: Whether an agent's reward includes its group's.
+        hybrid_actions: The space of a behavior with both kinds of action: "dict" or "box".
         **options: As for `EnvManager`, such as `envs_per_worker`, `timeout` or `in_process`.
     """
 
@@ -44,11 +49,21 @@ class HerdVecEnv(VecEnv):
         start_method: str | None = None,
         *,
         behavior: str | None = None,
+        agents: int | None = None,
+        add_group_reward: bool | None = None,
+        hybrid_actions: HybridActions = "box",
         **options: Any,
     ) -> None:
         if start_method not in (None, "spawn"):
             warnings.warn("start_method has no effect: workers are never forked.", stacklevel=2)
-        self._supervisor, self._batch = open_batch(sources, behavior, options)
+        for_agents = AgentOptions(
+            behavior=behavior,
+            agents=agents,
+            add_group_reward=add_group_reward,
+            hybrid_actions=hybrid_actions,
+            episode_key="episode",
+        )
+        self._supervisor, self._batch = open_batch(sources, for_agents, options)
         first, *_ = descriptions = self._batch.descriptions
         require_equal_spaces(self._supervisor, descriptions, same_bounds=False)
         super().__init__(len(descriptions), first.observation_space, first.action_space)
@@ -138,6 +153,9 @@ class HerdVecEnv(VecEnv):
         wrapper_class: type[gymnasium.Wrapper[Any, Any, Any, Any]],
         indices: VecEnvIndices = None,
     ) -> list[bool]:
+        if wrapper_class is Monitor and not self._batch.resets_singly:
+            # Agents have their totals in `info["episode"]` too, and those leave filler steps out.
+            return [True for _ in self._apply(requests.has_attribute, indices, "spec")]
         # By name: sending the class would make every worker import Stable-Baselines3, and torch.
         module, name = wrapper_class.__module__, wrapper_class.__name__
         return self._apply(requests.is_wrapped_by, indices, module, name)

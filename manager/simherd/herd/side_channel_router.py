@@ -7,6 +7,7 @@ import uuid
 from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
 
+from simherd.defaults import STATS_CHANNEL_ID
 from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import SideChannelError, UsageError
 from simherd.herd.source import SideChannelLike, SideChannelMessage
@@ -16,6 +17,7 @@ _MOST_UNKNOWN_NAMED = 20
 _MOST_UNSENT_BYTES = 32 << 20
 """The limit for one worker. Unity takes no more than 4 MiB in a reply."""
 _MESSAGE_OVERHEAD = 200
+_STATS_CHANNEL = uuid.UUID(STATS_CHANNEL_ID).int
 
 
 class _Outbox:
@@ -115,6 +117,12 @@ class SideChannelRouter:
                 channel._deliver(payload)
             elif channel_id not in self._unknown and len(self._unknown) < _MOST_UNKNOWN_NAMED:
                 self._unknown.add(channel_id)
+                if channel_id == _STATS_CHANNEL:
+                    _log.warning(
+                        "The game records stats, which are dropped. To read them, pass a "
+                        "StatsSideChannel in side_channels."
+                    )
+                    continue
                 _log.warning(
                     "The simulator sends on side channel %s, which has no counterpart in Python; "
                     "its messages are dropped.",

@@ -166,3 +166,24 @@ def _explain_error(env: Any, method: str, error: TypeError | ValueError) -> Exce
 
 def _name(env: Any) -> str:
     return type(getattr(env, "unwrapped", env)).__name__
+
+
+def changing_wrappers(env: Any) -> list[str]:
+    """Names the wrappers around an environment that change its observations or its actions."""
+    names = []
+    while isinstance(env, gymnasium.Wrapper):
+        inner, kind = env.env, type(env)
+        changes = isinstance(env, gymnasium.ObservationWrapper | gymnasium.ActionWrapper) or (
+            (env.observation_space, env.action_space)
+            != (inner.observation_space, inner.action_space)
+        )
+        actions, box = inner.action_space, gymnasium.spaces.Box
+        if kind is gymnasium.wrappers.ClipAction and isinstance(actions, box):
+            changes = bool((actions.low != -1).any() or (actions.high != 1).any())
+        if kind is gymnasium.wrappers.FlattenObservation and isinstance(
+            inner.observation_space, box
+        ):
+            changes = len(inner.observation_space.shape) > 2  # A behavior flattens all but images.
+        names += [kind.__name__] * changes
+        env = inner
+    return names

@@ -175,7 +175,9 @@ class RequestServer:
 def _description(env: Any) -> EnvDescription:
     metadata = dict(getattr(env, "metadata", None) or {})
     mode = getattr(env, "render_mode", None)
-    return EnvDescription(env.observation_space, env.action_space, metadata, mode)
+    return EnvDescription(
+        env.observation_space, env.action_space, metadata, mode, gym_api.changing_wrappers(env)
+    )
 
 
 def _portable(error: Exception) -> bytes:

@@ -29,6 +29,7 @@ class EnvDescription:
     action_space: gymnasium.Space[Any]
     metadata: dict[str, Any]
     render_mode: str | None
+    changing_wrappers: Sequence[str] = ()
 
 
 def dumps(value: object, name: str) -> bytes:
