@@ -80,7 +80,8 @@ def test_the_table_of_causes_is_current():
 
 
 @pytest.mark.parametrize(
-    "command", ["learn", "sweep", "check", "doctor", "status", "replay", "eval", "export", "report"]
+    "command",
+    ["learn", "sweep", "check", "doctor", "status", "replay", "eval", "export", "report", "run"],
 )
 def test_every_flag_is_documented(command):
     pages = ["settings.md"] if command == "learn" else ["settings.md", "commands.md"]
@@ -152,13 +153,14 @@ def test_the_example_for_pettingzoo_runs(in_a_clone):
 
 
 @pytest.mark.slow
-def test_the_example_for_training_runs(in_a_clone):
+def test_the_examples_for_training_and_acting_run(in_a_clone):
     assert run_python_example("python.md", 0)["result"].ended == "target_reward"
+    assert run_python_example("python.md", 1)["policy"].action_spec.is_discrete()
 
 
 @pytest.mark.slow
 def test_the_example_for_the_manager_runs(in_a_clone):
-    assert run_python_example("python.md", 1)["herd"].specs
+    assert run_python_example("python.md", 2)["herd"].specs
 
 
 @pytest.mark.slow

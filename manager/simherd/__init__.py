@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from simherd.exporting.api import export_onnx
     from simherd.herd.events import Event, EventKind, Outcome
     from simherd.herd.manager import EnvManager
+    from simherd.loaded_policy import LoadedPolicy, load_policy
     from simherd.reporting.stats import Summary
     from simherd.training.stop import StopRequest
     from simherd.unity.sources import UnityEditor, UnityListener, UnityPlayer
@@ -42,6 +43,7 @@ __all__ = [
     "Event",
     "EventKind",
     "ExportError",
+    "LoadedPolicy",
     "Outcome",
     "RunError",
     "RunResult",
@@ -57,6 +59,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "export_onnx",
+    "load_policy",
     "train",
 ]
 
@@ -69,6 +72,7 @@ _HOMES = {
     "Event": "simherd.herd.events",
     "EventKind": "simherd.herd.events",
     "ExportError": "simherd.errors",
+    "LoadedPolicy": "simherd.loaded_policy",
     "Outcome": "simherd.herd.events",
     "RunError": "simherd.errors",
     "RunResult": "simherd.api",
@@ -83,6 +87,7 @@ _HOMES = {
     "UnityPlayer": "simherd.unity.sources",
     "UsageError": "simherd.errors",
     "export_onnx": "simherd.exporting.api",
+    "load_policy": "simherd.loaded_policy",
     "train": "simherd.api",
 }
 

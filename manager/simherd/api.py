@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,8 @@ from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import RunError, SettingsError, SideChannelError
 from simherd.files import run_holding
 from simherd.herd.events import Event
+from simherd.herd.source import SideChannelLike
+from simherd.reporting.notebook import curves_of, notebook_view
 from simherd.reporting.progress import Progress
 from simherd.reporting.progress_file import ProgressFile
 from simherd.reporting.stats import Summary
@@ -26,6 +28,7 @@ from simherd.settings.flags import flags_by_path
 from simherd.settings.load import as_yaml, load_settings
 from simherd.training import ending
 from simherd.training.curriculum import Curriculum
+from simherd.training.given_env import GivenEnv, split_env
 from simherd.training.settings_checks import (
     check_stored_program,
     check_supported,
@@ -58,6 +61,14 @@ class RunResult:
     ended: str
     """`max_steps`, `target_reward`, `plateau`, `time_limit`, or a `StopRequest`'s reason."""
 
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        lines = [f"The run {self.path} has ended ({self.ended})."]
+        for name, step in self.steps.items():
+            reward = "none" if self.rewards[name] is None else f"{self.rewards[name]:.3f}"
+            lines.append(f"{name}: step {step:,}, reward {reward}, model {self.models.get(name)}")
+        return curves_of(self.path, lines)
+
 
 def train(
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
@@ -66,6 +77,7 @@ def train(
     on_stats: Callable[[Summary], object] | None = None,
     on_event: Callable[[Event], object] | None = None,
     stop: StopRequest | None = None,
+    side_channels: Iterable[SideChannelLike] = (),
     **flags: Any,
 ) -> RunResult:
     """Runs a training in this process, as `simherd learn --no-guardian` does.
@@ -76,7 +88,9 @@ def train(
         on_stats: Gets each behavior's summary, every `summary_freq` steps.
         on_event: Gets every `ENV_EXITED` event.
         stop: Its `request` makes the run save and return, from a callback or another thread.
-        flags: Those of `learn`, with underscores: `env="Build/Game", num_envs=4`.
+        side_channels: They talk to all simulators. They run on this thread, as `on_stats` does.
+        flags: Those of `learn`, with underscores: `env="Build/Game", num_envs=4`. `env` may also
+            be a source as `EnvManager` takes them, or a list with one for each simulator.
 
     Raises:
         SettingsError: If the settings cannot be used, alone or with this simulator.
@@ -84,27 +98,36 @@ def train(
     """
     assignments = [f"{key}={as_yaml(value)}" for key, value in (overrides or {}).items()]
     source = config if config is None or isinstance(config, Mapping) else Path(config)
+    flags, given = split_env(flags, side_channels)
     loaded = load_settings(source, flags_by_path(flags), assignments)
     for warning in loaded.warnings:
         _log.warning("%s", warning)
+    settings = loaded.settings
+    if given.sources and "env" not in flags:  # The user starts them, whatever the config names.
+        env = settings.env_settings.model_copy(update={"env_path": None})
+        settings = settings.model_copy(update={"env_settings": env})
+    given.check(settings)
     is_named = names_env(flags.get("env"), assignments)
-    check_stored_program(run_holding(source), loaded.settings.env_settings, is_named)
-    watchers = Watchers(on_stats=on_stats, on_event=on_event)
-    with (stop or StopRequest())._for_one_run() as own:
-        return run_training(loaded.settings, own, watchers)
+    check_stored_program(run_holding(source), settings.env_settings, is_named)
+    with (stop or StopRequest())._for_one_run() as own, notebook_view() as view:
+        watchers = Watchers(on_stats=on_stats, on_event=on_event, view=view)
+        return run_training(settings, own, watchers, given)
 
 
-def run_training(settings: RunSettings, stop: Stop, watchers: Watchers) -> RunResult:
+def run_training(
+    settings: RunSettings, stop: Stop, watchers: Watchers, given: GivenEnv | None = None
+) -> RunResult:
     """Runs a training with settings that are already loaded. Raises as `train` does."""
     settings = with_stored_recipe(settings)
     check_supported(settings)
     seed = settings.env_settings.draw_seed()
-    check_build(settings)  # Before --force moves anything.
+    if not (given and given.sources):
+        check_build(settings)  # Before --force moves anything.
     try:
         with open_run_folder(settings, seed) as folder:
             if watchers.on_start:
                 watchers.on_start(folder)
-            return _Training(settings, seed, folder, stop, watchers).run()
+            return _Training(settings, seed, folder, stop, watchers, given).run()
     except (KnownFailure, OSError) as error:
         results = Path(settings.checkpoint_settings.results_dir)
         raise RunError(ending.explain(error, "launch", results)) from error
@@ -130,8 +153,10 @@ class _Training:
         folder: RunFolder,
         stop: Stop,
         watchers: Watchers,
+        given: GivenEnv | None,
     ) -> None:
         self._settings = settings
+        self._given = given
         self._seed = seed
         self._folder = folder
         self._stop = stop
@@ -152,9 +177,11 @@ class _Training:
             self._withdraw_settings()
             self._record_end(f"refused: {error}")
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             phase: Phase = "step" if self._run and self._run.trainers else "launch"
             cause = ending.explain(error, phase, path)
+            if isinstance(error, SystemExit) and cause.code != "plugin-error":
+                raise  # The caller's own, as from a signal handler.
             if cause.code == "resume-mismatch":
                 self._withdraw_settings()
             raise RunError(cause, self._record_failure(cause) if status else None) from error
@@ -205,7 +232,11 @@ class _Training:
     @contextmanager
     def _local_collector(self, curriculum: Curriculum, log_dir: Path | None) -> Iterator[Collector]:
         simulators = launch_simulators(
-            self._settings, seed=self._seed, samplers=curriculum.samplers, log_dir=log_dir
+            self._settings,
+            seed=self._seed,
+            samplers=curriculum.samplers,
+            log_dir=log_dir,
+            given=self._given,
         )
         with simulators.herd as herd:
             herd._name_lesson(curriculum.lesson)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from types import TracebackType
@@ -30,6 +31,8 @@ from simherd.specs import Array, Steps
 from simherd.unity.sources import UnityEditor, UnityPlayer
 from simherd.unity.versions import COMMUNICATOR_VERSION
 
+_log = logging.getLogger(__name__)
+
 
 # Each is also the exception that such scripts catch for that failure.
 class _Stopped(EnvExitedError, exception.UnityCommunicatorStoppedException):
@@ -44,6 +47,13 @@ class _BadObservation(EnvExitedError, exception.UnityObservationException):
     """An observation did not have its declared size."""
 
 
+class _PortInUse(EnvExitedError, exception.UnityWorkerInUseException):
+    """Another process listens on the Editor's port."""
+
+    def __str__(self) -> str:
+        return str(self.cause)  # Not wrapped in the sentence of ML-Agents' class.
+
+
 class _NotLoaded(SimherdError, exception.UnityEnvironmentException):
     """The environment was used after it was closed."""
 
@@ -51,6 +61,7 @@ class _NotLoaded(SimherdError, exception.UnityEnvironmentException):
 _ERRORS: dict[str, type[EnvExitedError]] = {
     "sim-quit": _Stopped,
     "obs-size": _BadObservation,
+    "port-in-use": _PortInUse,
     **dict.fromkeys(("step-hang", "never-connects", "behavior-type", "slow-start"), _TimedOut),
 }
 
@@ -96,6 +107,7 @@ class UnityEnv(BaseEnv):
         port = base_port + worker_id
         source: UnityEditor | UnityPlayer
         if file_name is None:
+            _log.info("Listening on port %d. Press Play in the Unity Editor.", port)
             source = UnityEditor(port, num_areas=num_areas, connect_timeout=timeout_wait)
         else:
             source = UnityPlayer(
@@ -122,7 +134,10 @@ class UnityEnv(BaseEnv):
         self._episodes = SilenceWatch()
         self._is_reset = False
         self._is_closed = False
-        self._supervisor = Supervisor([source], options, as_agents=True)
+        try:
+            self._supervisor = Supervisor([source], options, as_agents=True)
+        except EnvExitedError as error:
+            raise _error_for(error.cause) from None
         try:
             self._supervisor.herd.await_handshakes()
         except EnvExitedError as error:
@@ -252,7 +267,11 @@ class UnityEnv(BaseEnv):
 
     def _fail(self, cause: Cause) -> NoReturn:
         self.close()
-        raise _ERRORS.get(cause.code, EnvExitedError)(cause) from None
+        raise _error_for(cause) from None
+
+
+def _error_for(cause: Cause) -> EnvExitedError:
+    return _ERRORS.get(cause.code, EnvExitedError)(cause)
 
 
 def _cut_off(agents: Mapping[int, _LastDecision]) -> TerminalSteps:

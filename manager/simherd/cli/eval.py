@@ -66,9 +66,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _figures(args: argparse.Namespace) -> dict[str, Any]:
+    from simherd.checkpoints.model_sources import model_file, models_of_run
     from simherd.checkpoints.results import find_run
     from simherd.cli.evaluation.evaluate import evaluate
-    from simherd.cli.evaluation.sources import model_file, models_of_run
 
     folders = {
         name: find_run(name, args.runs_folder)
@@ -116,7 +116,7 @@ def _settings(args: argparse.Namespace, folder: Path | None) -> RunSettings:
     is_given = args.config is not None
     is_users_own = is_given or assignments
     undone = ["simherd.stop_at_reward=null", "simherd.stop_on_plateau=null"]
-    undone += ["simherd.recipe=none", "simherd.recipe_keeps=[]"]
+    undone += ["simherd.recipe=none", "simherd.recipe_keeps=[]", "simherd.wandb=null"]
     if folder and not args.config and os.path.lexists(folder / CONFIGURATION_FILE):
         args.config = folder / CONFIGURATION_FILE
         if not os.path.isfile(args.config):  # Reading a pipe would never end.

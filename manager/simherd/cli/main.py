@@ -4,29 +4,48 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-_COMMANDS = ("learn", "sweep", "check", "doctor", "status", "replay", "eval", "export", "report")
+if TYPE_CHECKING:
+    import argparse
+
+_COMMANDS = (
+    "learn",
+    "sweep",
+    "check",
+    "doctor",
+    "status",
+    "replay",
+    "eval",
+    "export",
+    "report",
+    "run",
+)
 """Each is a module here, with `add_arguments` and `run`. Its docstring is its help."""
 _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(_parse, argv)
+
+
+def run_command(
+    parse: Callable[[list[str]], argparse.Namespace], argv: Sequence[str] | None = None
+) -> int:
+    """Calls the parsed arguments' `run_command`, reports its error, and returns the exit code."""
     _fill_closed_streams()
     try:
-        return _run(sys.argv[1:] if argv is None else list(argv))
+        return _run(parse(sys.argv[1:] if argv is None else list(argv)))
     except KeyboardInterrupt:
         return _INTERRUPTED
 
 
-def _run(argv: list[str]) -> int:
+def _parse(argv: list[str]) -> argparse.Namespace:
     # Only here, so that a Ctrl-C during these imports prints no traceback.
     import argparse
     import importlib
 
-    from simherd.cli.exit_codes import FAILED, report_error
-    from simherd.errors import SimherdError
-    from simherd.reporting.console import log_to_console
     from simherd.version import __version__
 
     modules = {name: importlib.import_module(f"simherd.cli.{name}") for name in _COMMANDS}
@@ -39,11 +58,18 @@ def _run(argv: list[str]) -> int:
         purpose = (module.__doc__ or "").partition("\n")[0]
         module.add_arguments(commands.add_parser(name, help=purpose, description=purpose))
     args = parser.parse_args(argv)
-    args.argv = argv
+    args.argv, args.run_command = argv, modules[args.command].run
+    return args
+
+
+def _run(args: argparse.Namespace) -> int:
+    from simherd.cli.exit_codes import FAILED, report_error
+    from simherd.errors import SimherdError
+    from simherd.reporting.console import log_to_console
 
     log_to_console(debug=bool(getattr(args, "debug", False)))
     try:
-        code = int(modules[args.command].run(args))
+        code = int(args.run_command(args))
         sys.stdout.flush()
     except SimherdError as error:
         return report_error(error)

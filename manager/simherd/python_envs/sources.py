@@ -38,8 +38,10 @@ class TrainingFactory:
     from 0. So the teams of these environments get distinct ids.
     """
 
-    def __init__(self, name: str, build: Callable[[], Any]) -> None:
+    def __init__(self, name: str, build: Callable[[], Any], folder: str | None) -> None:
+        """`folder` is where the name can be imported, or None if it cannot."""
         self.__name__ = name
+        self.folder = folder
         self._build = build
 
     def __call__(self) -> Any:
@@ -87,13 +89,13 @@ class PythonSource:
         return GymTranslator()
 
     def _for_recording(self) -> Mapping[str, Any]:
-        settings, names = self.settings, {_importable_name(each) for each in self.originals}
+        settings, names = self.settings, {importable_name(each) for each in self.originals}
         name, folder = names.pop() if len(names) == 1 else (None, os.path.abspath(sys.path[0]))
         code = [
             each for each in (*settings.factories, *settings.registrations) if type(each) is bytes
         ]
         # What `multiprocessing` shares does not outlast this process, and may hold a secret key.
-        is_kept = not (self.in_process or self.exported or settings.separates_teams)
+        is_kept = not (self.in_process or self.exported or (settings.separates_teams and name))
         is_kept &= not any(b"multiprocessing" in each for each in code)
         is_kept &= sum(map(len, code)) <= _MOST_RECORDED_CODE
         return {
@@ -108,10 +110,11 @@ class PythonSource:
         }
 
 
-def _importable_name(factory: Any) -> tuple[str | None, str]:
+def importable_name(factory: Any) -> tuple[str | None, str]:
     """Returns what `--env` would call the function, if anything, and the folder to import from."""
     if isinstance(factory, TrainingFactory):
-        return factory.__name__, os.getcwd()
+        name = factory.__name__ if factory.folder else None
+        return name, factory.folder or os.path.abspath(sys.path[0])
     module = sys.modules.get(getattr(factory, "__module__", ""))
     name, file = getattr(factory, "__qualname__", ""), getattr(module, "__file__", None)
     if not (
@@ -138,7 +141,7 @@ def as_sources(
     registrations = functools.cache(lambda: [] if in_process else _registrations(exported))
 
     def prepared(factory: Any) -> bytes | Callable[[], Any]:
-        _require_factory(factory)
+        require_factory(factory)
         if not in_process and id(factory) not in pickled:
             pickled[id(factory)] = _pickled(factory, exported)
         return pickled.get(id(factory), factory)
@@ -182,7 +185,7 @@ def _is_source(given: object) -> TypeGuard[Source]:
     return isinstance(given, Source) and not isinstance(given, type)
 
 
-def _require_factory(factory: Any) -> None:
+def require_factory(factory: Any) -> None:
     if is_built_env(factory):
         refuse_other_interfaces(factory, "The source is")
         raise KnownFailure(

@@ -26,14 +26,14 @@ class CallbackWriter:
         """Nothing is held open."""
 
 
-class _Plugin:
-    """Wraps an installed writer, and drops it if it fails: a dashboard must not end a run."""
+class GuardedWriter:
+    """Wraps another package's writer, and drops it if it fails: a dashboard must not end a run."""
 
-    def __init__(self, entry: importlib.metadata.EntryPoint, behavior: str, run: Path) -> None:
-        self._name = f"{entry.name} ({entry.value})"
+    def __init__(self, name: str, build: Callable[[], StatsWriter]) -> None:
+        self._name = name
         self._writer: StatsWriter | None = None
         try:
-            self._writer = entry.load()(behavior, run)
+            self._writer = build()
         except Exception as error:
             self._warn(error)
 
@@ -54,14 +54,24 @@ class _Plugin:
             self._warn(error)
 
     def _warn(self, error: Exception) -> None:
-        _log.warning(
-            "The stats writer %s is switched off, as it raised %s: %s",
-            self._name,
-            type(error).__name__,
-            error,
-        )
+        warn_of_failed_writer(self._name, error)
+
+
+def warn_of_failed_writer(name: str, error: BaseException) -> None:
+    _log.warning(
+        "The stats writer %s is switched off, as it raised %s: %s",
+        name,
+        type(error).__name__,
+        error,
+    )
+
+
+def describe_entry(entry: importlib.metadata.EntryPoint) -> str:
+    return f"{entry.name} ({entry.value})"
 
 
 def installed_writers(behavior: str, run: Path) -> list[StatsWriter]:
-    entries = importlib.metadata.entry_points(group=ENTRY_POINTS)
-    return [_Plugin(entry, behavior, run) for entry in entries]
+    def guarded(entry: importlib.metadata.EntryPoint) -> StatsWriter:
+        return GuardedWriter(describe_entry(entry), lambda: entry.load()(behavior, run))
+
+    return [*map(guarded, importlib.metadata.entry_points(group=ENTRY_POINTS))]

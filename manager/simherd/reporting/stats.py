@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class Stat:
-    """The values of one statistic since the last summary. Only a histogram keeps each of them."""
+    """The values of one statistic since the last summary. A histogram keeps each of them."""
 
     aggregation: Aggregation
     total: float = 0.0
@@ -71,7 +71,9 @@ class StatsWriter(Protocol):
 class StatsAccumulator:
     """Gathers values by tag until the next summary takes them."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_values: bool = False) -> None:
+        """With `keeps_values`, every statistic keeps each of its values, as a histogram does."""
+        self._keeps_values = keeps_values
         self._stats: dict[str, Stat] = {}
         self._has_warned = False
 
@@ -84,6 +86,7 @@ class StatsAccumulator:
             stat.latest = float(array[-1])
             if aggregation == "histogram":
                 stat.aggregation = aggregation
+            if aggregation == "histogram" or self._keeps_values:
                 stat.kept.append(array)
 
     def _has_room_for(self, tag: str) -> bool:

@@ -138,6 +138,8 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
              "every behavior takes its most likely action"),
         Flag("--torch-device", "torch_settings.device", str,
              "such as cpu or cuda:0 (default: cuda if it works, else cpu)", "DEVICE"),
+        Flag("--wandb", "simherd.wandb", str,
+             "also log the statistics to this project of Weights & Biases", "PROJECT"),
         Flag("--debug", "debug", bool, "log in detail"),
         Flag("--load", "checkpoint_settings.load_model", bool, None),
         Flag("--train", "checkpoint_settings.train_model", bool, None),

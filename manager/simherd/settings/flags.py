@@ -26,7 +26,7 @@ _SWITCH: dict[str, Any] = {"action": "store_true", "default": None}
 _REMOVED = ("torch", "tensorflow")
 # Prefixes that are unambiguous to mlagents-learn, and that our own flags also start with.
 _PREFIXES = {"--resum": "resume", "--f": "force", "--l": "load_model"}
-_VALUE_PREFIXES = {"--s": "seed", "--se": "seed", "--c": "capture_frame_rate"}
+_VALUE_PREFIXES = {"--s": "seed", "--se": "seed", "--c": "capture_frame_rate", "--w": "width"}
 
 
 class _NamedNumbers(argparse.Action):

@@ -160,6 +160,7 @@ class SimherdSettings(Section):
     float_image_order: Literal["auto", "hwc", "chw"] = defaults.FLOAT_IMAGE_ORDER
     ray: Text | None = None
     collectors: PositiveCount | None = None
+    wandb: Text | None = None
 
     @property
     def is_on_other_machines(self) -> bool:

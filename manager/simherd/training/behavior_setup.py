@@ -27,7 +27,7 @@ from simherd.files import EVENTS_FILE, append_event
 from simherd.networks.layers import seeded
 from simherd.registries import ALGORITHMS
 from simherd.reporting.findings import FindingLog
-from simherd.reporting.plugins import CallbackWriter, installed_writers
+from simherd.reporting.plugins import CallbackWriter
 from simherd.reporting.stats import ELO, StatsWriter, Summary
 from simherd.reporting.summary_line import SummaryLines
 from simherd.reporting.tensorboard import TensorBoardWriter
@@ -47,6 +47,7 @@ from simherd.training.stop import Stop
 from simherd.training.updates import ThreadBudget, Updater
 from simherd.training.watching.behavior import BehaviorWatch
 from simherd.training.watching.lessons import lessons_beyond_max_steps
+from simherd.training.writers import OutsideWriters
 from simherd.unity.images import forced_order_warning
 
 _log = logging.getLogger("simherd.training.run")
@@ -86,6 +87,7 @@ class TrainerFactory:
         self._curriculum = curriculum
         self._self_play = self_play
         self._on_stats = on_stats
+        self.writers = None if folder.read_only else OutsideWriters(settings, folder.path)
         self._memory = MemoryBudget(device)
         self._folder_names: list[str] = []
         """One for each trainer made so far."""
@@ -236,16 +238,19 @@ class TrainerFactory:
         writers: list[StatsWriter] = [SummaryLines(), self._timers]
         if self._on_stats:
             writers.append(CallbackWriter(self._on_stats))
-        if not self._folder.read_only:
-            text = json.dumps(state.settings.model_dump(mode="json"), indent=2)
-            writers.append(TensorBoardWriter(files.path, state.step, text))
-            writers += installed_writers(state.name, self._folder.path)
+        if self.writers:
+            settings = state.settings.model_dump(mode="json")
+            writers.append(
+                TensorBoardWriter(files.path, state.step, json.dumps(settings, indent=2))
+            )
+            writers += self.writers.for_behavior(state.name, settings)
         return Summaries(
             behavior=state.name,
             frequency=state.settings.summary_freq,
             reports_groups=state.algorithm.needs_groups,
             step=state.step,
             writers=writers,
+            keeps_values=bool(self.writers and self.writers.needs_every_value),
             timers=self._timers,
             gauges=lambda: _gauges(self._curriculum, state.league),
         )

@@ -53,9 +53,10 @@ class Summaries:
         writers: Sequence[StatsWriter],
         timers: Timers,
         gauges: Callable[[], Mapping[str, float]],
+        keeps_values: bool = False,
     ) -> None:
         """`gauges` returns values, such as lesson numbers, that are read for every summary."""
-        self.stats = StatsAccumulator()
+        self.stats = StatsAccumulator(keeps_values)
         self._behavior = behavior
         self._frequency = frequency
         self._reports_groups = reports_groups

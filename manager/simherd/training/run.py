@@ -354,6 +354,8 @@ class Run:
             self._publish_progress()
         for trainer in self.trainers.values():
             trainer.summaries.close()
+        if self._factory.writers:
+            self._factory.writers.close()
         if not self._folder.read_only and self._folder.is_in_place:
             timers = json.dumps(self._timers.to_dict(), indent=4).encode()
             with contextlib.suppress(OSError):

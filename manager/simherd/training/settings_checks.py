@@ -41,6 +41,8 @@ def check_supported(settings: RunSettings) -> None:
         raise SettingsError(f"{flag} is for --env gym:ID and py:MODULE:FUNCTION, not for Unity.")
     if own.ray:
         _check_ray(settings)
+    if own.wandb and not importlib.util.find_spec("wandb"):
+        raise SettingsError("--wandb needs simherd's extra `wandb`: pip install wandb")
     for note in _without_effect(settings):
         _log.warning("%s", note)
 
@@ -96,6 +98,8 @@ def _without_effect(settings: RunSettings) -> Iterator[str]:
         yield "--listen has no effect with --env: players that simherd launches use loopback."
     if own.collectors and not own.ray:
         yield "--collectors has no effect without --ray."
+    if run.inference and own.wandb:
+        yield "--wandb has no effect with --inference, which writes nothing."
     if run.inference and run.force:
         yield "--force has no effect with --inference, which writes nothing."
     if run.inference and (own.stop_at_reward is not None or own.stop_on_plateau):

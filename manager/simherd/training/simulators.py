@@ -5,6 +5,7 @@ It loads no torch, so that the simulators can start while that is imported.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 import logging
@@ -19,11 +20,17 @@ from typing import Any, NamedTuple
 from simherd.errors import SettingsError
 from simherd.herd.events import Event
 from simherd.herd.manager import EnvManager
-from simherd.herd.source import Source
+from simherd.herd.source import SideChannelLike, Source
 from simherd.settings import RunSettings
 from simherd.settings.parameters import Sampler
-from simherd.side_channels import EngineConfigurationChannel, IncomingMessage, StatsSideChannel
+from simherd.side_channels import (
+    EngineConfigurationChannel,
+    EnvironmentParametersChannel,
+    IncomingMessage,
+    StatsSideChannel,
+)
 from simherd.training.curriculum import ParameterSender
+from simherd.training.given_env import UNNAMED, GivenEnv
 from simherd.training.settings_checks import is_python_env
 from simherd.unity.sources import UnityEditor, UnityListener, UnityPlayer
 
@@ -48,6 +55,19 @@ class DiscardedStats(StatsSideChannel):
         pass
 
 
+class _SharedStats(StatsSideChannel):
+    """Keeps the game's own stats for the run, and hands them to the caller's channels too."""
+
+    def __init__(self, readers: Sequence[SideChannelLike]) -> None:
+        super().__init__()
+        self._readers = readers
+
+    def _deliver(self, payload: bytes) -> None:
+        super()._deliver(payload)
+        for reader in self._readers:
+            reader._deliver(payload)
+
+
 def launch_simulators(
     settings: RunSettings,
     *,
@@ -58,6 +78,7 @@ def launch_simulators(
     first_worker_id: int = 0,
     seed_offset: int = 0,
     keeps_stats: bool = True,
+    given: GivenEnv | None = None,
 ) -> Simulators:
     """Launches the simulators that the settings describe.
 
@@ -69,25 +90,36 @@ def launch_simulators(
         first_worker_id: The id of the first worker, for one part of a cluster's herd.
         seed_offset: Added to the simulators' seed, but not to that of the parameters' samplers.
         keeps_stats: Whether the caller reads the game's own stats.
+        given: The sources and side channels that came from Python, if any.
     """
     env, own = settings.env_settings, settings.simherd
-    engine = EngineConfigurationChannel()
-    engine.set_configuration_parameters(
-        **settings.engine_settings.model_dump(exclude={"no_graphics", "no_graphics_monitor"})
-    )
-    parameters = ParameterSender(settings, seed)
+    given, count = given or GivenEnv(), count or env.num_envs
+    engine, parameters = _own_channels(settings, seed, given.side_channels)
     parameters.send(samplers or {})
-    channel_class = StatsSideChannel if keeps_stats else DiscardedStats
-    stats_channels = [channel_class() for _ in range(count or env.num_envs)]
-    factory = factory_for(env.env_path)
-    sources = [
-        factory or _unity_source(settings, worker_id, channel)
-        for worker_id, channel in enumerate(stats_channels, first_worker_id)
-    ]
+    if given.sources:
+        sources = given.for_each(count)
+    elif factory := factory_for(env.env_path):
+        sources = [factory] * count
+    else:
+        sources = [_unity_source(settings, first_worker_id + index) for index in range(count)]
+    stats_channels = []
+    for index, source in enumerate(sources):
+        stats = StatsSideChannel() if keeps_stats else DiscardedStats()
+        if isinstance(source, UnityPlayer | UnityListener):
+            channels = [*given.side_channels, *source.side_channels]
+            if readers := [each for each in channels if each.channel_id == stats.channel_id]:
+                stats = _SharedStats(readers)
+            channels = [
+                each for each in channels if each not in (*readers, engine, parameters.channel)
+            ]
+            channels = [engine, parameters.channel, stats, *channels]
+            sources[index] = dataclasses.replace(source, side_channels=channels)
+        elif given.side_channels and index == 0:
+            _log.warning("side_channels have no effect on a Python environment.")
+        stats_channels.append(stats)
     herd = EnvManager(
         sources,
         seed=seed + seed_offset,
-        side_channels=[] if factory else [engine, parameters.channel],
         envs_per_worker=own.envs_per_worker,
         in_process=own.in_process,
         timeout=env.timeout_wait,
@@ -106,11 +138,27 @@ def launch_simulators(
     return Simulators(herd, stats_channels, parameters)
 
 
-def _unity_source(settings: RunSettings, worker_id: int, stats: StatsSideChannel) -> Source:
+def _own_channels(
+    settings: RunSettings, seed: int, given: Sequence[SideChannelLike]
+) -> tuple[EngineConfigurationChannel, ParameterSender]:
+    """Where the caller has such a channel, it carries the run's messages too, ahead of its own."""
+    engine, parameters = EngineConfigurationChannel(), ParameterSender(settings, seed)
+    engine.set_configuration_parameters(
+        **settings.engine_settings.model_dump(exclude={"no_graphics", "no_graphics_monitor"})
+    )
+    for channel in given:
+        if isinstance(channel, EngineConfigurationChannel):
+            channel.message_queue[:0], engine = engine.message_queue, channel
+        elif isinstance(channel, EnvironmentParametersChannel):
+            channel.message_queue[:0] = parameters.channel.message_queue
+            parameters.channel = channel
+    return engine, parameters
+
+
+def _unity_source(settings: RunSettings, worker_id: int) -> Source:
     env, engine, own = settings.env_settings, settings.engine_settings, settings.simherd
     common: dict[str, Any] = {
         "num_areas": env.num_areas,
-        "side_channels": [stats],
         "float_image_order": own.float_image_order,
     }
     if env.env_path is not None:
@@ -160,6 +208,11 @@ def factory_for(path: str | None, folder: str | None = None) -> Callable[[], Any
     """
     if path is None or not is_python_env(path):
         return None
+    if path.startswith(UNNAMED):
+        raise SettingsError(
+            f"This run was trained on the function {path.removeprefix(UNNAMED)[:-1]}, which cannot "
+            "be imported by name. Put it into a module, and give --env py:my_module:make_env."
+        )
     # Only here, since a run on Unity needs neither.
     from simherd.python_envs.named_envs import call_named, make_registered
     from simherd.python_envs.sources import TrainingFactory
@@ -167,11 +220,11 @@ def factory_for(path: str | None, folder: str | None = None) -> Callable[[], Any
     kind, _, name = path.partition(":")
     folder = folder or os.getcwd()
     if kind == "gym" and name:
-        return TrainingFactory(path, functools.partial(make_registered, name, folder))
+        return TrainingFactory(path, functools.partial(make_registered, name, folder), folder)
     if kind == "py" and (named := _MODULE_AND_FUNCTION.fullmatch(name)):
         module = re.sub(r"[/\\]", ".", named["module"]).lstrip(".")
         build = functools.partial(call_named, module, named["function"], folder)
-        return TrainingFactory(path, build)
+        return TrainingFactory(path, build, folder)
     raise SettingsError(
         f"--env {path} names no environment. Write gym:CartPole-v1 for a registered one, or "
         "py:my_module:make_env for a function that returns one."

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError, Message
@@ -20,7 +22,7 @@ from simherd.unity.images import ImageLayout
 from simherd.unity.messages import communicator_pb2 as pb
 from simherd.unity.sensors import refuse_non_finite
 
-_BRAIN_OFFSET = 33
+BRAIN_OFFSET = 33
 _LONGEST_VARINT = 5
 _M = TypeVar("_M", bound=Message)
 
@@ -50,36 +52,61 @@ class Demo:
     """False where an old recorder wrote none; the action rows are zero there."""
 
 
+class DemoMessages(NamedTuple):
+    """The protobuf messages of a .demo file."""
+
+    meta: pb.DemonstrationMeta
+    brain: pb.BrainParameters
+    records: list[pb.AgentInfoActionPair]
+
+
 def read_demo(path: Path, floats_are_channels_first: bool = False) -> Demo:
     """Reads a .demo file. It names no package version, so the caller gives its float order."""
-    unusable = f"{path} is not a usable .demo file"
-    try:
-        data = path.read_bytes()
+    meta, brain, records = read_messages(path)
+    if not records:
+        raise EmptyDemoError(f"{path} is an empty recording: it holds no steps.")
+    with _explained(path):
+        return _as_arrays(meta, brain, records, ImageLayout(False, floats_are_channels_first))
+
+
+def read_messages(path: Path) -> DemoMessages:
+    with _explained(path):
+        if not (data := path.read_bytes()):
+            return DemoMessages(pb.DemonstrationMeta(), pb.BrainParameters(), [])
         if is_lfs_pointer(data):
-            raise DemoError(f"{unusable}: it is only a Git LFS pointer. Run `git lfs pull`.")
-        demo = _read(data, ImageLayout(False, floats_are_channels_first)) if data else None
+            raise DemoError(
+                f"{path} is not a usable .demo file: it is only a Git LFS pointer. Run `git lfs "
+                "pull`."
+            )
+        meta, meta_end = _delimited(pb.DemonstrationMeta, data, 0)
+        if meta.api_version not in (0, 1):
+            raise DecodeError(f"its format version is {meta.api_version}, not 1")
+        brain, offset = _delimited(pb.BrainParameters, data, BRAIN_OFFSET)
+        # On closing, Unity appends the header once more, without its length.
+        is_closed_at_once = not meta.number_steps and data[offset:] == data[1:meta_end]
+        records = [] if is_closed_at_once else _records(data, offset, meta.number_steps)
+    return DemoMessages(meta, brain, records)
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise DemoError(f"Cannot read {path}: {error.strerror}. Check demo_path.") from error
     except (KnownFailure, DecodeError, EOFError) as error:
         raise DemoError(
-            f"{unusable}: {str(error).rstrip('.')}. Copy it again, or record it anew."
+            f"{path} is not a usable .demo file: {str(error).rstrip('.')}. Copy it again, or "
+            "record it anew."
         ) from error
-    if demo is None:
-        raise EmptyDemoError(f"{path} is an empty recording: it holds no steps.")
-    return demo
 
 
-def _read(data: bytes, layout: ImageLayout) -> Demo | None:
-    """Parses a file's content. Returns None if it holds no step."""
-    meta, meta_end = _delimited(pb.DemonstrationMeta, data, 0)
-    if meta.api_version not in (0, 1):
-        raise DecodeError(f"its format version is {meta.api_version}, not 1")
-    brain, offset = _delimited(pb.BrainParameters, data, _BRAIN_OFFSET)
-    # On closing, Unity appends the header once more, without its length.
-    is_closed_at_once = not meta.number_steps and data[offset:] == data[1:meta_end]
-    records = [] if is_closed_at_once else _records(data, offset, meta.number_steps)
-    if not records:
-        return None
+def _as_arrays(
+    meta: pb.DemonstrationMeta,
+    brain: pb.BrainParameters,
+    records: list[pb.AgentInfoActionPair],
+    layout: ImageLayout,
+) -> Demo:
     infos = [record.agent_info for record in records]
     reader = BehaviorReader(brain.brain_name, read_action_spec(brain), infos[0], layout)
     actions = [_action(record.action_info, reader.spec) for record in records]

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 import onnxruntime
-from mlagents_envs.base_env import ActionTuple, BehaviorSpec, DecisionSteps
+from mlagents_envs.base_env import ActionSpec, ActionTuple, BehaviorSpec, DecisionSteps
 
 from simherd.errors import SettingsError
 from simherd.herd.system.limits import memory_limit
@@ -82,6 +82,16 @@ class Model:
             raise SettingsError(f"{label} has no output {missing[0]}. Go without --deterministic.")
         if self.memory_size:
             self._outputs["memory"] = "recurrent_out"
+
+    @property
+    def observation_shapes(self) -> dict[int, tuple[int, ...]]:
+        """By the sensor's index."""
+        names = (name for name in self._inputs if name.removeprefix("obs_").isdecimal())
+        return dict(sorted((int(name[4:]), tuple(self._inputs[name])) for name in names))
+
+    @property
+    def action_spec(self) -> ActionSpec:
+        return ActionSpec(self._continuous, tuple(self._branches))
 
     @functools.cached_property
     def expects_scrambled_entities(self) -> bool | None:

@@ -8,10 +8,10 @@ from typing import Any
 
 import onnxruntime
 
+from simherd.checkpoints.model_sources import ModelSources
 from simherd.cli.evaluation.compare import compare
 from simherd.cli.evaluation.figures import EpisodeSample
 from simherd.cli.evaluation.play import Evaluation
-from simherd.cli.evaluation.sources import ModelSources
 from simherd.errors import SettingsError
 from simherd.reporting.estimates import estimate
 from simherd.settings import RunSettings

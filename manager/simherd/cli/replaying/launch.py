@@ -23,6 +23,7 @@ from simherd.errors import SettingsError
 from simherd.herd.adapter_herd import AdapterHerd
 from simherd.herd.source import Source
 from simherd.python_envs.named_envs import call_pickled
+from simherd.python_envs.sources import TrainingFactory
 from simherd.settings.run import EnvSettings
 from simherd.side_channels import IncomingMessage, SideChannel
 from simherd.training.settings_checks import check_stored_program, is_python_env
@@ -153,10 +154,13 @@ class Launcher:
         if wanted.runs_stored_code and wanted.env:
             raise SettingsError("--run-stored-code and --env exclude each other. Remove one.")
         if wanted.runs_stored_code and stored.pickled:
-            return [
+            copies: list[Callable[[], Any]] = [
                 functools.partial(call_pickled, each, stored.registrations, stored.import_folder)
                 for each in stored.pickled
             ]
+            if stored.separates_teams:
+                return [TrainingFactory("the stored function", each, None) for each in copies]
+            return copies
         if not (env := wanted.env or stored.env):
             how = (
                 "The recording holds a copy. If you trust this file, add --run-stored-code. Or "

@@ -1,33 +1,37 @@
-"""A user's script for the low-level API. Prints all that it sees, under either library."""
+"""A user's script for the low-level API of mlagents-envs 1.1.0. Prints all that it sees."""
 
 import hashlib
 import json
 import sys
 import uuid
 
+import mlagents_envs
 import numpy as np
 from mlagents_envs.base_env import ActionTuple
+from mlagents_envs.environment import UnityEnvironment
 from mlagents_envs.exception import UnityActionException, UnityEnvironmentException
+from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
+from mlagents_envs.side_channel.environment_parameters_channel import EnvironmentParametersChannel
+from mlagents_envs.side_channel.float_properties_channel import FloatPropertiesChannel
+from mlagents_envs.side_channel.side_channel import IncomingMessage, OutgoingMessage, SideChannel
+from mlagents_envs.side_channel.stats_side_channel import StatsSideChannel
 
-library, executable, port, scene = sys.argv[1:]
-if library == "simherd":
-    from simherd import UnityEnv as UnityEnvironment
-    from simherd.side_channels import (
-        EngineConfigurationChannel,
-        EnvironmentParametersChannel,
-        FloatPropertiesChannel,
-        RawBytesChannel,
-        StatsSideChannel,
-    )
-else:
-    from mlagents_envs.environment import UnityEnvironment
-    from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
-    from mlagents_envs.side_channel.environment_parameters_channel import (
-        EnvironmentParametersChannel,
-    )
-    from mlagents_envs.side_channel.float_properties_channel import FloatPropertiesChannel
-    from mlagents_envs.side_channel.raw_bytes_channel import RawBytesChannel
-    from mlagents_envs.side_channel.stats_side_channel import StatsSideChannel
+executable, port, scene = sys.argv[1:]
+
+
+class EchoChannel(SideChannel):
+    def __init__(self):
+        super().__init__(uuid.UUID("5b1d0c3e-7a42-4f69-9c18-2e6d8a0b4f77"))
+
+    def on_message_received(self, msg: IncomingMessage):
+        see(msg.read_string(), msg.read_float32_list(), msg.read_bool(), msg.read_int32(-1))
+
+    def send(self, step):
+        message = OutgoingMessage()
+        message.write_string(f"step {step}")
+        message.write_float32_list([step / 4, 1.5])
+        message.write_bool(step % 2 == 0)
+        self.queue_message_to_send(message)
 
 
 def see(*things):
@@ -50,23 +54,24 @@ def raises(kind, call, *arguments):
 
 engine, parameters = EngineConfigurationChannel(), EnvironmentParametersChannel()
 stats, properties = StatsSideChannel(), FloatPropertiesChannel()
-raw = RawBytesChannel(uuid.UUID("5b1d0c3e-7a42-4f69-9c18-2e6d8a0b4f77"))
+echo = EchoChannel()
 env = UnityEnvironment(
     executable,
     base_port=int(port),
     seed=3,
     num_areas=2 if scene == "balance" else 1,
     additional_args=["--scene", scene, "--package-version", "4.0.1"],
-    side_channels=[engine, parameters, stats, properties, raw],
+    side_channels=[engine, parameters, stats, properties, echo],
 )
-see(list(env.behavior_specs))
+specs = env.behavior_specs
+see(list(specs), mlagents_envs.__version__, env.API_VERSION, str(env.academy_capabilities))
 engine.set_configuration_parameters(time_scale=5.0)
 parameters.set_uniform_sampler_parameters("gravity", 3.0, 20.0, seed=1)
 properties.set_property("wind", 0.5)
 env.reset()
 random = np.random.RandomState(0)
 for step in range(80):
-    for name in sorted(env.behavior_specs):
+    for name in sorted(specs):
         spec = env.behavior_specs[name]
         decisions, terminals = env.get_steps(name)
         sensors = [
@@ -88,9 +93,8 @@ for step in range(80):
         elif len(decisions):
             one = ActionTuple(actions.continuous[:1], actions.discrete[:1])
             env.set_action_for_agent(name, decisions.agent_id[0], one)
-    raw.send_raw_data(bytearray([step]))
+    echo.send(step)
     env.reset() if step == 50 else env.step()
-    see([list(message) for message in raw.get_and_clear_received_messages()])
     see({key: [[v, m.name] for v, m in each] for key, each in stats.get_and_reset_stats().items()})
 see(properties.get_property_dict_copy())
 see(raises(UnityActionException, env.get_steps, "Nobody"))

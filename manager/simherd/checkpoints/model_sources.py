@@ -1,4 +1,4 @@
-"""Reads the models that `eval` is to play: one file, or those of a stored run."""
+"""Reads the models that are to play: one file, or those of a stored run."""
 
 from __future__ import annotations
 
