@@ -45,9 +45,8 @@ def check_model(
     except Exception as error:  # onnxruntime's errors have no common base.
         failure = f"It does not run with 2 and with 5 agents: {error!s:.300}"
     for breach in breaches:
-        yield Check(
-            "contract", "problem" if breach.is_fatal else "warning", breach.what, _EXPORT_IT
-        )
+        fix = breach.instead or _EXPORT_IT
+        yield Check("contract", "problem" if breach.is_fatal else "warning", breach.what, fix)
     is_broken = any(breach.is_fatal for breach in breaches)
     if failure and not is_broken:
         yield Check("contract", "problem", failure, _EXPORT_IT)

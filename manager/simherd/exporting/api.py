@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from simherd.errors import ExportError, SettingsError
-from simherd.exporting.foreign_policy import ready_for_export
+from simherd.exporting.foreign_policy import TRIAL_ROWS, ForeignPolicy, ready_for_export
 from simherd.exporting.modules import ModulePolicy
 from simherd.exporting.routes import checked_model
 from simherd.files import write_atomically
@@ -46,8 +47,14 @@ def export_onnx(
         greedy: Whether the model takes the best discrete action always, as action values need.
 
     Raises:
-        ExportError: If Unity would not run it as torch does. Nothing is written then.
+        ExportError: If Unity would not run it as torch does, or if `path` cannot be written.
+            Nothing is written then.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise ExportError(
+            f"The second argument is the file to write, not a {type(path).__name__}. For example: "
+            'export_onnx(policy, "Walker.onnx", spec).'
+        )
     path = Path(path).expanduser()
     if path.suffix.lower() != ".onnx":
         raise ExportError(f"Unity imports a model only from a file named *.onnx, not {path.name}.")
@@ -60,16 +67,7 @@ def export_onnx(
     layout, behavior = wrapped.layout, wrapped.spec
     package = package or (layout.package if layout else None)
     with ready_for_export(wrapped):
-        try:
-            wrapped.require_independent_choices()
-        except ExportError:
-            raise
-        except Exception as error:
-            shapes = ", ".join(str([2, *each.shape]) for each in behavior.observation_specs)
-            raise ExportError(
-                f"The policy raised {type(error).__name__}: {error}\nIt was given observations of "
-                f"{shapes}. Check that those are the sensors that it was trained with."
-            ) from error
+        _try_out(wrapped)
         model = checked_model(wrapped.add_to, wrapped.reference, package)
     if not package and any(depends_on_layout(each.shape) for each in behavior.observation_specs):
         _log.warning(
@@ -84,9 +82,30 @@ def export_onnx(
         package=package,
         origin=origin | ({"behavior": layout.behavior} if layout and layout.behavior else {}),
     )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, content)
+    try:
+        if not path.parent.exists():  # For a file in its place, the write has the clearer error.
+            path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content)
+    except OSError as error:
+        raise ExportError(f"Cannot write {path}: {error.strerror}. Give another path.") from error
     return path
+
+
+def _try_out(policy: ForeignPolicy) -> None:
+    try:
+        policy.require_faithful_choices()
+    except ExportError:
+        raise
+    except Exception as error:
+        sensors = policy.spec.observation_specs
+        shapes = ", ".join(str([TRIAL_ROWS, *each.shape]) for each in sensors)
+        fix = (
+            "Its weights and inputs are float32 here, as in Unity. Let it cast to no other float."
+            if re.search("Double|Half|BFloat16", str(error), re.IGNORECASE)
+            else f"It was given observations of {shapes}. Check that those are the sensors that "
+            "it was trained with."
+        )
+        raise ExportError(f"The policy raised {type(error).__name__}: {error}\n{fix}") from error
 
 
 def _wrapped(policy: Any, spec: Any, memory_size: int, greedy: bool) -> ModulePolicy | SB3Policy:

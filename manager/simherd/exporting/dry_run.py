@@ -35,6 +35,7 @@ class DryRun(TorchFunctionMode):
 
     def __init__(self, module: nn.Module, inputs: Sequence[Tensor]) -> None:
         super().__init__()
+        require_plain_layers(module)
         self.layers = dict(module.named_modules())
         self.callers: dict[str, str] = {}
         """The first layer that called each torch function, by the function's name."""
@@ -42,22 +43,13 @@ class DryRun(TorchFunctionMode):
         self._from_inputs = {id(each): each for each in inputs}
         with contextlib.ExitStack() as hooks:
             for name, layer in self.layers.items():
-                if isinstance(layer, torch.jit.ScriptModule) or hasattr(layer, "_orig_mod"):
-                    raise ExportError(
-                        f"{self.describe(name)} is scripted, traced or compiled, so its layers "
-                        "cannot be rewritten. Use the plain module that it was made from."
-                    )
                 hooks.enter_context(layer.register_forward_pre_hook(self._entering(name)))
                 hooks.enter_context(layer.register_forward_hook(self._leave))
             with self:
                 self.outputs: Sequence[Tensor] = module(*inputs)
 
     def describe(self, name: str | None) -> str:
-        """The first part of a name is that of our wrapper's attribute."""
-        own = (name or "").partition(".")[2]
-        if name is None or not own:
-            return f"Layer {type(self.layers[name]).__name__}" if name else "The policy"
-        return f"Layer {own} ({type(self.layers[name]).__name__})"
+        return _describe(name, self.layers[name]) if name else "The policy"
 
     def _entering(self, name: str) -> Callable[..., None]:
         return lambda *_: self._running.append(name)
@@ -89,6 +81,23 @@ class DryRun(TorchFunctionMode):
             f"{place.filename}, line {place.lineno}: {place.line}\nA model has no such step. Use "
             "torch.where in place of `if`, and torch's functions in place of NumPy and .item()."
         )
+
+
+def require_plain_layers(module: nn.Module) -> None:
+    for name, layer in module.named_modules():
+        is_compiled = hasattr(layer, "_orig_mod") or getattr(layer, "_compiled_call_impl", None)
+        is_from_export = isinstance(layer, torch.fx.GraphModule) and "train" in vars(layer)
+        if isinstance(layer, torch.jit.ScriptModule) or is_compiled or is_from_export:
+            raise ExportError(
+                f"{_describe(name, layer)} is scripted, traced or compiled, so its layers cannot "
+                "be rewritten. Load its weights into the plain module, and export that."
+            )
+
+
+def _describe(name: str, layer: nn.Module) -> str:
+    """The first part of a name is that of our wrapper's attribute."""
+    own, kind = name.partition(".")[2], type(layer).__name__
+    return f"Layer {own} ({kind})" if own else f"Layer {kind}"
 
 
 def _tensors(value: object) -> Iterator[Tensor]:

@@ -4,32 +4,40 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from mlagents_envs.base_env import BehaviorSpec
 from torch import Tensor, nn
+from torch.nn import functional
 
 from simherd.errors import ExportError
 from simherd.exporting.comparison import Feed, Reference
+from simherd.exporting.dry_run import require_plain_layers
 from simherd.networks.action_heads import add_discrete_outputs
 from simherd.networks.export import Graph
 from simherd.specs import Array, tie_breakers
 from simherd.unity_models.contract import probabilities_name
 
+TRIAL_ROWS = 47
+"""So many random choices show nearly any change that a policy makes to one."""
+
 
 class Sampler:
-    """Stands in for the chance in one call of a policy."""
+    """Stands in for the chance in one call of a policy. With a `seed`, its choices are random."""
 
-    def __init__(self, draws_noise: bool, picks_worst: bool = False) -> None:
+    def __init__(self, draws_noise: bool, seed: int | None = None) -> None:
         self.logits: list[Tensor] = []
         """Those of all discrete choices so far. The model masks them and draws from them itself."""
         self.choices: list[Tensor] = []
+        self.sizes: list[int] = []
+        """How many there were to choose from, in each choice of one agent."""
         self.returned_choices: list[Tensor] = []
-        """What the policy returned as its discrete actions, where it returns any."""
+        """What the policy returned as its discrete actions, where it drew them itself."""
         self._draws_noise = draws_noise
-        self._picks_worst = picks_worst
+        self._random = None if seed is None else torch.Generator().manual_seed(seed)
 
     def normal(self, mean: Tensor, std: Tensor) -> Tensor:
         """This is the one form of noise that all of Unity's engines get right."""
@@ -37,21 +45,27 @@ class Sampler:
 
     def choose(self, logits: Tensor) -> Tensor:
         self.logits.append(logits.flatten(1))
-        self.choices.append((-logits if self._picks_worst else logits).max(-1).indices)
+        self.sizes += [int(logits.shape[-1])] * math.prod(map(int, logits.shape[1:-1]))
+        scores = torch.rand(logits.shape, generator=self._random) if self._random else logits
+        self.choices.append(scores.max(-1).indices)
         return self.choices[-1]
 
     def require_choices_unchanged(self) -> None:
-        """Unity gets the index that was drawn, whatever the policy has made of it."""
-        if not (self.choices and self.returned_choices):
+        """Unity gets each index as it was drawn, whatever the policy has made of it."""
+        if not self.returned_choices:
             return
         drawn = torch.cat([each.reshape(len(each), -1) for each in self.choices], 1)
-        returned = torch.cat([each.flatten() for each in self.returned_choices])
-        # CleanRL stacks its branches the other way round, and TorchRL gives one-hot rows.
-        is_one_hot = len(returned) == sum(each.numel() for each in self.logits)
-        if not is_one_hot and sorted(returned.tolist()) != sorted(drawn.flatten().tolist()):
+        returned = torch.cat(self.returned_choices, 1).float()
+        one_hot = torch.cat([*map(functional.one_hot, drawn.T, self.sizes)], 1)
+        # CleanRL may stack its branches along the first axis, and TorchRL gives one-hot rows.
+        if not any(
+            each.shape == returned.shape and torch.allclose(each.float(), returned, atol=1e-4)
+            for each in (drawn, drawn.T, one_hot)
+        ):
             raise ExportError(
                 "The policy returns other discrete actions than those that it drew from its "
-                "Categorical. Return the drawn ones as they are, or the logits in their place."
+                "Categorical. Draw them in the order of the branches and return them as they are, "
+                "or return the logits in their place."
             )
 
 
@@ -74,6 +88,8 @@ class ForeignPolicy(nn.Module, ABC):
     def _act(
         self, observations: list[Tensor], memory: Tensor | None, sampler: Sampler
     ) -> tuple[Tensor | None, Tensor | None]:
+        # A policy may change its inputs in place, and is called twice with the same.
+        memory = None if memory is None else memory.clone()
         continuous, memory = self.act([each.clone() for each in observations], memory, sampler)
         if continuous is not None and self.has_scores:
             size = self.spec.action_spec.continuous_size
@@ -141,24 +157,32 @@ class ForeignPolicy(nn.Module, ABC):
             samples = not (self.is_greedy or self.has_scores)
             add_discrete_outputs(graph, outputs[-count:], self._branches, samples, outputs[:-count])
 
-    def require_independent_choices(self) -> None:
+    def require_faithful_choices(self) -> None:
         """The model draws all its discrete actions at the end, so nothing may depend on them."""
-        results = []
-        for picks_worst in (False, True):
-            random = torch.Generator().manual_seed(0)
-            shapes = [each.shape for each in self.spec.observation_specs]
-            observations = [torch.rand(2, *shape, generator=random) for shape in shapes]
-            memory = torch.zeros(2, self.memory_size) if self.memory_size else None
-            outputs = self.act(observations, memory, sampler := Sampler(False, picks_worst))
+        random = torch.Generator().manual_seed(0)
+        shapes = [each.shape for each in self.spec.observation_specs]
+        observations = [torch.rand(TRIAL_ROWS, *shape, generator=random) for shape in shapes]
+
+        def results(sampler: Sampler) -> list[Tensor | None]:
+            memory = torch.zeros(TRIAL_ROWS, self.memory_size) if self.memory_size else None
+            outputs = self.act([each.clone() for each in observations], memory, sampler)
             sampler.require_choices_unchanged()
-            results.append([each for each in (*outputs, *sampler.logits) if each is not None])
-        if not all(
-            torch.allclose(one, other, equal_nan=True) for one, other in zip(*results, strict=True)
-        ):
+            return [*outputs, *sampler.logits]
+
+        first = results(sampler := Sampler(draws_noise=False, seed=1))
+        if sampler.logits and not self.is_greedy:
+            _require_no_probabilities(self._logits_by_branch(sampler, observations))
+        if not _are_same(first, results(Sampler(draws_noise=False, seed=2))):
             raise ExportError(
                 "The policy gives other outputs each time for the same inputs. Let it draw only "
                 "from torch.distributions.Normal and Categorical, let no output depend on a "
                 "discrete action that it has drawn, and pass any state as memory (memory_size)."
+            )
+        # The sampled and the deterministic actions share one memory and one set of logits.
+        if not _are_same(first[1:], results(Sampler(draws_noise=True, seed=1))[1:]):
+            raise ExportError(
+                "The policy's memory or logits depend on a value that it has drawn from a Normal. "
+                "Compute them from its mean, or give the agent its last action as an observation."
             )
 
     @property
@@ -179,16 +203,40 @@ class ForeignPolicy(nn.Module, ABC):
         return [joined[:, start:end] for start, end in bounds]
 
 
+def _are_same(ones: Sequence[Tensor | None], others: Sequence[Tensor | None]) -> bool:
+    return all(
+        one is None or other is None or torch.allclose(one, other, equal_nan=True)
+        for one, other in zip(ones, others, strict=True)
+    )
+
+
+def _require_no_probabilities(by_branch: list[Tensor]) -> None:
+    """Read as logits, they give the right deterministic actions, but nearly even samples."""
+    for each in by_branch:
+        if each.shape[1] > 1 and (each >= 0).all() and ((each.sum(1) - 1).abs() < 1e-4).all():
+            raise ExportError(
+                "The policy gives probabilities where logits are needed, so the model would draw "
+                "almost at random. Leave out its last softmax, or return Categorical(probs=...)."
+            )
+
+
 @contextlib.contextmanager
 def ready_for_export(policy: nn.Module) -> Iterator[None]:
-    """Puts it on the CPU and into evaluation mode, and afterwards back as it was."""
+    """Puts it on the CPU, in float32 and in evaluation mode, and afterwards back as it was."""
+    require_plain_layers(policy)
     modes = [(each, each.training) for each in policy.modules()]
-    device = next((each.device for each in policy.parameters()), None)
+    tensors: list[Tensor] = [*policy.parameters(), *policy.buffers()]
+    originals = [(each, each.data) for each in tensors if not nn.parameter.is_lazy(each)]
     try:
-        policy.eval().cpu()
+        policy.eval()
+        for tensor, data in originals:
+            dtype = torch.float32 if data.is_floating_point() else data.dtype
+            with torch.inference_mode(tensor.is_inference()):  # A copy must be of the same kind.
+                tensor.data = data.to("cpu", dtype, copy=True)
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             yield
     finally:
-        policy.to(device)
+        for tensor, data in originals:
+            tensor.data = data
         for module, was_training in modes:
             module.training = was_training

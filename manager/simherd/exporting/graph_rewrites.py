@@ -131,7 +131,7 @@ class GraphCopy:
             return bool(moved) and moved == sorted(moved)
         if kind == "Gather":
             return bool(before.shape[own.get("axis", 0)] == 1)
-        return kind in (*_RESHAPING, "Cast") or (kind == "Slice" and len(node.input) < 5)
+        return kind in (*_RESHAPING, "Cast", "Split") or (kind == "Slice" and len(node.input) < 5)
 
     def _added_without_leading_axes(self, node: _Node) -> bool:
         """Computes on [batch, size] where a recurrent layer's state is [1, batch, size]."""

@@ -165,6 +165,23 @@ def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor | None:
     return clamped.to(input.dtype) if is_whole else clamped
 
 
+def _clamp_max(input: Tensor, max: Any) -> Tensor | None:
+    return _clamp(input, max=max)
+
+
+def _in_place(rewrite: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
+    def changing(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+        result = rewrite(input, *args, **kwargs)
+        return None if result is None else input.mul_(0).add_(result)
+
+    return changing
+
+
+def _vdot(input: Tensor, other: Tensor) -> Tensor:
+    """Spectral normalization uses it, and torch's exporters lack it."""
+    return (input * other).sum()
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -183,9 +200,12 @@ def attention(
     scores = query @ key.transpose(-1, -2) * (scale or int(query.shape[-1]) ** -0.5)
     if attn_mask is None:
         return scores.softmax(-1) @ value
-    is_flags = attn_mask.dtype == torch.bool
-    bias = (attn_mask.float() - 1) * -_MASKED if is_flags else attn_mask.clamp(_MASKED, -_MASKED)
-    has_keys = (bias.amax(-1, keepdim=True) > _MASKED).float()
+    if attn_mask.dtype == torch.bool:
+        bias = (attn_mask.float() - 1) * -_MASKED
+        has_keys = attn_mask.float().amax(-1, keepdim=True)
+    else:  # Only -inf takes a key away. If all have the same finite bias, they count alike.
+        bias = attn_mask.clamp(_MASKED, -_MASKED)
+        has_keys = (~(attn_mask.amax(-1, keepdim=True) < torch.finfo(torch.float32).min)).float()
     return ((scores + bias).softmax(-1) * has_keys) @ value
 
 
@@ -236,6 +256,11 @@ _REWRITES: dict[Any, Callable[..., Any]] = {
     functional.mish: _mish,
     _TORCH_ATTENTION: attention,
     **dict.fromkeys((torch.clamp, Tensor.clamp, torch.clip, Tensor.clip), _clamp),
+    **dict.fromkeys((torch.clamp_min, Tensor.clamp_min), _clamp),
+    **dict.fromkeys((torch.clamp_max, Tensor.clamp_max), _clamp_max),
+    **dict.fromkeys((Tensor.clamp_, Tensor.clip_, Tensor.clamp_min_), _in_place(_clamp)),
+    Tensor.clamp_max_: _in_place(_clamp_max),
+    torch.vdot: _vdot,
     **dict.fromkeys((torch.logsumexp, Tensor.logsumexp), _logsumexp),
     **dict.fromkeys((torch.ne, Tensor.ne, Tensor.__ne__), _differs),
     **dict.fromkeys((torch.eq, Tensor.eq, Tensor.__eq__), _equals),

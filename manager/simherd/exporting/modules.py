@@ -61,10 +61,16 @@ class ModulePolicy(ForeignPolicy):
                     "the module, and pass the environment inside it."
                 )
             env = env.env
+        singles = getattr(env, "__dict__", {}).get("envs", ())
         if isinstance(env, VectorEnv):
-            return EnvLayout(env.single_observation_space, env.single_action_space)
+            return EnvLayout(env.single_observation_space, env.single_action_space, singles)
         if hasattr(env, "num_envs") and not hasattr(env, "venv"):  # A VecEnv with no wrapper.
-            return EnvLayout(env.observation_space, env.action_space)
+            return EnvLayout(env.observation_space, env.action_space, singles)
+        if hasattr(env, "venv"):
+            raise ExportError(
+                f"The wrapper {type(env).__name__} goes into the graph only for a model of "
+                "Stable-Baselines3. Do its work in the module, and pass the environment inside it."
+            )
         raise ExportError(
             "A torch module needs the behavior's spec as the third argument, or the vector "
             f"environment that it trained in, not a {type(env).__name__}. For example: "
@@ -86,7 +92,7 @@ class ModulePolicy(ForeignPolicy):
                 outputs, memory = self._call_torchrl(observations, sampler), None
             else:
                 outputs, memory = self._call(dict(zip(keys, observations, strict=True)), memory)
-            continuous = self._read_actions(outputs, sampler)
+            continuous = self._read_actions([*_flattened(outputs)], sampler)
         if continuous is not None and self.layout and hasattr(self.layout.action_space, "low"):
             return self.layout.unit_actions(continuous), memory
         return None if continuous is None else continuous.clamp(-1, 1), memory
@@ -151,11 +157,15 @@ class ModulePolicy(ForeignPolicy):
         """Returns the continuous actions, and gives any logits to the sampler."""
         actions = self.spec.action_spec
         tensors: list[Tensor] = []
-        for each in outputs:
-            drawn = each.sample() if isinstance(each, Distribution) else each
-            if isinstance(drawn, Tensor):
-                kind = tensors if drawn.is_floating_point() else sampler.returned_choices
-                kind.append(drawn.reshape(drawn.shape[0], -1))
+        integers: list[Tensor] = []
+        drawn = [each.sample() if isinstance(each, Distribution) else each for each in outputs]
+        for each in drawn:
+            if isinstance(each, Tensor):
+                kind = tensors if each.is_floating_point() else integers
+                kind.append(each.reshape(each.shape[0], -1))
+        if sampler.logits:
+            _require_one_draw_for_each_branch(sampler.sizes, self._branches)
+            sampler.returned_choices = integers or ([] if actions.continuous_size else tensors[:1])
         size, logits = actions.continuous_size, sum(actions.discrete_branches)
         widths = [int(each.shape[1]) for each in tensors]
         if self.has_scores:
@@ -163,12 +173,13 @@ class ModulePolicy(ForeignPolicy):
         if sampler.logits or (size and logits == actions.discrete_size):
             logits = 0
         # A value estimate may follow. With one action, that could as well be its deviation.
-        if len(widths) > 1 and widths[-1] == 1 and sum(widths[:-1]) == size + logits > 1:
+        is_clear = size + logits > 1 or any(isinstance(each, Distribution) for each in outputs)
+        if len(widths) > 1 and widths[-1] == 1 and sum(widths[:-1]) == size + logits and is_clear:
             del tensors[-1], widths[-1]
         if sampler.logits and not size:
             return None
         if sum(widths) != size + logits:
-            found = ", ".join(str(list(getattr(each, "shape", ()))[1:]) for each in outputs)
+            found = ", ".join(map(_describe_result, drawn))
             raise ExportError(
                 f"The behavior has {describe_actions(actions)}, but the policy returns {found} for "
                 "each agent. Return the continuous actions and then the logits of all branches, "
@@ -178,6 +189,31 @@ class ModulePolicy(ForeignPolicy):
         if logits:
             sampler.choose(joined[:, size:])
         return joined[:, :size] if size else None
+
+
+def _flattened(result: Any) -> Iterator[Any]:
+    """Also opens the dict that the adapters take from a behavior with both kinds of action."""
+    if isinstance(result, dict) and result.keys() == {"continuous", "discrete"}:
+        result = result["continuous"], result["discrete"]
+    if isinstance(result, tuple | list):
+        for each in result:
+            yield from _flattened(each)
+    else:
+        yield result
+
+
+def _describe_result(result: object) -> str:
+    if not isinstance(result, Tensor):
+        return f"a {type(result).__name__}"
+    return f"{list(result.shape[1:]) or [1]}{'' if result.is_floating_point() else ' integers'}"
+
+
+def _require_one_draw_for_each_branch(sizes: list[int], branches: list[int]) -> None:
+    if sizes != branches:
+        raise ExportError(
+            f"The policy draws from Categoricals of the sizes {sizes}, but the behavior has the "
+            f"discrete branches {branches}. Draw once for each branch, in their order."
+        )
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from simherd.exporting.comparison import Reference, difference
 from simherd.exporting.tracing import Route, RouteFailure, add_traced
 from simherd.networks.custom_encoder import attention_as_in_training
 from simherd.networks.export import Graph
-from simherd.unity_models.contract import output_breaches
+from simherd.unity_models.contract import Breach, output_breaches
 from simherd.unity_models.engine_rules import Objection, form_objections, operator_objections
 from simherd.unity_models.engines import BARRACUDA, FROM_S2, Engine, describe_engines, engine_of
 from simherd.unity_models.probe import Probe
@@ -39,15 +39,16 @@ def checked_model(
                 graph = Graph(route.opset, functools.partial(add_traced, route))
                 build(graph)
                 model = graph.to_model()
-                objections = _check(model, reference, needed)
+                objections, breaches = _check(model, reference, needed)
         except RouteFailure as failure:
             failures.append(failure)
             continue
         if objections and not engine:
             left_out = {each for objection in objections for each in objection.engines}
-            _warn_once(
-                f"{objections[0].where} has {objections[0].form}", describe_engines(left_out)
-            )
+            reason = f"{objections[0].where} has {objections[0].form}"
+            _warn_once(f"The model is not fit for {describe_engines(left_out)}. {reason}.")
+        for breach in breaches:
+            _warn_once(f"The model may fail in the game. {breach.what} {breach.instead}")
         return model
     # Of equally telling failures, the latest is about the engines that take the most.
     most_telling = max(failures[::-1], key=lambda failure: failure.tells)
@@ -56,15 +57,16 @@ def checked_model(
 
 def _check(
     model: onnx.ModelProto, reference: Reference, needed: Collection[Engine]
-) -> list[Objection]:
-    """Returns the objections that hold only for other engines than those `needed`."""
+) -> tuple[list[Objection], list[Breach]]:
+    """Returns the objections that hold only for engines not `needed`, and the minor breaches."""
     probe = Probe(model)
     objections = [*form_objections(probe), *operator_objections(model)]
     for objection in objections:
         if affected := {*objection.engines} & {*needed}:
             text = objection.describe(describe_engines(affected))
             raise RouteFailure(f"{text} {objection.instead}", tells=3)
-    for breach in (each for each in output_breaches(model, probe) if each.is_fatal):
+    breaches = [*output_breaches(model, probe)]
+    for breach in (each for each in breaches if each.is_fatal):
         raise RouteFailure(f"The model would not work in Unity. {breach.what}", tells=2)
     if found := difference(model, reference):
         raise RouteFailure(
@@ -72,9 +74,9 @@ def _check(
             "policy keeps between calls, draws at random, or computes outside its layers.",
             tells=2,
         )
-    return objections
+    return objections, breaches
 
 
 @functools.cache
-def _warn_once(reason: str, engines: str) -> None:
-    _log.warning("The model is not fit for %s. %s.", engines, reason)
+def _warn_once(text: str) -> None:
+    _log.warning("%s", text)

@@ -17,7 +17,7 @@ from simherd.unity_models.probe import PROBED_ROWS, Probe, random_inputs, real_i
 
 _KINDS = ("continuous", "discrete")
 _ACTION_OUTPUTS = [f"{each}{kind}_actions" for kind in _KINDS for each in ("", "deterministic_")]
-_TRIED_ROWS = 32
+_TRIED_ROWS, _ROWS_TRIED_ALONE = 32, 4
 _MIXED_UP = 1e-4
 _PROBABILITIES = "probabilities of branch "
 
@@ -27,6 +27,8 @@ class Breach(NamedTuple):
 
     what: str
     is_fatal: bool = True
+    instead: str = ""
+    """What to change, if an export by simherd would not mend it."""
 
 
 def interface_breaches(model: onnx.ModelProto) -> Iterator[Breach]:
@@ -115,23 +117,26 @@ def _behavior_breaches(
     def run(feed: Mapping[str, Array]) -> dict[str, Array]:
         return dict(zip(names, session.run(names, feed), strict=True))
 
+    blank = {name: np.zeros((1, *shape), np.float32) for name, shape in probe.inputs.items()}
     try:
-        blank = run(
-            {name: np.zeros((1, *shape), np.float32) for name, shape in probe.inputs.items()}
-        )
+        run(blank)
+        # Unlike Unity's trial, a game always allows some action.
+        unseeing = run({name: each + (name == "action_masks") for name, each in blank.items()})
     except Exception as error:  # onnxruntime's errors have no common base.
         yield Breach(f"It fails on one agent with blank inputs, as Unity tries: {error!s:.200}")
         return
-    if not all(np.isfinite(values).all() for values in blank.values()):
+    if not all(np.isfinite(values).all() for values in unseeing.values()):
         yield Breach(
-            "It gives NaN or infinity if all inputs are 0, as with no entity in sight.",
+            "It gives NaN or infinity if all observations are 0, as with no entity in sight.",
             is_fatal=False,
+            instead="Add a small number to what it divides by, mask with -1e9 and not with -inf, "
+            "and call MultiheadAttention with need_weights=False.",
         )
     feed = random_inputs(probe.inputs, _TRIED_ROWS, spread=False)
     starts = np.array([*itertools.accumulate(branches, initial=0)][:-1], int)
     if branches:
         allow_one_in_each_branch(feed["action_masks"], branches)
-    together, alone = run(feed), run({name: values[-1:] for name, values in feed.items()})
+    together = run(feed)
     for name in (each for each in _ACTION_OUTPUTS if each in together):
         actions = together[name]
         if not np.isfinite(actions).all():
@@ -143,8 +148,16 @@ def _behavior_breaches(
             and not np.take_along_axis(feed["action_masks"], starts + actions, 1).all()
         ):
             yield Breach(f"Its {name} ignore action_masks, in which 1 allows an action.")
+    singly = [
+        run({name: values[row, None] for name, values in feed.items()})
+        for row in range(-_ROWS_TRIED_ALONE, 0)
+    ]
     for name in (each for each in names if each.startswith(("deterministic_", _PROBABILITIES))):
-        if np.abs(together[name][-1:] - alone[name]).max() > _MIXED_UP:
+        alone = np.concatenate([each[name] for each in singly])
+        # Another file may choose straight from large action values, or from masked ones at -inf.
+        if not np.allclose(
+            together[name][-len(alone) :], alone, _MIXED_UP, _MIXED_UP, equal_nan=True
+        ):
             yield Breach("Its actions depend on the other agents in the batch, or on chance.")
             break
 
