@@ -219,6 +219,18 @@ def test_a_breach_of_the_contract_is_named(spoil, words, path, capsys):
     assert any(words in each["detail"] for each in remarks)
 
 
+def test_a_model_that_masks_with_minus_infinity_passes(tmp_path, capsys):
+    graph = Graph()
+    graph.format_outputs(0)
+    values = graph.op(
+        "Add", graph.input("obs_0", 3), graph.op("Log", graph.input("action_masks", 3))
+    )
+    best = graph.concat([graph.op("ArgMax", values, axis=1, keepdims=1)])
+    graph.discrete_outputs(best, best, [3])
+    onnx.save(graph.to_model(), path := tmp_path / "model.onnx")
+    assert checked(capsys, path) == (0, [])
+
+
 @pytest.mark.parametrize("content", [b"", b"behaviors: {}", b"version https://git-lfs.github.com/"])
 def test_a_file_that_is_no_model_is_refused(content, tmp_path, capsys):
     (path := tmp_path / "model.onnx").write_bytes(content)

@@ -6,8 +6,10 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parametrizations
 
 from simherd import ExportError, export_onnx
+from simherd.exporting import routes
 from tests.exporting.models import behavior, checked, operators, run
 
 VECTOR, ROWS, IMAGE = (6,), (4, 6), (4, 9, 9)
@@ -42,6 +44,17 @@ def attend(x, query, key, value):
     return (query(x) @ key(x).transpose(1, 2) / 2).softmax(2) @ value(x)
 
 
+def mish_in_place(x):
+    functional.mish(hidden := 3 * x, inplace=True)
+    return hidden
+
+
+def clamp_integers(x):
+    counts = (x * 3).long()
+    (changed := counts + 1).clamp_(-1, 2)
+    return 0.2 * (counts.clamp(0, 2) + counts.clamp_min(1) + counts.clamp_max(1) + changed)
+
+
 REWRITTEN = {
     "GRU": (ROWS, lambda: Net(lambda x, gru: gru(x)[0], nn.GRU(6, 5, batch_first=True))),
     "two GRUs both ways": (
@@ -52,6 +65,8 @@ REWRITTEN = {
     "RNN": (ROWS, lambda: Net(lambda x, rnn: rnn(x)[0], nn.RNN(6, 5, batch_first=True))),
     "GRUCell": (VECTOR, lambda: layer(nn.GRUCell(6, 5))),
     "Mish": (VECTOR, lambda: Net(lambda x, mish: mish(100 * x) / 100, nn.Mish())),
+    "Mish in place": (VECTOR, lambda: Net(mish_in_place)),
+    "spectral norm": (VECTOR, lambda: layer(parametrizations.spectral_norm(nn.Linear(6, 3)))),
     "Softplus of large inputs": (VECTOR, lambda: Net(lambda x: functional.softplus(99 * x) / 99)),
     "GELU": (VECTOR, lambda: layer(nn.GELU())),
     "GELU with tanh": (VECTOR, lambda: layer(nn.GELU("tanh"))),
@@ -84,6 +99,7 @@ REWRITTEN = {
     "equality": (ROWS, lambda: Net(lambda x: x * (x.relu().sum(2, keepdim=True) != 0))),
     "clamp with a maximum": (VECTOR, lambda: Net(lambda x: x.clamp(max=0.2))),
     "clamp by tensors": (VECTOR, lambda: Net(lambda x: x[:, :3].clamp(max=x[:, 3:]))),
+    "clamp of integers": (VECTOR, lambda: Net(clamp_integers)),
     "inner softmax": (ROWS, lambda: Net(lambda x: x.softmax(1))),
     "split": (VECTOR, lambda: Net(lambda x: torch.mul(*x.chunk(2, 1)))),
     "gather": (VECTOR, lambda: Net(lambda x: x.gather(1, x.argmax(1, keepdim=True)))),
@@ -115,6 +131,78 @@ def test_a_layer_is_rewritten_so_that_every_engine_runs_it(name, path, capsys):
     code, remarks = checked(capsys, path)
     assert (code, [each for each in remarks if each["name"] != "sensors"]) == (0, [])
     assert not {"Shape", "Flatten", "Split", "Expand"} & {*operators(path)}
+
+
+def assert_same_actions_with_absent_entities(net, path):
+    entities = torch.randn(3, *ROWS)
+    entities[0], entities[1, 2:] = 0, 0
+    expected = net.eval()(entities).detach().clamp(-1, 1)
+    assert expected.isfinite().all()
+    actions = run(path, entities)["deterministic_continuous_actions"]
+    np.testing.assert_allclose(actions, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("bias", [None, -torch.inf, torch.finfo(torch.float32).min, -1e9])
+def test_attention_is_as_in_torch_with_all_entities_absent(bias, path):
+    def masked(x, query, value):
+        mask = x.abs().sum(2)[:, None] > 0
+        mask = mask if bias is None else torch.where(mask, 0.0, bias)
+        return functional.scaled_dot_product_attention(query(x), x, value(x), mask)
+
+    net = built(lambda: Net(masked, nn.Linear(6, 6), nn.Linear(6, 6)), ROWS)
+    export_onnx(net, path, behavior(ROWS), package="3.0.0")
+    assert_same_actions_with_absent_entities(net, path)
+
+
+@pytest.mark.slow
+def test_a_transformer_layer_is_as_in_training_with_all_entities_absent(path):
+    own = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)
+    net = Net(lambda x, own: own(x, src_key_padding_mask=x.abs().sum(2) == 0), own)
+    export_onnx(built(lambda: net, ROWS), path, behavior(ROWS), package="3.0.0")
+    assert_same_actions_with_absent_entities(net, path)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_difference_that_only_absent_entities_show_is_refused(path):
+    def differing(x):
+        return x + (x.abs().sum(2, keepdim=True) == 0) if torch.jit.is_tracing() else x
+
+    with pytest.raises(ExportError, match="differ by up to"):
+        export_onnx(built(lambda: Net(differing), ROWS), path, behavior(ROWS), package="2.0.1")
+
+
+def test_nan_for_blank_observations_gets_a_warning(path, said, capsys):
+    routes._warn_once.cache_clear()
+    net = built(lambda: Net(lambda x: x / x.abs().sum(1, keepdim=True)), VECTOR)
+    export_onnx(net, path, behavior(VECTOR))
+    assert "NaN or infinity if all observations are 0" in said.text
+    code, (remark,) = checked(capsys, path)
+    assert (code, remark["status"], "divides by" in remark["fix"]) == (0, "warning", True)
+
+
+def marked_as_compiled(**marks):
+    """Marks it as `torch.compile` does, which takes seconds to import."""
+    vars(module := nn.Linear(6, 2)).update(marks)
+    return module
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.jit.script(nn.Linear(6, 2)),
+        lambda: marked_as_compiled(_orig_mod=nn.Identity()),
+        lambda: marked_as_compiled(_compiled_call_impl=print),
+        pytest.param(lambda: torch.compile(nn.Linear(6, 2)), marks=pytest.mark.slow),
+        pytest.param(
+            lambda: torch.export.export(nn.Linear(6, 2), (torch.ones(3, 6),)).module(),
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_scripted_or_compiled_layer_is_refused(make, path):
+    with pytest.raises(ExportError, match=r"Layer 1 \(.*compiled.*plain module"):
+        export_onnx(nn.Sequential(nn.Tanh(), make()), path, behavior(VECTOR))
 
 
 def multihead():

@@ -1,5 +1,7 @@
 """Plain modules as policies, in the styles of CleanRL and TorchRL too."""
 
+import copy
+
 import gymnasium
 import numpy as np
 import pytest
@@ -9,10 +11,12 @@ from torch import nn
 from torch.distributions import Categorical, Normal
 
 from simherd import ExportError, UnityPlayer, export_onnx
+from simherd.adapters.agent_spaces import AgentSpaces
 from simherd.adapters.gymnasium import HerdVectorEnv
 from tests.exporting.models import behavior, checked, operators, run
 
 CONTINUOUS, DISCRETE = behavior((4,)), behavior((4,), continuous=0, branches=(3,))
+BRANCHES = behavior((4,), continuous=0, branches=(2, 2))
 OBSERVATIONS = torch.randn(6, 4, generator=torch.Generator().manual_seed(0))
 SAME = OBSERVATIONS[:1].repeat(4000, 1)
 
@@ -133,7 +137,7 @@ def test_a_squashed_actor_keeps_its_tanh(path):
 
 
 def test_a_recurrent_agent_keeps_its_state(path):
-    export_onnx(agent := RecurrentAgent(), path, DISCRETE, memory_size=10, package="3.0.0")
+    export_onnx(agent := RecurrentAgent(), path, DISCRETE, memory_size=10, package="2.0.1")
     hidden, cell = torch.randn(2, 1, 6, 5)
     outputs = run(path, OBSERVATIONS, memory=torch.cat([hidden, cell], 2).transpose(0, 1))
     output, after = agent.lstm(OBSERVATIONS[None], (hidden, cell))
@@ -164,6 +168,138 @@ def test_a_vector_wrapper_goes_into_the_graph_or_is_refused(path):
         export_onnx(policy, path, wrappers.FlattenObservation(envs))
 
 
+def test_a_wrapper_within_each_environment_is_refused(path):
+    envs = gymnasium.make_vec(
+        "Pendulum-v1", 2, "sync", wrappers=[gymnasium.wrappers.NormalizeObservation]
+    )
+    with pytest.raises(ExportError, match="Each environment has the wrapper NormalizeObservation"):
+        export_onnx(nn.Linear(3, 1), path, envs)
+
+
+class Function(nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, *inputs):
+        return self.function(*inputs, *self.layers)
+
+
+def draws(x, sizes=(2, 2)):
+    return [Categorical(logits=each).sample() for each in x.split(sizes, 1)]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        draws,
+        lambda x: torch.stack(draws(x)),
+        lambda x: torch.stack(draws(x), 1).float(),
+        lambda x: Categorical(logits=x.reshape(-1, 2, 2)),
+        lambda x: [Categorical(probs=each.softmax(1)) for each in x.chunk(2, 1)],
+        lambda x: torch.cat([nn.functional.one_hot(each, 2) for each in draws(x)], 1),
+    ],
+)
+def test_drawn_choices_may_be_returned_in_any_usual_layout(function, path):
+    outputs = run(export_onnx(Function(function), path, BRANCHES), OBSERVATIONS)
+    assert_close(outputs["deterministic_discrete_actions"], OBSERVATIONS.view(6, 2, 2).argmax(2))
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: torch.stack(draws(x), 1) + 1, "other discrete actions"),
+        (lambda x: torch.stack(draws(x), 1).float() * 2 - 1, "other discrete actions"),
+        (lambda x: draws(x)[::-1], "other discrete actions"),
+        (lambda x: draws(x, (1, 3)), r"sizes \[1, 3\].*branches \[2, 2\]"),
+        (lambda x: x.view(-1, 2, 2).softmax(2), "probabilities where logits are needed"),
+        (lambda x: x.view(-1, 2, 2).argmax(2), r"returns \[2\] integers"),
+        (lambda x: x * 2 if torch.jit.is_tracing() else x, "probabilities of branch 0 differ"),
+        (lambda x: x + 0.01 * x.mean(0), "other agents in the batch"),
+    ],
+)
+def test_choices_that_the_model_would_make_differently_are_refused(function, words, path):
+    with pytest.raises(ExportError, match=words):
+        export_onnx(Function(function), path, BRANCHES, package="2.0.1")
+
+
+def test_both_kinds_of_action_may_come_in_the_adapters_dict(path):
+    policy = Function(lambda x: {"discrete": draws(x), "continuous": Normal(x[:, :2] / 9, 0.1)})
+    outputs = run(export_onnx(policy, path, behavior((4,), branches=(2, 2))), OBSERVATIONS)
+    assert_close(outputs["deterministic_continuous_actions"], OBSERVATIONS[:, :2] / 9)
+    assert_close(outputs["deterministic_discrete_actions"], OBSERVATIONS.view(6, 2, 2).argmax(2))
+
+
+def test_a_module_from_a_box_of_scores_gives_the_best_choice(path):
+    adapter = AgentSpaces("Tug", behavior((4,), branches=(2,)), [OBSERVATIONS.numpy()], None, "box")
+    envs = gymnasium.vector.VectorEnv()
+    envs.single_observation_space = adapter.observation_space
+    envs.single_action_space = adapter.action_space
+    outputs = run(export_onnx(nn.Identity(), path, envs), OBSERVATIONS)
+    expected = adapter.actions(OBSERVATIONS.clamp(-1, 1).numpy())
+    assert_close(outputs["continuous_actions"], expected.continuous)
+    assert_close(outputs["discrete_actions"], expected.discrete)
+
+
+def test_a_value_after_one_normal_action_is_ignored(path):
+    policy = Function(lambda x: (Normal(x[:, :1] / 9, 0.1), x[:, 1]))
+    outputs = run(export_onnx(policy, path, behavior((4,), continuous=1)), OBSERVATIONS)
+    assert_close(outputs["deterministic_continuous_actions"], OBSERVATIONS[:, :1] / 9)
+
+
+def with_layers_first(x, memory, lstm):
+    output, state = lstm(x[None], memory[None].chunk(2, 2))
+    return output[0], torch.cat(state, 2)[0]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Function(with_layers_first, nn.LSTM(4, 2)),
+        lambda: Function(lambda x, memory: (memory.add_(x)[:, :2] / 9, memory)),
+    ],
+)
+def test_memory_with_an_axis_of_layers_or_changed_in_place_suits_barracuda(make, path):
+    export_onnx(policy := make(), path, CONTINUOUS, memory_size=4, package="2.0.1")
+    memory = torch.randn(6, 4)
+    outputs = run(path, OBSERVATIONS, memory=memory[:, None])
+    assert_close(outputs["recurrent_out"][:, 0], policy(OBSERVATIONS, memory)[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
+def test_other_floats_are_exported_as_float32_and_stay_as_they_were(dtype, path):
+    policy = nn.Sequential(nn.BatchNorm1d(4, dtype=dtype), nn.Linear(4, 2, dtype=dtype))
+    policy(OBSERVATIONS.to(dtype)).sum().backward()
+    before = copy.deepcopy(policy.state_dict())
+    outputs = run(export_onnx(policy, path, CONTINUOUS), OBSERVATIONS)
+    torch.testing.assert_close(policy.state_dict(), before, rtol=0, atol=0)
+    expected = policy.double().eval()(OBSERVATIONS.double()).clamp(-1, 1)
+    assert_close(outputs["deterministic_continuous_actions"], expected)
+
+
+def test_it_exports_in_inference_mode(path):
+    made_before = nn.Linear(4, 2)
+    with torch.inference_mode():
+        export_onnx(made_before, path, CONTINUOUS)
+        export_onnx(made_within := nn.Linear(4, 2), path, CONTINUOUS)
+    export_onnx(made_within, path, CONTINUOUS)
+    made_before(OBSERVATIONS).sum().backward()
+
+
+@pytest.mark.parametrize("name", ["folder.onnx", "file/a.onnx", "file/deeper/a.onnx"])
+def test_a_path_that_cannot_be_written_is_named(name, tmp_path):
+    (tmp_path / "folder.onnx").mkdir()
+    (tmp_path / "file").touch()
+    with pytest.raises(ExportError, match=r"Cannot write .*\.onnx.*another path"):
+        export_onnx(nn.Linear(4, 2), tmp_path / name, CONTINUOUS)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["file", "folder.onnx"]
+
+
+def test_a_spec_in_place_of_the_path_is_named(path):
+    with pytest.raises(ExportError, match="second argument is the file"):
+        export_onnx(nn.Linear(4, 2), CONTINUOUS, path)
+
+
 class Autoregressive(nn.Module):
     def forward(self, x):
         first = Categorical(logits=x[:, :2]).sample()
@@ -174,7 +310,7 @@ class Autoregressive(nn.Module):
     ("policy", "arguments", "words"),
     [
         (nn.Linear(4, 2), {}, "needs the behavior's spec"),
-        (nn.Linear(5, 2), {"spec": CONTINUOUS}, r"raised RuntimeError.*\n.*\[2, 4\]"),
+        (nn.Linear(5, 2), {"spec": CONTINUOUS}, r"raised RuntimeError.*\n.*\[47, 4\]"),
         (nn.Linear(4, 3), {"spec": CONTINUOUS}, r"returns \[3\] for each agent"),
         (
             nn.Linear(4, 2),
@@ -182,7 +318,17 @@ class Autoregressive(nn.Module):
             "package 2022.3 is no version",
         ),
         (nn.GRUCell(4, 2), {"spec": CONTINUOUS, "memory_size": 2}, "as its last result"),
-        (Autoregressive(), {"spec": behavior((4,), continuous=0, branches=(2, 2))}, "has drawn"),
+        (Autoregressive(), {"spec": BRANCHES}, "has drawn"),
+        (
+            Function(lambda x, own: own(x.double()), nn.Linear(4, 2).double()),
+            {"spec": CONTINUOUS},
+            "cast to no other float",
+        ),
+        (
+            Function(lambda x, memory: [Normal(x[:, :2], 1).sample()] * 2),
+            {"spec": CONTINUOUS, "memory_size": 2},
+            "drawn from a Normal",
+        ),
         ("model.zip", {}, "not a str"),
     ],
 )

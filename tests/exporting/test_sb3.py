@@ -15,9 +15,10 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from simherd import ExportError, UnityPlayer, export_onnx
+from simherd.adapters.agent_spaces import AgentSpaces
 from simherd.adapters.sb3 import HerdVecEnv
 from simherd.cli.main import main
-from tests.exporting.models import checked, run
+from tests.exporting.models import behavior, checked, run
 
 VECTOR = spaces.Box(-50, 150, (5,), np.float32)
 CAMERA, SCREEN = (spaces.Box(0, 255, shape, np.uint8) for shape in ((3, 36, 40), (36, 40, 3)))
@@ -157,6 +158,52 @@ def test_a_wrapper_that_the_graph_cannot_reproduce_is_refused_by_name(wrap, path
         model = model_on(vec_env.VecMonitor(env), PPO)
         with pytest.raises(ExportError, match=f"wrapper {type(env).__name__}"):
             export_onnx(model, path)
+
+
+def test_a_wrapper_within_each_environment_is_refused_also_after_loading(path, tmp_path):
+    def make():
+        return gymnasium.wrappers.NormalizeObservation(Noise(VECTOR, PUSH))
+
+    with contextlib.closing(env := HerdVecEnv([make], in_process=True)):
+        PPO("MlpPolicy", env).save(tmp_path / "model")
+    for model in (PPO.load(tmp_path / "model"), PPO("MlpPolicy", make())):
+        with pytest.raises(ExportError, match="wrapper NormalizeObservation"):
+            export_onnx(model, path)
+
+
+def test_a_trained_model_behind_a_new_normalizer_is_refused(path):
+    with contextlib.closing(env := herd(VECTOR, PUSH)):
+        model = model_on(env, PPO)
+        model.num_timesteps = 64
+        with pytest.raises(ExportError, match="VecNormalize is new"):
+            export_onnx(model, path, vec_env.VecNormalize(env))
+
+
+def test_a_loaded_off_policy_model_gets_a_warning_of_its_normalizer(path, tmp_path, said):
+    with contextlib.closing(env := herd(VECTOR, CHOICE)):
+        model = model_on(env, DQN).learn(8)
+        export_onnx(model, path)
+        assert "VecNormalize" not in said.text
+        model.save(tmp_path / "model")
+        export_onnx(DQN.load(tmp_path / "model", env), path)
+    assert "does not show if it had a VecNormalize" in said.text
+
+
+def test_scores_in_a_box_become_the_choices_that_the_adapter_made(path, capsys):
+    spec = behavior((4,), branches=(3, 2))
+    adapter = AgentSpaces("Tug", spec, [np.zeros((1, 4), np.float32)], hybrid_actions="box")
+    model = model_on(Noise(adapter.observation_space, adapter.action_space), A2C)
+    model.policy.action_net.weight.data *= 8  # Scores that are clipped to 1 tie.
+    observations = np.random.default_rng(0).normal(size=(200, 4)).astype(np.float32)
+    allowed = np.ones((200, 5), bool)
+    allowed[np.arange(200), np.arange(200) % 5] = False
+    outputs = run(export_onnx(model, path), observations, allowed=allowed)
+    expected = adapter.actions(model.predict(observations, deterministic=True)[0], allowed)
+    continuous = outputs["deterministic_continuous_actions"]
+    np.testing.assert_allclose(continuous, expected.continuous, atol=1e-4)
+    assert (outputs["deterministic_discrete_actions"] == expected.discrete).all()
+    assert (outputs["discrete_actions"] != expected.discrete).any()
+    assert checked(capsys, path) == (0, [])
 
 
 def test_a_policy_that_changes_its_actions_outside_its_layers_is_refused(path):
