@@ -5,7 +5,7 @@ from simherd.algorithms.on_policy import Losses
 from simherd.algorithms.poca import POCA
 from simherd.algorithms.ppo import PPO
 from simherd.algorithms.rewards.base import LearnedReward, RewardSignal
-from simherd.algorithms.sac import SAC
+from simherd.algorithms.sac import SAC, SACLosses
 from simherd.algorithms.stats import UpdateStats
 from simherd.networks.visual_encoders import as_floats
 from simherd.rollouts.batches import Batch, Transitions
@@ -38,6 +38,7 @@ __all__ = [
     "Rollout",
     "RolloutStats",
     "SACHyperparameters",
+    "SACLosses",
     "ShouldStop",
     "Transitions",
     "UpdateStats",

@@ -106,3 +106,81 @@ class Forgetful(PPO):
 class Failing(PPO):
     def losses(self, batch, epsilon, beta):
         raise KeyError("mine")
+
+
+class InAList(Encoder):
+    def __init__(self, observation_specs, hidden_units):
+        super().__init__(observation_specs, hidden_units)
+        self.more = [nn.Linear(hidden_units, hidden_units)]
+
+    def forward(self, observations):
+        return self.more[0](super().forward(observations))
+
+
+class Logarithm(Encoder):
+    def forward(self, observations):
+        return super().forward([observations[0].log()])
+
+
+class Doubled(RewardSignal):
+    def reward(self, batch):
+        return batch.reward * 2
+
+
+class DoubledInPlace(RewardSignal):
+    def observe(self, batch):
+        batch.observations[0].zero_()
+
+    def reward(self, batch):
+        return batch.reward.mul_(2)
+
+
+class FewArguments(Doubled):
+    def __init__(self, spec, settings):
+        pass
+
+
+class WithADict(Doubled):
+    def get_extra_state(self):
+        return {}
+
+
+class BareLoss(Learned):
+    def loss(self, batch, share):
+        return super().loss(batch, share)[0]
+
+
+class Unbuilt(PPO):
+    def __init__(self, *arguments):
+        pass
+
+
+class NoProperty(PPO):
+    def steps_until_update(self):
+        return 1
+
+
+class FailingCheck(PPO):
+    @classmethod
+    def problems_with(cls, spec, settings):
+        return 1 // 0
+
+
+class OneEstimate(PPO):
+    def add(self, rollout):
+        return super().add(rollout)._replace(estimates={"Mine": 1.0})
+
+
+class Careful(PPO):
+    pass
+
+
+class Careless(PPO):
+    @classmethod
+    def problems_with(cls, spec, settings):
+        pass
+
+    def losses(self, batch, epsilon, beta):
+        self.networks.zero_grad()
+        total = super().losses(batch, epsilon, beta).total
+        return total, {"Losses/Mine": total.item(), "Policy/Rows": torch.tensor(len(batch))}

@@ -1,5 +1,6 @@
 """How a config names plug-ins, and what it is told if they cannot be used."""
 
+import enum
 import shutil
 import sys
 from pathlib import Path
@@ -44,6 +45,8 @@ def test_arguments_keep_their_yaml_types_and_survive_being_stored(project):
         ("trainer_type: mine:Encoder", "derives from simherd.plugins.Algorithm"),
         ("trainer_type: mine:Unfinished", "lacks add, .*update, settings_model, is_on_policy"),
         ("trainer_type: mine:OwnPPO", "sizes: is required"),
+        ("reward_signals: {'mine:FewArguments': {}}", "must take spec, settings, generator, demos"),
+        ("trainer_type: __main__:Mine", "Only the script that defines"),
         ("reward_signals: {'mine:Encoder': {}}", "derives from simherd.plugins.RewardSignal"),
         ("reward_signals: {'count_reward:CountReward': {bits: 99}}", "must be at most 24"),
         ("reward_signals: {'count_reward:CountReward': {bit: 9}}", "Did you mean `bits`"),
@@ -85,6 +88,21 @@ def test_a_module_may_have_the_name_of_a_key(project):
     shutil.copy("count_reward.py", "curiosity.py")
     loaded = load("reward_signals:", "  curiosity:CountReward:", "    bits: 3")
     assert loaded.settings.default_settings.reward_signals["curiosity:CountReward"].bits == 3
+
+
+def test_a_module_may_not_have_the_name_of_one_of_pythons(project):
+    shutil.copy("count_reward.py", "signal.py")
+    with pytest.raises(SettingsError, match="Rename yours, such as to my_signal"):
+        load("reward_signals: {'signal:CountReward': {}}")
+
+
+def test_a_dict_may_have_a_class_as_its_key(project):
+    sys.path.insert(0, "")
+    from count_reward import CountReward
+
+    bits = enum.Enum("Bits", {"few": 3}).few
+    loaded = load_settings({"default_settings": {"reward_signals": {CountReward: {"bits": bits}}}})
+    assert loaded.settings.default_settings.reward_signals["count_reward:CountReward"].bits == 3
 
 
 def test_an_installed_package_names_its_plug_ins_by_entry_points(project):

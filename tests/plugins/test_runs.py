@@ -155,6 +155,14 @@ def test_a_class_can_be_given_from_python(project, free_port):
         ({"reward_signals": {"mine:Dividing": {}}}, "plugin-error", r"(?s)Zero.*1 // 0", True),
         ({"trainer_type": "mine:Forgetful"}, "plugin-error", "returned a NoneType", False),
         ({"trainer_type": "mine:Failing"}, "plugin-error", r"(?s)KeyError.*mine\.py", False),
+        ({"encoder": "mine:InAList"}, "plugin-error", "that are not saved", True),
+        ({"encoder": "mine:Logarithm"}, "plugin-error", "returned NaN", True),
+        ({"reward_signals": {"mine:WithADict": {}}}, "plugin-error", "saves _extra_state", True),
+        ({"reward_signals": {"mine:BareLoss": {}}}, "plugin-error", "Return a pair", False),
+        ({"trainer_type": "mine:Unbuilt"}, "plugin-error", "does not build its base", True),
+        ({"trainer_type": "mine:NoProperty"}, "plugin-error", "Make it a @property", True),
+        ({"trainer_type": "mine:FailingCheck"}, "plugin-error", "ZeroDivisionError", True),
+        ({"trainer_type": "mine:OneEstimate"}, "plugin-error", r"`Mine` with shape \[\]", True),
         ({"encoder": "mine:Spectral"}, "onnx-export", "Layer Spectral uses fft_rfft", True),
     ],
 )
@@ -187,6 +195,25 @@ def test_another_activation_does_not_resume_with_the_same_weights(project):
     project.configure(network_settings={"activation": "relu"})
     with pytest.raises(RunError, match="activation is now relu, not swish"):
         project.train("--resume")
+
+
+def test_ordinary_torch_habits_do_not_change_what_is_learned(project):
+    weights = []
+    for algorithm, signal in (("Careful", "Doubled"), ("Careless", "DoubledInPlace")):
+        signals = {f"mine:{signal}": {}, "extrinsic": {}}
+        project.configure(trainer_type=f"mine:{algorithm}", reward_signals=signals, max_steps=500)
+        project.train("--seed", 1, "--force")
+        saved = project.checkpoint()["weights"]
+        weights.append({key: each for key, each in saved.items() if key.startswith("actor.")})
+    assert same_weights(*weights)
+
+
+def test_a_resume_warns_of_other_encoder_args(project, caplog):
+    project.configure(network_settings=ENCODER, max_steps=50)
+    project.train()
+    project.configure(network_settings=ENCODER | {"encoder_args": {"dropout": 0.5}}, max_steps=50)
+    project.train("--resume")
+    assert "encoder_args is now {'dropout': 0.5}, not {}" in caplog.text
 
 
 def test_a_replay_buffer_gives_the_mask_that_came_with_the_next_observation():

@@ -51,7 +51,7 @@ def accumulate_gradients(
     for part in batch.split(most_rows):
         share = part.valid_count / batch.valid_count
         for tag, value in backward(part, share).items():
-            stats[tag] = share * value.detach() + stats.get(tag, 0.0)
+            stats[tag] = share * torch.as_tensor(value).detach() + stats.get(tag, 0.0)
         total.add_(gradient, alpha=share)
     gradient.copy_(total)
     return stats

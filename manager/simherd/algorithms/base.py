@@ -16,6 +16,7 @@ from simherd.algorithms.cloning import BehavioralCloning
 from simherd.algorithms.fast.adam import FlatAdam
 from simherd.algorithms.fast.parallel import ParallelBackward
 from simherd.algorithms.large_values import LargeValues
+from simherd.algorithms.plugin_checks import plugin_failure
 from simherd.algorithms.rewards.signals import RewardSignals
 from simherd.algorithms.schedules import LEARNING_RATE_FLOOR, scheduled
 from simherd.algorithms.stats import UpdateStats
@@ -89,7 +90,14 @@ class Algorithm(ABC):
         self.sequence_length = memory.sequence_length if memory else 1
 
         self.actor = self.new_actor(spec, settings.network_settings, self.generator)
-        self.networks = nn.ModuleDict({"actor": self.actor, **self.build_critics()})
+        critics: object = self.build_critics()
+        if not isinstance(critics, Mapping) or critics.keys() & {"actor", "signals"}:
+            raise plugin_failure(
+                f"algorithm {settings.trainer_type}",
+                "does not return its other networks from `build_critics`",
+                "Return a dict of them by name. The names actor and signals are taken.",
+            )
+        self.networks = nn.ModuleDict({"actor": self.actor, **critics})
         move_to_device(self.networks, device)
         self.optimizer = FlatAdam.of(self.networks)
 

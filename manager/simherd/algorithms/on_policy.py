@@ -16,6 +16,7 @@ from torch import Tensor
 from simherd.algorithms.accumulation import accumulate_gradients, micro_batch_rows
 from simherd.algorithms.base import Algorithm, ShouldStop
 from simherd.algorithms.buffer_growth import BufferGrowth
+from simherd.algorithms.plugin_checks import checked_loss
 from simherd.algorithms.policy_change import ActorRate, PolicyChange
 from simherd.algorithms.recovery import Recovery
 from simherd.algorithms.reward_density import RewardDensity
@@ -171,7 +172,7 @@ class OnPolicyAlgorithm(Algorithm):
     def note_log_ratios(self, log_ratios: Tensor) -> None:
         """Takes those of a minibatch's valid rows, to measure how far the policy has moved."""
         if self._log_ratios is not None:
-            self._log_ratios.append(log_ratios)
+            self._log_ratios.append(log_ratios.detach())
 
     def gradient_step(self, learning_rate: float) -> None:
         max_grad_norm = self.hyperparameters.max_grad_norm
@@ -191,13 +192,15 @@ class OnPolicyAlgorithm(Algorithm):
             parts = accumulate_gradients(self.optimizer.gradient, batch, most_rows, of_micro_batch)
         else:
             parts = self.backward(batch, epsilon, beta)
-        parts[POLICY_LOSS] = parts[POLICY_LOSS].abs()  # As ML-Agents reports it.
+        if POLICY_LOSS in parts:  # A plug-in chooses its own tags.
+            parts[POLICY_LOSS] = abs(parts[POLICY_LOSS])  # As ML-Agents reports it.
         return parts
 
     def backward(self, batch: Batch, epsilon: float, beta: float) -> dict[str, Tensor]:
-        losses = self.losses(batch, epsilon, beta)
-        self.optimizer.backward(losses.total)
-        return losses.parts
+        plugin = f"algorithm {self.settings.trainer_type}"
+        total, parts = checked_loss(self.losses(batch, epsilon, beta), plugin, "losses")
+        self.optimizer.backward(total)
+        return parts
 
     def finish_update(self, step: int, stats: UpdateStats, should_stop: ShouldStop) -> None:
         """Trains the reward signals on the same steps, and then the actor on demonstrations."""

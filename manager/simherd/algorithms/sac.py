@@ -12,6 +12,7 @@ from mlagents_envs.base_env import ActionSpec, BehaviorSpec
 from torch import Tensor, nn
 
 from simherd.algorithms.base import Algorithm, RolloutStats, ShouldStop
+from simherd.algorithms.plugin_checks import describe, plugin_failure
 from simherd.algorithms.stats import UpdateStats
 from simherd.networks.action_heads import SquashedGaussian
 from simherd.networks.actor_critic import Critic
@@ -149,7 +150,13 @@ class SAC(Algorithm):
 
     def gradient_step(self, batch: Transitions, step: int) -> dict[str, Tensor]:
         """One Adam serves for ML-Agents' three, as no parameter gets two losses' gradients."""
-        losses = self.losses(batch)
+        losses: object = self.losses(batch)
+        if not isinstance(losses, SACLosses):
+            raise plugin_failure(
+                f"algorithm {self.settings.trainer_type}",
+                f"returned {describe(losses)} from `losses`",
+                "Return a simherd.plugins.SACLosses, such as super().losses(batch)._replace(...).",
+            )
         self.optimizer.backward(losses.q1 + losses.q2 + losses.value + losses.entropy)
         losses.policy.backward(inputs=self._actor_parameters)
         self.optimizer.step(self.learning_rate(step))

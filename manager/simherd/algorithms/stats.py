@@ -25,8 +25,10 @@ class UpdateStats:
     def add(self, values: Mapping[str, Tensor | float]) -> None:
         for tag, value in values.items():
             own = value.detach() if isinstance(value, Tensor) else torch.tensor(float(value))
+            if own.ndim or not own.is_floating_point():  # From a plug-in.
+                own = own.float().mean()
             self._values[tag].append(own)
 
     def means(self) -> dict[str, float]:
         means = {tag: float(torch.stack(values).mean()) for tag, values in self._values.items()}
-        return means | self.constants
+        return means | {tag: float(value) for tag, value in self.constants.items()}

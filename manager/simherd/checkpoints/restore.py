@@ -52,12 +52,28 @@ def resume(
             "resume-mismatch",
             f"Behavior {saved.behavior} no longer fits {path}: {'; '.join(changes)}.",
         )
+    _warn_of_another_encoder(saved, settings.network_settings)
     fitting, left_out = _what_fits(own, saved.weights, whole_signals=True)
     kept = {key.split(".")[1] for key in fitting if key.startswith("signals.")}
     kept |= {"main", "cloning"}
     algorithm.load(fitting, {name: each for name, each in saved.optimizers.items() if name in kept})
     if left_out and not only_acts:
         _log.warning("These parts of %s start afresh: %s.", saved.behavior, ", ".join(left_out))
+
+
+def _warn_of_another_encoder(saved: Checkpoint, network: NetworkSettings) -> None:
+    """A renamed class or another dropout does no harm, but only the user can tell which it is."""
+    was, now = map(_plain_values, (NetworkSettings.model_validate(saved.network_settings), network))
+    for key in ("encoder", "encoder_args"):
+        if was[key] != now[key]:
+            _log.warning(
+                "%s: network_settings.%s is now %s, not %s. The saved weights still fit, but "
+                "they may act differently.",
+                saved.behavior,
+                key,
+                now[key],
+                was[key],
+            )
 
 
 def _too_old(saved: Checkpoint, path: Path) -> str:

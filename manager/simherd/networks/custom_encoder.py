@@ -52,13 +52,19 @@ class CustomEncoder(nn.Module):
         self.plugin_name = settings.encoder
         self.size = settings.widths[0]
         self.shapes = {i: each.shape for i, each in enumerate(sensors) if 0 not in each.shape}
-        with seeded(generator):
-            self.module: nn.Module = ENCODERS[settings.encoder](
+
+        def build() -> nn.Module:
+            module: nn.Module = ENCODERS[self.plugin_name](
                 [sensors[index] for index in self.shapes],
                 self.size,
                 **copy.deepcopy(settings.encoder_args),
             )
+            return module
+
+        with seeded(generator):
+            self.module = build()
             self._try_out()
+            self._check_all_is_saved(twin=build())
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         learns = torch.is_grad_enabled() and any(p.requires_grad for p in self.parameters())
@@ -70,6 +76,17 @@ class CustomEncoder(nn.Module):
         shapes = {inputs[index]: shape for index, shape in self.shapes.items()}
         (encoded,) = graph.add_traced(_WithSeparateInputs(self.module.eval()), shapes)
         return encoded
+
+    @torch.no_grad()
+    def check_finite(self, inputs: Sequence[Tensor]) -> None:
+        """Raises if the module is to blame for an action that was not finite."""
+        is_sound = all(each.isfinite().all() for each in self.state_dict().values())
+        if is_sound and not self(inputs).isfinite().all():
+            raise self._failure(
+                "returned NaN or infinity for finite observations",
+                "Look for a division by 0, or a logarithm or root of a negative number. Attention "
+                "or a mean over entities must also work when none is present.",
+            )
 
     def _encode(self, module: nn.Module, observations: list[Tensor]) -> Tensor:
         needed = [len(observations[0]), self.size]
@@ -103,11 +120,29 @@ class CustomEncoder(nn.Module):
             if not (isinstance(values, Tensor) and values.isfinite().all()):
                 raise self._failure(
                     f"saves {name}, which is no tensor of finite numbers",
-                    "Use a large number such as 1e9 in place of infinity.",
+                    "Keep what must last in tensors, with register_buffer. Use a large number "
+                    "such as 1e9 in place of infinity.",
                 )
         encoded = self._encode(copy.deepcopy(self.module).train(), inputs)
         if encoded.requires_grad:
             encoded.sum().backward()
+
+    @torch.no_grad()
+    def _check_all_is_saved(self, twin: nn.Module) -> None:
+        """An export or a resume builds the module anew, and has only its saved state to go by."""
+        inputs = [torch.rand(_TRIAL_ROWS, *shape) for shape in self.shapes.values()]
+        self._encode(twin.eval(), [*inputs])  # For layers that it makes at its first call.
+        twin.load_state_dict(self.module.state_dict())
+        of_twin, first, second = (
+            self._encode(each, [*inputs]) for each in (twin, self.module, self.module)
+        )
+        if torch.equal(first, second) and not torch.allclose(first, of_twin, atol=1e-5):
+            raise self._failure(
+                "has layers or random values that are not saved, so its exported model would "
+                "differ from the one that was trained",
+                "Keep layers in an nn.ModuleList or nn.ModuleDict, not in a list or dict. Keep "
+                "tensors with register_buffer, or as an nn.Parameter.",
+            )
 
     def _failure(self, what: str, fix: str) -> KnownFailure:
         return KnownFailure("plugin-error", f"Your encoder {self.plugin_name} {what}.", fix)

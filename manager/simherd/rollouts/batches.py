@@ -44,6 +44,9 @@ class Rows:
     def to(self, device: torch.device) -> Self:
         return self._like(column.to(device) for column in self._columns())
 
+    def clone(self) -> Self:
+        return self._like(column.clone() for column in self._columns())
+
     def in_sequences(self, lengths: Array, sequence_length: int, memory: Tensor) -> Self:
         """Cuts trajectories of these lengths into sequences. `memory` is that before each row."""
         rows, valid = tensors(cut_into_sequences(lengths, sequence_length), memory.device)

@@ -74,6 +74,8 @@ class Policy:
         try:
             (continuous, discrete), after = act(observations, action_mask, before)
         except NonFiniteOutputs:
+            if encoder := self.actor.body.custom:
+                encoder.check_finite(self.actor.normalizer(tensors(observations, self._device)))
             largest = max(float(np.abs(values).max(initial=0)) for values in observations)
             raise KnownFailure(
                 "nan-action",

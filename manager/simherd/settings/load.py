@@ -6,6 +6,7 @@ import io
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -96,12 +97,24 @@ def _parse_config(config: Path | Mapping[str, Any], report: ConfigReport) -> tup
 
 def as_yaml(value: Any, indent: int | None = None) -> str:
     """Writes Python's values as YAML, to be checked like a file. Paths and NumPy's types work."""
-    return json.dumps(value, indent=indent, ensure_ascii=False, default=_plain)
+    return json.dumps(_with_named_keys(value), indent=indent, ensure_ascii=False, default=_plain)
+
+
+def _with_named_keys(value: Any) -> Any:
+    """A reward signal's class may stand as a key, where JSON takes only text and numbers."""
+    if not isinstance(value, Mapping):
+        return value
+    return {
+        _plain(key) if isinstance(key, type) else key: _with_named_keys(each)
+        for key, each in value.items()
+    }
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, Enum):
+        return value.value
     if isinstance(value, type):  # A plug-in.
         return f"{value.__module__}:{value.__qualname__}"
     return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -23,6 +23,8 @@ from simherd.settings.report import nearest, shorten
 from simherd.settings.section import KeyPath
 
 _CLASS_PATH = re.compile(r"(?P<module>[\w./\\]+?)(\.py)?:(?P<name>[^\W\d][\w.]*)")
+_ALGORITHM_ARGUMENTS = ("spec", "settings", "seed", "device", "demos")
+_SIGNAL_ARGUMENTS = ("spec", "settings", "generator", "demos")
 
 
 class UnusablePlugin(Exception):
@@ -39,6 +41,11 @@ def load_plugin(registry: Registry, name: str, stored_in: Path | None) -> None:
     """Adds the class to its registry. `stored_in` is the run that holds the config, if any."""
     assert registry.kind
     path = _CLASS_PATH.fullmatch(registry.installed().get(name, name))
+    if "<locals>" in name:
+        raise UnusablePlugin(
+            f"{shorten(name.rpartition('.')[2])} is defined inside a function, where a resume "
+            "could not find it. Define it at the top level of its file"
+        )
     if not path:
         raise UnusablePlugin(
             f"'{shorten(name)}' names no class. Write module:Class, such as my_code:MyClass for "
@@ -50,6 +57,12 @@ def load_plugin(registry: Registry, name: str, stored_in: Path | None) -> None:
     try:
         found = operator.attrgetter(path["name"])(module)
     except AttributeError:
+        if parts == ["__main__"]:
+            raise UnusablePlugin(
+                f"the running program defines no {path['name']}. Only the script that defines a "
+                "class of __main__ can find it, so call simherd from there. For the command line, "
+                "train with the class in a module of its own"
+            ) from None
         fitting = [key for key, each in vars(module).items() if _derives_from(each, base)]
         near = nearest(path["name"], fitting, cutoff=0.6)
         where = getattr(module, "__file__", None) or module.__name__
@@ -70,6 +83,16 @@ def _imported(parts: list[str], stored_in: Path | None) -> Any:
         raise UnusablePlugin(
             f"would run code from inside the run {stored_in}, so it is not imported. If you trust "
             "that code, copy it to a folder outside the run, and start simherd there"
+        )
+    files = (
+        Path(f"{parts[0]}.py"),
+        Path(*parts[:-1], f"{parts[-1]}.py"),
+        Path(*parts, "__init__.py"),
+    )
+    if parts[0] in sys.stdlib_module_names and any(map(os.path.isfile, files)):
+        raise UnusablePlugin(
+            f"Python itself has a module named {parts[0]}, which the one in {folder} would clash "
+            f"with. Rename yours, such as to my_{parts[0]}"
         )
     if is_local and folder not in sys.path:
         sys.path.insert(0, folder)
@@ -115,6 +138,14 @@ def _check_class(registry: Registry, found: Any, base: type, name: str) -> None:
         raise UnusablePlugin(f"your class {name} lacks {', '.join(lacking)}. Add that to it")
     if registry is ENCODERS:
         return
+    arguments = _ALGORITHM_ARGUMENTS if registry is ALGORITHMS else _SIGNAL_ARGUMENTS
+    try:
+        inspect.signature(found.__init__).bind("self", *arguments)
+    except TypeError:
+        raise UnusablePlugin(
+            f"the constructor of {name} must take {', '.join(arguments)}. Put its own settings "
+            "into its settings_model"
+        ) from None
     # A class of ours that it derives from reads its own keys from that model.
     models = (getattr(each, "settings_model", None) for each in found.__mro__ if _is_ours(each))
     settings_base = next(filter(None, models), Hyperparameters)

@@ -103,7 +103,9 @@ def _problems(spec: BehaviorSpec, settings: BehaviorSettings) -> Iterator[str]:
                     f"{label} is too small for {key}.vis_encode_type {network.vis_encode_type}, "
                     f"which needs {least} x {least}. Enlarge it, or use {' or '.join(fitting)}."
                 )
-    yield from ALGORITHMS[settings.trainer_type].problems_with(spec, settings)
+    # A plug-in may well return one sentence, or None if it finds nothing.
+    found = ALGORITHMS[settings.trainer_type].problems_with(spec, settings) or ()
+    yield from [found] if isinstance(found, str) else found
 
 
 class MemoryBudget:

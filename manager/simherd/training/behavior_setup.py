@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from simherd.algorithms.base import Algorithm
+from simherd.algorithms.plugin_checks import check_built
 from simherd.checkpoints import restore
 from simherd.checkpoints.behavior_files import (
     BehaviorFiles,
@@ -183,6 +184,8 @@ class TrainerFactory:
         algorithm_class: type[Algorithm] = ALGORITHMS[settings.trainer_type]
         with seeded(torch.Generator().manual_seed(seed)):  # For a plug-in's own torch layers.
             algorithm = algorithm_class(behavior.spec, settings, seed, self._device, demos)
+        if settings.trainer_type not in ALGORITHMS.paths:
+            check_built(algorithm, settings.trainer_type)
         updater = Updater(
             algorithm=algorithm,
             settings=settings,

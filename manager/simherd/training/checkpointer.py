@@ -21,6 +21,10 @@ from simherd.training.curriculum import Curriculum
 from simherd.training.metrics import Scores
 from simherd.training.self_play import League, SelfPlay
 
+_NAN_IN_A_PLUGIN = (
+    "Look in your plug-in for a division by 0, or a logarithm or root of 0 or less. If it has "
+    "none, lower learning_rate or set `normalize: true`. Then resume from the last checkpoint."
+)
 _log = logging.getLogger("simherd.training.behavior")
 
 
@@ -183,6 +187,7 @@ class Checkpointer:
                 "nan-action",
                 f"The policy of behavior {state.name} became NaN or infinite at step {state.step}. "
                 f"Its last finite weights are those of step {self._last_finite.step}.",
+                _NAN_IN_A_PLUGIN if state.settings.has_plugins else None,
             )
 
     def _checkpoint(self) -> Checkpoint:

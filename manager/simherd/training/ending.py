@@ -61,10 +61,10 @@ def _plugin_at_fault(error: BaseException) -> tuple[str, str] | None:
     plugins, found, place = loaded_plugins(), None, error.__traceback__
     while place:
         frame = place.tb_frame
-        owner = frame.f_locals.get("self")
+        owner = frame.f_locals.get(frame.f_code.co_varnames[0] if frame.f_code.co_argcount else "")
         is_ours = frame.f_globals.get("__name__", "").startswith("simherd.")
-        plugin = None if is_ours else plugins.get(type(owner))
-        if is_ours and (encoder := getattr(owner, "plugin_name", None)):
+        plugin = None if is_ours else plugins.get(owner if isinstance(owner, type) else type(owner))
+        if is_ours and (encoder := getattr(frame.f_locals.get("self"), "plugin_name", None)):
             plugin = f"encoder {encoder}"  # Also on a node, where no config was read.
         if plugin and not (found and found[0] == plugin):
             found = plugin, place

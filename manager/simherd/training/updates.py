@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+import numpy as np
 import psutil
 import torch
 
 from simherd.algorithms.base import Algorithm, RolloutStats
 from simherd.algorithms.fast.parallel import ParallelBackward
+from simherd.algorithms.plugin_checks import describe, plugin_failure
 from simherd.algorithms.stats import UpdateStats
 from simherd.checkpoints.format import detached
 from simherd.diagnosis.evidence import KnownFailure
@@ -21,6 +23,7 @@ from simherd.networks.layers import seeded
 from simherd.reporting.timers import Timers
 from simherd.rollouts.rollout import Rollout
 from simherd.settings import BehaviorSettings
+from simherd.specs import Array
 from simherd.training.stop import Stop
 
 _GRADIENT_STEP_TO_VALUE_COST = 8
@@ -79,7 +82,10 @@ class Updater:
         """Lets the algorithm compute a rollout's values and store it. No update may be running."""
         work = self._algorithm.work_per_row * len(rollout) // _GRADIENT_STEP_TO_VALUE_COST
         with self._timers.timing("advantages"), self._threads.for_work(work), self._seeded():
-            return self._returned("add", self._algorithm.add(rollout), RolloutStats)
+            stats = self._returned("add", self._algorithm.add(rollout), RolloutStats)
+        if not self._has_plugins:
+            return stats
+        return RolloutStats._make(self._by_row(each, len(rollout)) for each in stats)
 
     def start(self, step: int) -> UpdateStats | None:
         """Runs an update and returns its statistics, or starts it on a thread and returns None."""
@@ -131,6 +137,23 @@ class Updater:
                 f"Return a simherd.plugins.{kind.__name__}, which may be empty.",
             )
         return stats
+
+    def _by_row(self, by_tag: object, rows: int) -> dict[str, Array]:
+        """Returns a plug-in's statistics of a rollout as arrays, if each has one value a row."""
+        found = describe(by_tag)
+        if isinstance(by_tag, Mapping):
+            arrays = {
+                tag: each.numpy(force=True) if isinstance(each, torch.Tensor) else np.asarray(each)
+                for tag, each in by_tag.items()
+            }
+            if not (misfits := [tag for tag, each in arrays.items() if each.shape != (rows,)]):
+                return arrays
+            found = f"`{misfits[0]}` with shape {list(arrays[misfits[0]].shape)} for {rows} steps"
+        raise plugin_failure(
+            f"algorithm {self._algorithm.settings.trainer_type}",
+            f"returned {found} in its RolloutStats",
+            "Give it two dicts, with one value for each step under each tag.",
+        )
 
     def _seeded(self) -> contextlib.AbstractContextManager[None]:
         """A plug-in may draw from torch's global generator, as dropout does."""

@@ -47,6 +47,7 @@ class FlatAdam:
             else:
                 parameter.data = weights[name]
             parameter.grad = gradients[name]
+        self._gradient_views = [(each, gradients[name]) for name, each in parameters.items()]
 
     @classmethod
     def of(cls, module: nn.Module) -> FlatAdam:
@@ -63,12 +64,14 @@ class FlatAdam:
         other._left_in_place = {
             n: p for n, p in self._left_in_place.items() if n.startswith(prefix)
         }
+        other._gradient_views = self._gradient_views[: len(other._parameters)]
         other._units = None
         other._start_afresh()
         return other
 
     def backward(self, loss: Tensor) -> None:
         """Replaces the gradient with that of `loss`."""
+        self._reclaim_gradients()
         self.gradient.zero_()
         loss.backward()
 
@@ -89,6 +92,7 @@ class FlatAdam:
     ) -> None:
         """The actor gets `actor_share` of the rate, and its norm is clipped apart from the rest."""
         self._read_parameters()
+        self._reclaim_gradients()
         if self._units is not None:
             self.gradient *= self._units
         if self.is_guarded:
@@ -106,6 +110,15 @@ class FlatAdam:
             self.weights += change if self._units is None else change.mul_(self._units)
         for parameter, own in self._left_in_place.values():
             parameter.copy_(own)
+
+    def _reclaim_gradients(self) -> None:
+        """A plug-in's call of `zero_grad()` drops the views, and nothing would learn any more."""
+        for parameter, view in self._gradient_views:
+            if (own := parameter.grad) is not view:
+                view.zero_()
+                if own is not None:
+                    view += own
+                parameter.grad = view
 
     def _read_parameters(self) -> None:
         """Loading weights, or another optimizer, may have changed those that were left in place."""

@@ -12,9 +12,14 @@ from torch import Tensor, nn
 
 from simherd.algorithms.accumulation import accumulate_gradients
 from simherd.algorithms.fast.adam import FlatAdam
+from simherd.algorithms.plugin_checks import (
+    CALL_SUPER,
+    check_saved_state,
+    checked_loss,
+    plugin_failure,
+)
 from simherd.algorithms.rewards.base import LearnedReward, RewardSignal
 from simherd.algorithms.stats import UpdateStats
-from simherd.diagnosis.evidence import KnownFailure
 from simherd.networks.normalizer import move_to_device
 from simherd.registries import REWARD_SIGNALS, signal_key
 from simherd.rollouts.batches import Demonstrations, Transitions, forward_chunks
@@ -46,10 +51,14 @@ class RewardSignals:
         self.labels = short if len(set(short)) == len(short) else list(settings)
         """For the tags of their statistics."""
         self._plugins = {
-            self.by_name[signal_key(name)]: name
+            self.by_name[signal_key(name)]: f"reward signal {name}"
             for name in settings
             if name not in REWARD_SIGNALS.paths
         }
+        for signal, plugin in self._plugins.items():
+            if "spec" not in vars(signal):
+                raise plugin_failure(plugin, "does not build its base class", CALL_SUPER)
+            check_saved_state(signal, plugin)
         self.networks = nn.ModuleDict(self.by_name)
         move_to_device(self.networks, device)
         signals = self.by_name.values()
@@ -68,7 +77,11 @@ class RewardSignals:
 
     def observe(self, batch: Transitions) -> None:
         for signal in self.by_name.values():
-            signal.observe(batch)
+            signal.observe(self._own_copy(signal, batch))
+
+    def _own_copy(self, signal: RewardSignal, batch: Transitions) -> Transitions:
+        """A plug-in that writes `reward *= 2` must not change the steps that are learned from."""
+        return batch.clone() if signal in self._plugins else batch
 
     @torch.no_grad()
     def rewards(self, batch: Transitions) -> Tensor:
@@ -82,7 +95,7 @@ class RewardSignals:
         return torch.stack(columns, 1)
 
     def _reward(self, signal: RewardSignal, batch: Transitions) -> Tensor:
-        reward = signal.reward(batch)
+        reward = signal.reward(self._own_copy(signal, batch))
         if signal not in self._plugins:
             return reward
         if not isinstance(reward, Tensor):
@@ -93,11 +106,26 @@ class RewardSignals:
             found = "NaN or infinity"
         else:
             return reward.to(batch.reward)
-        raise KnownFailure(
-            "plugin-error",
-            f"Your reward signal {self._plugins[signal]} returned {found}.",
+        raise plugin_failure(
+            self._plugins[signal],
+            f"returned {found}",
             "Its `reward` must return a tensor of shape [steps], with a finite number for each.",
         )
+
+    def _loss(
+        self, signal: LearnedReward, batch: Transitions, share: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        returned = signal.loss(self._own_copy(signal, batch), share)
+        if not (plugin := self._plugins.get(signal)):
+            return returned
+        loss, stats = checked_loss(returned, plugin, "loss")
+        if not loss.isfinite():
+            raise plugin_failure(
+                plugin,
+                "returned NaN or infinity from `loss`",
+                "Look there for a division by 0, or a logarithm or root of a negative number.",
+            )
+        return loss, stats
 
     def bootstraps(self, terminated: Tensor | Array) -> Tensor:
         """Returns [rows, signals]: whether the next state's value counts."""
@@ -125,7 +153,7 @@ class RewardSignals:
                     observations=frames.look_up(part.observations),
                     next_observations=frames.look_up(part.next_observations),
                 )
-            loss, losses = self.learned[name].loss(part, share)
+            loss, losses = self._loss(self.learned[name], part, share)
             self.optimizers[name].backward(loss)
             return losses
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from simherd.algorithms.plugin_checks import check_built
 from simherd.cause import Cause
 from simherd.cli.doctor_checks.action_effect import COMPARED_STEPS, check_action_effects
 from simherd.cli.doctor_checks.check import Check
@@ -217,6 +218,7 @@ def _failure_of_plugins(
         algorithm = ALGORITHMS[settings.trainer_type](
             behavior.spec, settings, 0, torch.device("cpu"), demos
         )
+        check_built(algorithm, settings.trainer_type)
         export_actor(algorithm.actor, behavior.package)
     except Exception as error:
         return explain(error, "launch", Path())
