@@ -59,7 +59,7 @@ def test_a_player_is_recorded_and_side_channels_reach_it(train, tmp_path):
     small_images = {"default_settings.network_settings.vis_encode_type": "fully_connected"}
     result = train(player, side_channels=[echo], num_envs=2, overrides=small_images)
     assert set(echo.get_and_clear_received_messages()) == {b"hello"}
-    assert "env_path: stub:probe" in stored(result)
+    assert 'env_path: "stub:probe"' in stored(result)
 
 
 def test_the_callers_channels_of_the_trainers_kinds_work_beside_its_own(train, tmp_path):
