@@ -188,7 +188,7 @@ def training(
     trainer: Trainer,
     config: dict[str, Any],
     *,
-    simulators: int,
+    simulators: int | str,
     seed: int = 1,
     env: Path | str = STUB,
     flags: Sequence[str] = (),
@@ -203,7 +203,7 @@ def training(
             "--env": env,
             "--num-envs": simulators,
             "--seed": seed,
-            "--base-port": free_ports(simulators),
+            "--base-port": free_ports(simulators if isinstance(simulators, int) else 64),
             "--torch-device": "cpu",
         }
         command = [*trainer.prefix_in(folder), trainer.program, *trainer.arguments, "config.yaml"]

@@ -31,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             options, log, report, Faults(options.faults if armed else (), log, report)
         )
         log.write_startup(options.scene, graphics=not options.no_graphics)
+        _assets = b"\1" * (options.memory << 20)
         time.sleep(options.start_delay)
         if options.editor:
             Editor(process).run()

@@ -27,6 +27,7 @@ class Options:
     release: Release
     step_delay: float
     start_delay: float
+    memory: int
     faults: Sequence[Fault]
     fault_once: Path | None
     noise: float
@@ -61,6 +62,7 @@ def parse_options(arguments: Sequence[str]) -> Options:
         release=release,
         step_delay=own.step_delay,
         start_delay=own.start_delay,
+        memory=own.memory,
         faults=own.fault,
         fault_once=own.fault_once,
         noise=own.noise,
@@ -90,6 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--communication-version", metavar="V", help="default: the package's own")
     add("--step-delay", type=_seconds, default=0.0, metavar="SECONDS", help="idle per exchange")
     add("--start-delay", type=_seconds, default=0.0, metavar="SECONDS", help="idle before dialling")
+    add("--memory", type=int, default=0, metavar="MIB", help="hold this much, as a large game does")
     add("--blank-cameras", action="store_true", help="cameras see flat grey under -nographics")
     add("--fault", type=_fault, action="append", default=[], metavar="KIND@STEP")
     add("--fault-once", type=Path, metavar="FILE", help="only the creator of FILE has its faults")

@@ -279,3 +279,18 @@ def test_a_lost_node_is_named_before_ray_says_so_and_a_lost_head_ends_the_run(pr
     second.power_off()
     assert "[ray-unreachable;" in command.stderr
     assert project.checkpoint()["step"] > 0
+
+
+def test_auto_takes_in_a_node_that_joins_later(project, nodes):
+    head, second = nodes
+    second.power_off()
+    project.configure(max_steps=FOREVER)
+    with on_ray(project, head, "--num-envs", "auto", stub=["--step-delay", "0.001"]) as command:
+        command.wait_for("Step: 250.")
+        second.set_wire("up")
+        second.start_ray(cpus=1, environment=IMPATIENT_WITH_THE_HEAD)
+        wait_until(lambda: placed(project, second), "the new node has a collector")
+        logs = project.run / "run_logs"
+        wait_until(lambda: list(logs.glob("collector-*/Player-[2-9][05]0.log")), "it launches")
+        command.process.send_signal(signal.SIGINT)
+        assert command.finish() == 0

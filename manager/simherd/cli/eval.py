@@ -131,17 +131,18 @@ def _settings(args: argparse.Namespace, folder: Path | None) -> RunSettings:
     loaded = settings_from_flags(args)
     for warning in loaded.warnings if is_users_own else ():
         _log.warning("%s", warning)
-    settings = (
-        _off_ray(loaded.settings, args.num_envs) if loaded.settings.simherd.ray else loaded.settings
-    )
+    settings = loaded.settings
+    if settings.simherd.ray or settings.env_settings.is_auto:
+        settings = _on_this_machine(settings, args.num_envs if args.num_envs != "auto" else None)
     check_supported(settings)
     check_stored_program(stored_in, settings.env_settings, names_env(args.env_path, assignments))
     return settings
 
 
-def _off_ray(settings: RunSettings, num_envs: int | None) -> RunSettings:
-    """Takes the settings off Ray, so that a cluster's worth of simulators does not start here."""
-    _log.info("eval plays on this machine, not on Ray, with --num-envs %d.", num_envs or 1)
+def _on_this_machine(settings: RunSettings, num_envs: int | None) -> RunSettings:
+    """Takes the settings off Ray and off `auto`, as those size a herd for training."""
+    where = "on this machine, not on Ray," if settings.simherd.ray else "a fixed number,"
+    _log.info("eval plays %s with --num-envs %d.", where, num_envs or 1)
     return settings.model_copy(
         update={
             "simherd": settings.simherd.model_copy(update={"ray": None, "collectors": None}),

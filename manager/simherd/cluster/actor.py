@@ -98,7 +98,7 @@ class _AssignedHerd:
             seed=assignment.run_seed,
             seed_offset=assignment.seed_offset,
             log_dir=Path(log_dir) if log_dir and os.access(log_dir.parent, os.W_OK) else None,
-            count=assignment.share.environments,
+            count=None if assignment.share.node_id else assignment.share.environments,
             first_worker_id=assignment.share.worker_ids[0],
         )
         self.close = simulators.herd.close
@@ -133,7 +133,8 @@ class _AssignedHerd:
     def _apply(self, item: BroadcastItem) -> None:
         if isinstance(item, NewPolicy):
             seed = item.plan.seed + self.assignment.seed_offset
-            self._collector.add_policy(item.policy_id, item.plan._replace(seed=seed))
+            plan = item.plan._replace(seed=seed, learning_bytes=0)
+            self._collector.add_policy(item.policy_id, plan)
         elif isinstance(item, NewWeights):
             weights = self._weights[item.policy_id]
             weights |= {name: torch.tensor(values) for name, values in item.changed.items()}

@@ -17,7 +17,7 @@ from simherd.cluster.broadcast import WeightBroadcast
 from simherd.cluster.fleet import Fleet
 from simherd.cluster.handle import PendingCall
 from simherd.cluster.messages import Assignment
-from simherd.cluster.plan import plan_shares
+from simherd.cluster.plan import Share, plan_shares, share_of_node
 from simherd.cluster.session import joined_to_ray, run_with_deadline
 from simherd.reporting.progress import WorkerProgress
 from simherd.rollouts.rollout import Rollout, join
@@ -214,20 +214,28 @@ class RayCollector:
         self._result.transport_s += time.perf_counter() - started
 
 
+def _shares(settings: RunSettings) -> list[Share]:
+    env, own = settings.env_settings, settings.simherd
+    nodes = {
+        each["NodeID"]: each["Resources"].get("CPU", 0) for each in ray.nodes() if each["Alive"]
+    }
+    if env.is_auto:
+        # With no CPUs yet, one collector waits, which makes an autoscaler bring a node.
+        usable = [node for node in nodes.items() if node[1]] or [(next(iter(nodes)), 1)]
+        return [share_of_node(number, *node) for number, node in enumerate(usable)]
+    shares = plan_shares(env.first_count, own.envs_per_worker, own.collectors, [*nodes.values()])
+    if own.collectors and len(shares) < own.collectors:
+        _log.warning("--collectors is cut to %d, one for each worker (--num-envs).", len(shares))
+    return shares
+
+
 @contextlib.contextmanager
 def ray_collector(settings: RunSettings, seed: int, log_dir: Path | None) -> Iterator[RayCollector]:
     """Joins Ray and starts the run's collectors there. Ends them afterwards."""
     own = settings.simherd
     assert own.ray
     with joined_to_ray(own.ray):
-        cpus = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
-        shares = plan_shares(
-            settings.env_settings.num_envs, own.envs_per_worker, own.collectors, cpus
-        )
-        if own.collectors and len(shares) < own.collectors:
-            _log.warning(
-                "--collectors is cut to %d, one for each worker (--num-envs).", len(shares)
-            )
+        shares = _shares(settings)
         assignments = [
             Assignment(
                 # The behaviors' settings may be of a plug-in's class, and no collector reads them.

@@ -16,6 +16,7 @@ from simherd.cluster.authentication import SET_UP_ADVICE
 from simherd.cluster.handle import CollectorHandle, PendingCall
 from simherd.cluster.messages import Assignment, CollectReply
 from simherd.cluster.nodes import NodeWatch
+from simherd.cluster.plan import share_of_node
 from simherd.diagnosis.catalogue import BY_CODE
 from simherd.diagnosis.commands import command_line
 from simherd.diagnosis.diagnose import cause_of
@@ -35,6 +36,7 @@ _LONGEST_TICK_S = 1.0
 _PLACEMENT_WARNING_S = 30.0
 _PLACEMENT_TO_TIMEOUT = 5
 _CLOSE_WAIT_S = 10.0
+_MOST_COLLECTORS = 200
 _log = logging.getLogger(__name__)
 
 
@@ -44,8 +46,10 @@ class Fleet:
     def __init__(self, assignments: Sequence[Assignment]) -> None:
         self.exits: list[Event] = []
         """The exits so far. The caller takes them and empties the list."""
-        self.handles = [CollectorHandle(each, len(assignments)) for each in assignments]
         settings, log_dir = assignments[0].settings, assignments[0].log_dir
+        self._takes_new_nodes = settings.env_settings.is_auto
+        most = _MOST_COLLECTORS if self._takes_new_nodes else len(assignments)
+        self.handles = [CollectorHandle(each, most) for each in assignments]
         self._placement_s = settings.simherd.start_timeout or (
             _PLACEMENT_TO_TIMEOUT * settings.env_settings.timeout_wait
         )
@@ -129,6 +133,8 @@ class Fleet:
         now = time.monotonic()
         waited, self._ticked_at = min(now - self._ticked_at, _LONGEST_TICK_S), now
         self._nodes.require_head(waited)
+        if self._takes_new_nodes:
+            self._take_in_new_nodes()
         alive = [handle for handle in self.handles if not handle.is_retired]
         for handle in alive:
             before = handle.process
@@ -150,6 +156,20 @@ class Fleet:
                 f"{BY_CODE['no-room'].fix} A node is missing there if the head has refused its "
                 f"`ray start`. {SET_UP_ADVICE}",
             )
+
+    def _take_in_new_nodes(self) -> None:
+        served = {handle.share.node_id for handle in self.handles}
+        served |= {handle.process.node_id for handle in self.handles if handle.process}
+        for node_id, cpus in self._nodes.cpus.items():
+            # Ray gives a new node to a collector that has lost its own.
+            is_awaited = any(
+                not (each.process or each.is_retired) and each.restarts for each in self.handles
+            )
+            if node_id not in served and not is_awaited and len(self.handles) < _MOST_COLLECTORS:
+                share = share_of_node(len(self.handles), node_id, cpus)
+                assignment = self.handles[0].assignment._replace(share=share)
+                self.handles.append(CollectorHandle(assignment, _MOST_COLLECTORS))
+                self._latecomers.add(self.handles[-1])
 
     def _note_placement(self, handle: CollectorHandle) -> None:
         assert handle.process

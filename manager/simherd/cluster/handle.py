@@ -15,6 +15,7 @@ from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from simherd.cause import Cause
 from simherd.cluster.actor import Collector
@@ -67,11 +68,13 @@ class CollectorHandle:
         self._collectors = collectors
         self._most_restarts = env.max_lifetime_restarts
         self._longest_silence = max(_SHORTEST_SILENCE_S, env.timeout_wait)
+        node_id = self.share.node_id
+        strategy: Any = NodeAffinitySchedulingStrategy(node_id, soft=True) if node_id else "SPREAD"
         self._actor: Any = (
             ray.remote(Collector)
             .options(
                 num_cpus=self.share.cpus,
-                scheduling_strategy="SPREAD",
+                scheduling_strategy=strategy,
                 max_restarts=self._most_restarts,
             )
             .remote()

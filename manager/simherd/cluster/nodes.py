@@ -23,6 +23,8 @@ class NodeWatch:
         self.as_of = time.monotonic()
         self.lost: dict[str, str] = {}
         """Ray's reason for each lost node, by node id."""
+        self.cpus: dict[str, float] = {}
+        """Of each living node that has any, by node id."""
         self._addresses: dict[str, tuple[str, int]] = {}
         self._is_closed = threading.Event()
         self._unanswered_s = 0.0
@@ -60,5 +62,6 @@ class NodeWatch:
                 self.lost = {
                     id_: node.death_reason for id_, node in nodes.items() if not node.is_alive
                 }
+                self.cpus = {id_: n.cpus for id_, n in nodes.items() if n.is_alive and n.cpus}
                 self._addresses = {id_: node.address for id_, node in nodes.items()}
                 self.as_of, self._unanswered_s = asked_at, 0.0

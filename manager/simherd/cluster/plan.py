@@ -10,6 +10,7 @@ _SIMULATORS_A_COLLECTOR = 16
 _CPUS_A_COLLECTOR = 8
 """A node is split only where both are exceeded: acting is cheaper on more rows at once."""
 _CPUS_OF_AN_UNSEEN_NODE = 4
+_IDS_FOR_A_NODE = 250
 
 
 class Share(NamedTuple):
@@ -20,11 +21,21 @@ class Share(NamedTuple):
     environments: int
     """The number of environments, which is that of the workers unless they hold several each."""
     cpus: float
+    node_id: str | None = None
+    """Set with `--num-envs auto`, where each node has one collector that sizes its own herd."""
 
     @property
     def workers_in_words(self) -> str:
         first, last = self.worker_ids[0], self.worker_ids[-1]
+        if self.node_id:
+            return f"workers from {first} on"
         return f"worker {first}" if first == last else f"workers {first} to {last}"
+
+
+def share_of_node(number: int, node_id: str, cpus: float) -> Share:
+    """It asks Ray for little, since it measures for itself what the node has to spare."""
+    first = number * _IDS_FOR_A_NODE
+    return Share(number, range(first, first + 1), 1, min(1.0, cpus), node_id)
 
 
 def plan_shares(

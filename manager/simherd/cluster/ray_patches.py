@@ -26,6 +26,7 @@ class NodeRecord(NamedTuple):
     is_alive: bool
     death_reason: str
     address: tuple[str, int]
+    cpus: float
 
 
 @contextlib.contextmanager
@@ -70,6 +71,7 @@ def node_records(timeout_s: float) -> dict[str, NodeRecord]:
                 is_alive=node.state == node.ALIVE,
                 death_reason=node.death_info.reason_message,
                 address=(node.node_manager_address, node.node_manager_port),
+                cpus=node.resources_total.get("CPU", 0),
             )
             for node_id, node in ask(timeout=timeout_s).items()
         }
@@ -78,6 +80,7 @@ def node_records(timeout_s: float) -> dict[str, NodeRecord]:
             is_alive=node["Alive"],
             death_reason=node.get("DeathReasonMessage", ""),
             address=(node["NodeManagerAddress"], node["NodeManagerPort"]),
+            cpus=node["Resources"].get("CPU", 0),
         )
         for node in ray.nodes()
     }

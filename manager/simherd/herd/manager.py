@@ -30,7 +30,7 @@ from simherd.herd.event_loop import EventLoop
 from simherd.herd.events import Event, EventKind
 from simherd.herd.journal import Journal
 from simherd.herd.side_channel_router import SideChannelRouter
-from simherd.herd.slot import RestartBudget, SharedState, WorkerInfo, WorkerSlot
+from simherd.herd.slot import CLOSE_WAIT_S, RestartBudget, SharedState, WorkerInfo, WorkerSlot
 from simherd.herd.source import LaunchSpec, SideChannelLike, Source
 from simherd.herd.system.limits import usable_cpus
 from simherd.herd.system.process_limit import reserve_processes
@@ -40,7 +40,6 @@ from simherd.specs import ImageFormat
 
 _AS_SOURCES = "simherd.python_envs.sources:as_sources"
 _START_TIMEOUT_FACTOR = 5
-_CLOSE_WAIT_S = 8.0
 _FEWEST_LAUNCHES_AT_ONCE = 8
 _LAUNCH_WAVE_S = 1.0
 
@@ -78,6 +77,8 @@ class EnvManager:
     """
 
     _serves_requests = False
+    _most_at_first: int | None = None
+    """If set, the sources after that many stay dormant."""
 
     def __init__(
         self,
@@ -127,8 +128,9 @@ class EnvManager:
         )
         try:
             plans = [source._plan() for source in sources]
-            reserve_descriptors(len(sources))
-            reserve_processes(sum(not plan.in_process for plan in plans))
+            starting = plans[: self._most_at_first]
+            reserve_descriptors(len(starting))
+            reserve_processes(sum(not plan.in_process for plan in starting))
         except KnownFailure as failure:
             raise EnvExitedError(cause_of(failure, "simulator", "launch")) from None
 
@@ -138,7 +140,7 @@ class EnvManager:
         recordings = None
         if record_limit:
             limit = round(record_limit * MIB)
-            recordings = HerdRecordings(self.log_dir / FOLDER, limit, len(sources), os.getcwd())
+            recordings = HerdRecordings(self.log_dir / FOLDER, limit, len(starting), os.getcwd())
         journal = Journal(self.log_dir)
         self._shared = SharedState(len(sources), EventLoop(), router, journal, recordings)
         self._slots = [
@@ -162,6 +164,8 @@ class EnvManager:
             )
             for index, (source, plan) in enumerate(zip(sources, plans, strict=True))
         ]
+        for slot in self._slots[len(starting) :]:
+            slot.make_dormant()
         temporary = None if log_dir else self.log_dir
         self._shut_down = weakref.finalize(
             self, _shut_down, self._slots, self._shared, temporary, os.getpid()
@@ -185,7 +189,7 @@ class EnvManager:
     @property
     def workers(self) -> list[WorkerInfo]:
         """The state of each worker, as of the last `poll`."""
-        return [slot.info for slot in self._slots]
+        return [slot.info for slot in self._slots if not slot.is_dormant]
 
     def poll(self, timeout: float | None = None) -> list[Event]:
         """Whatever is ready. Blocks until something is, `timeout` seconds pass, or `wake`.
@@ -272,7 +276,8 @@ class EnvManager:
         listeners = [slot for slot in self._slots if slot.started_by_user]
         for slot in listeners:
             slot.start()
-        _launch_in_waves(deque(slot for slot in self._slots if not slot.started_by_user), shared)
+        launched = (slot for slot in self._slots if not (slot.started_by_user or slot.is_dormant))
+        _launch_in_waves(deque(launched), shared)
         # Unity dials once. So the ports must be open before the caller goes on to start it.
         while not shared.fatal and any(slot.worker and not slot.info.port for slot in listeners):
             shared.loop.wait(math.inf)
@@ -300,7 +305,7 @@ def _shut_down(
     try:
         for worker in workers:
             worker.ask_to_close()
-        Deadline(_CLOSE_WAIT_S).wait_until(
+        Deadline(CLOSE_WAIT_S).wait_until(
             lambda: not any(worker.is_closing for worker in workers), shared.loop.wait
         )
     finally:

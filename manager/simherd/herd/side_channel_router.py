@@ -89,6 +89,9 @@ class SideChannelRouter:
         for message in messages:
             self._unsent[worker_id].add(message, is_state=False)
 
+    def drop_unsent(self, worker_id: int) -> None:
+        self._unsent[worker_id].clear()
+
     def stop_serving(self, worker_id: int) -> None:
         for channel in self._channels[worker_id].values():
             self._readers[id(channel)][1].remove(worker_id)

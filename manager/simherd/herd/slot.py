@@ -29,6 +29,7 @@ from simherd.herd.source import SEED_RANGE, HostFailure, LaunchSpec, SideChannel
 from simherd.herd.worker_process import WorkerProcess
 from simherd.recording.recorder import HerdRecordings
 
+CLOSE_WAIT_S, _CLOSING_LOOK_S = 8.0, 0.1
 _JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")
 _JOB_SIGNAL_WAIT_S = 0.05
 _SETUP_FAULTS = frozenset(
@@ -117,6 +118,9 @@ class WorkerSlot:
         self.requested: Event | None = None
         """The event whose request has been sent, and has no reply yet."""
         self.retired = False
+        self.is_dormant = False
+        """Whether it counts as retired only until its herd wants more simulators."""
+        self._is_optional = False
         self.holds_first_reset = False
         self.is_held = False
         self.source = source
@@ -138,6 +142,7 @@ class WorkerSlot:
         self._lesson: str | None = None
         """The lesson whose parameters the simulator was last sent."""
         self._restart_at: float | None = None
+        self._closes_by = 0.0
         self.recording = SlotRecording(source, shared.recordings, shared.loop, self._notice)
 
     @property
@@ -223,6 +228,35 @@ class WorkerSlot:
         first_seed = seed - self._generation * self._shared.size
         self._first_launch = dataclasses.replace(self._first_launch, seed=first_seed)
         self.start()
+
+    def wake_up(self) -> None:
+        """Starts a dormant slot. The run can do without it, should it fail to start."""
+        self.is_dormant = self.retired = self._has_stepped = False
+        self._is_optional = True
+        self._shared.retired -= 1
+        self._shared.router.drop_unsent(self.id)
+        self.start()
+
+    def make_dormant(self) -> None:
+        """Asks any worker to close, and does not wait for that."""
+        loop = self._shared.loop
+        loop.clear_timer(self.start)
+        loop.clear_timer(self._report_failure)
+        self._failure = self.unanswered = self._restart_at = None
+        self._shared.retired += not self.retired
+        self.is_dormant = self.retired = True
+        if self.worker:
+            self.worker.ask_to_close()
+            self._begin_generation()
+            self._closes_by = time.monotonic() + CLOSE_WAIT_S
+            self._finish_closing()
+
+    def _finish_closing(self) -> None:
+        if self.worker and self.worker.is_closing and time.monotonic() < self._closes_by:
+            self._shared.loop.set_timer(self._finish_closing, _CLOSING_LOOK_S)
+        elif self.worker:
+            self.worker.close()
+            self.worker = None
 
     def reset(self) -> None:
         self.holds_first_reset = False
@@ -418,6 +452,9 @@ class WorkerSlot:
             evidence.logs = [moved.get(path, path) for path in evidence.logs]
 
     def _decide(self, cause: Cause, failure: HostFailure, stays: bool) -> tuple[Outcome, float]:
+        is_last = self._shared.retired == self._shared.size - 1
+        if self._is_optional and not (self._has_stepped or self._shared.fatal or is_last):
+            return Outcome.RETIRED, 0.0
         if self._shared.fatal or (not cause.restartable and cause.code in _SETUP_FAULTS):
             return Outcome.FATAL, 0.0
         if cause.restartable and (stays or failure.next == "listen anew"):
@@ -428,7 +465,6 @@ class WorkerSlot:
         delay = self._budget.claim(time.monotonic()) if may_restart else None
         if delay is not None:
             return Outcome.RESTARTING, delay
-        is_last = self._shared.retired == self._shared.size - 1
         return (Outcome.FATAL if is_last else Outcome.RETIRED), 0.0
 
     def _may_retry_first_step(self, cause: Cause) -> bool:

@@ -43,6 +43,8 @@ class TimeSpent(NamedTuple):
     """For how long the average simulator was down after its failures."""
     held_back: float = 0.0
     """The part of `down` that the rate limit on restarts has added."""
+    is_auto: bool = False
+    """Whether the run has chosen the number of simulators itself."""
 
     @property
     def total(self) -> float:
@@ -73,6 +75,8 @@ def _advice(spent: TimeSpent) -> str:
             "Neither more simulators nor more agents will help much: most of it is learning, which "
             "follows batch_size, the number of gradient steps, and the network's size."
         )
+    if spent.transport and spent.is_auto:
+        return "More nodes will help, and can join while it runs."
     if spent.transport:
         flag = (
             "collectors (--collectors)"
@@ -82,7 +86,7 @@ def _advice(spent: TimeSpent) -> str:
         return f"More {flag} will help, as long as the nodes have cores to spare."
     if spent.simulators > spent.acting and spent.kind == "in process":
         return "Without --in-process, several environments can step side by side."
-    if spent.simulators > spent.acting and spent.spare_cores >= 0.5:
+    if spent.simulators > spent.acting and spent.spare_cores >= 0.5 and not spent.is_auto:
         more = _MORE_SIMULATORS.get(spent.kind, "more simulators will help (--num-envs)")
         return f"Cores were idle meanwhile, so {more}."
     if spent.agents_per_step < _FEW_AGENTS:

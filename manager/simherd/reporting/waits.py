@@ -47,7 +47,7 @@ class WaitReports:
 
     @property
     def _has_players_started_by_hand(self) -> bool:
-        return self._env.env_path is None and self._env.num_envs > 1
+        return self._env.env_path is None and self._env.first_count > 1
 
     def _count_down(self, now: float) -> None:
         held = {w.worker_id: w.restart_in for w in self._workers if w.restart_in is not None}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from simherd import defaults
@@ -16,7 +17,7 @@ class Flag(NamedTuple):
 
     option: str
     path: str
-    kind: type[Any]
+    kind: Callable[..., Any]
     help: str | None  # None hides the flag.
     metavar: str = "N"
     alone: str | None = None
@@ -27,6 +28,10 @@ class Flag(NamedTuple):
         return self.path.rpartition(".")[2]
 
 
+def number_or_auto(text: str) -> int | str:
+    return "auto" if text.casefold() == "auto" else int(text)
+
+
 # fmt: off
 FLAGS: dict[str, tuple[Flag, ...]] = {
     "simulators": (
@@ -35,9 +40,9 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
              "for the Editor)", "BUILD"),
         Flag("--env-args", "env_settings.env_args", list,
              "pass the rest of the command line to each simulator"),
-        Flag("--num-envs", "env_settings.num_envs", int,
-             "how many simulators; without --env, you start them yourself "
-             f"(default: {defaults.NUM_ENVS})"),
+        Flag("--num-envs", "env_settings.num_envs", number_or_auto,
+             "how many simulators, or auto to find that out; without --env, you start them "
+             f"yourself (default: {defaults.NUM_ENVS})"),
         Flag("--num-areas", "env_settings.num_areas", int,
              f"training areas in each simulator (default: {defaults.NUM_AREAS})"),
         Flag("--base-port", "env_settings.base_port", int,

@@ -240,6 +240,9 @@ def _unwrap(annotation: Any, node: Node | None = None) -> tuple[Any, bool]:
         return _unwrap(get_args(annotation)[0], node)
     if get_origin(annotation) in (Union, UnionType):
         members = [_unwrap(each)[0] for each in get_args(annotation) if each is not NoneType]
+        if len(members) == 2 and members[0] is int and get_origin(members[1]) is Literal:
+            is_word = isinstance(node, ScalarNode) and node.value[:1].isalpha()
+            return members[is_word], NoneType in get_args(annotation)
         is_list = isinstance(node, SequenceNode)
         fitting = [each for each in members if (get_origin(each) in (tuple, list)) == is_list]
         chosen = fitting or members

@@ -7,7 +7,7 @@ import secrets
 from pathlib import PureWindowsPath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
 
 from simherd import defaults
 from simherd.errors import SettingsError
@@ -32,6 +32,7 @@ from simherd.settings.section import (
 
 Quota = Annotated[int, Field(ge=-1)]
 PositiveInt32 = Annotated[int, Field(ge=1, le=INT32_MAX)]
+_COUNT = TypeAdapter[int](PositiveCount)
 _REPLACED_BY_RECIPE = (
     "time_horizon",
     "hyperparameters.batch_size",
@@ -64,7 +65,7 @@ class EnvSettings(Section):
     env_path: Text | None = None
     env_args: tuple[str, ...] | None = None
     base_port: Port = defaults.BASE_PORT
-    num_envs: PositiveCount = defaults.NUM_ENVS
+    num_envs: int | Literal["auto"] = defaults.NUM_ENVS
     num_areas: PositiveInt32 = defaults.NUM_AREAS
     timeout_wait: PositiveInt32 = defaults.TIMEOUT_WAIT
     seed: Seed = defaults.SEED
@@ -72,13 +73,33 @@ class EnvSettings(Section):
     restarts_rate_limit_n: Quota = defaults.RESTARTS_RATE_LIMIT_N
     restarts_rate_limit_period_s: Count = defaults.RESTARTS_RATE_LIMIT_PERIOD_S
 
+    @property
+    def is_auto(self) -> bool:
+        """Whether the run finds the number of simulators itself."""
+        return self.num_envs == "auto"
+
+    @property
+    def first_count(self) -> int:
+        """The number of simulators that a run starts with."""
+        return 1 if self.num_envs == "auto" else self.num_envs
+
+    @field_validator("num_envs", mode="plain")
+    @classmethod
+    def _read_count(cls, value: object) -> object:
+        if value == "auto":
+            return value
+        try:
+            return _COUNT.validate_python(value)
+        except ValidationError:
+            raise Conflict(f"is {value!r}, but must be at least 1 and whole, or auto") from None
+
     def draw_seed(self) -> int:
         """The seed that is set, or a random one if that is -1."""
         return secrets.randbelow(defaults.RANDOM_SEED_RANGE) if self.seed == -1 else self.seed
 
     @model_validator(mode="after")
     def _check_last_port(self) -> Self:
-        if self.base_port + self.num_envs - 1 > defaults.HIGHEST_PORT:
+        if self.base_port + self.first_count - 1 > defaults.HIGHEST_PORT:
             raise Conflict(
                 f"{self.num_envs} simulators from base_port {self.base_port} need ports beyond "
                 f"{defaults.HIGHEST_PORT}. Lower one of the two",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import zlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 import torch
@@ -89,6 +90,8 @@ class TrainerFactory:
         self._self_play = self_play
         self._on_stats = on_stats
         self.writers = None if folder.read_only else OutsideWriters(settings, folder.path)
+        self.learning_bytes: Counter[str] = Counter()
+        """The main memory that each behavior's buffer and updates will take."""
         self._memory = MemoryBudget(device)
         self._folder_names: list[str] = []
         """One for each trainer made so far."""
@@ -154,7 +157,9 @@ class TrainerFactory:
     def _check(self, behavior: NewBehavior, settings: BehaviorSettings, is_imported: bool) -> None:
         check_behavior(behavior.behavior, behavior.spec, settings)
         if not self._folder.read_only:
+            before = self._memory.host_bytes
             self._memory.reserve(behavior, settings)
+            self.learning_bytes[behavior.behavior] = self._memory.host_bytes - before
         order = self._settings.simherd.float_image_order
         if is_imported and order == "auto":
             warn_of_scrambled_images(behavior)

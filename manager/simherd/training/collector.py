@@ -38,6 +38,8 @@ class PolicyPlan(NamedTuple):
     """Whether rollouts list each agent's groupmates, which takes time."""
     is_on_policy: bool
     """Whether rollouts go stale as the weights move on."""
+    learning_bytes: int = 0
+    """The memory that learning will take on the collector's machine."""
 
 
 class NewBehavior(NamedTuple):

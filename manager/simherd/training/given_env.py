@@ -55,7 +55,7 @@ class GivenEnv(NamedTuple):
                 "On Ray, `env` must be one UnityPlayer, or one function that the nodes can import. "
                 "Move the function into a module, or remove `ray`."
             )
-        if isinstance(first, UnityEditor) and settings.env_settings.num_envs > len(self.sources):
+        if isinstance(first, UnityEditor) and settings.env_settings.first_count > len(self.sources):
             raise SettingsError("There is only one Editor. Use UnityListener, or remove num_envs.")
 
 
@@ -87,7 +87,7 @@ def split_env(
         each if unity else _as_factory(each) for each, unity in zip(sources, is_unity, strict=True)
     ]
     described = _flags_of(first) if is_unity[0] else {"env": sources[0].__name__}
-    if isinstance(first, UnityListener) and given.get("num_envs", 1) > 1:
+    if isinstance(first, UnityListener) and given.get("num_envs", 1) != 1:
         described["base_port"] = described.pop("editor_port", None)
     return described | given, GivenEnv(sources, channels)
 

@@ -14,6 +14,7 @@ from mlagents_envs.base_env import ActionTuple, BehaviorSpec, DecisionSteps, Ter
 from torch import Tensor
 
 from simherd.diagnosis.evidence import KnownFailure
+from simherd.herd.elastic_herd import ElasticHerd
 from simherd.herd.events import Event, EventKind
 from simherd.reporting.progress import NOT_CONNECTED, RETIRED, STEPPING, WorkerProgress
 from simherd.reporting.stats import Aggregation
@@ -27,6 +28,7 @@ from simherd.side_channels import StatsAggregationMethod
 from simherd.specs import Array, action_difference, observation_difference, split_behavior_key
 from simherd.training.collector import CollectResult, NewBehavior, PolicyId, PolicyPlan
 from simherd.training.explosions import Explosion, ExplosionGuard
+from simherd.training.scaling.scaler import Scaler
 from simherd.training.simulators import Simulators
 
 _STATES = {
@@ -79,10 +81,13 @@ class LocalCollector:
         self._held: list[Event] = []
         self._agent_steps: Counter[int] = Counter()
         self._steps: Counter[int] = Counter()
-        self._lessons = {info.worker_id: self._parameters.stamp for info in self._herd.workers}
+        self._first_id = self._herd.workers[0].worker_id
+        ids = range(self._first_id, self._first_id + len(self._stats_channels))
+        self._lessons = dict.fromkeys(ids, self._parameters.stamp)
         """For each worker, the stamp of the parameters under which its next step is played."""
         self._guards: dict[str, ExplosionGuard] = {}
         self._warned_of_vanishing: set[str] = set()
+        self._scaler = Scaler(self._herd) if isinstance(self._herd, ElasticHerd) else None
         self._woken = False
 
     def hold(self, events: list[Event]) -> None:
@@ -94,6 +99,8 @@ class LocalCollector:
             policy_id.behavior, plan.actor, plan.seed, plan.deterministic
         )
         self._policies[policy_id].version = plan.version
+        if self._scaler and policy_id.behavior not in self._guards:
+            self._scaler.keep_free(plan.learning_bytes)
         self._assemblers[policy_id] = TrajectoryAssembler(
             plan.time_horizon, plan.tracks_groups, self._lessons
         )
@@ -115,9 +122,10 @@ class LocalCollector:
     def set_parameters(self, samplers: Mapping[str, Sampler], lesson: str | None = None) -> None:
         self._parameters.send(samplers)
         self._herd._name_lesson(lesson)
-        for info in self._herd.workers:  # The others get them with their next actions.
-            if info.phase in _BEFORE_FIRST_RESET:
-                self._lessons[info.worker_id] = self._parameters.stamp
+        phases = {info.worker_id: info.phase for info in self._herd.workers}
+        for worker_id in self._lessons:  # The others get them with their next actions.
+            if phases.get(worker_id) in _BEFORE_FIRST_RESET:
+                self._lessons[worker_id] = self._parameters.stamp
 
     def restart_episodes(self) -> dict[PolicyId, Rollout]:
         self._herd.reset()
@@ -160,11 +168,14 @@ class LocalCollector:
         while now < deadline and not (ready or result.exits or self._woken):
             events, self._held = self._held or self._herd.poll(deadline - now), []
             polled = time.perf_counter()
-            result.waiting_s += polled - now
+            result.waiting_s += (waited := polled - now)
             if new_behaviors := self._find_new_behaviors(events):
                 result.new_behaviors, self._held = new_behaviors, events
                 break
             self._serve(events, result)
+            if self._scaler:
+                for worker_id in self._scaler.note(events, waited, time.perf_counter() - polled):
+                    self._forget_worker(worker_id)
             ready = [
                 policy_id
                 for policy_id, assembler in self._assemblers.items()
@@ -358,16 +369,21 @@ class LocalCollector:
                     policy_id.behavior,
                 )
 
+    def _forget_worker(self, worker_id: int) -> None:
+        self._cut_off(worker_id)
+        for guard in self._guards.values():
+            guard.forget(worker_id)
+
     def _cut_off(self, worker_id: int) -> None:
         for assembler in self._assemblers.values():
             assembler.cut_off(worker_id)
 
     def _take_simulator_stats(self) -> Iterator[tuple[str, list[float], Aggregation]]:
-        first_alive = next((i for i, info in enumerate(self._herd.workers) if not info.retired), 0)
-        for index, channel in enumerate(self._stats_channels):
+        first_alive = next((info.worker_id for info in self._herd.workers if not info.retired), 0)
+        for worker_id, channel in enumerate(self._stats_channels, self._first_id):
             for key, samples in channel.get_and_reset_stats().items():
                 aggregation = _AGGREGATIONS[samples[-1][1]]
-                if aggregation != "latest" or index == first_alive:
+                if aggregation != "latest" or worker_id == first_alive:
                     yield key, [value for value, _ in samples], aggregation
 
 

@@ -224,6 +224,7 @@ class TimeKeeper:
     def __init__(self, timers: Timers, settings: RunSettings) -> None:
         self._timers = timers
         self._kind = _simulator_kind(settings)
+        self._is_auto = settings.env_settings.is_auto
         self._failures = 0
         self._cores: IdleCores | None = None
         self._simulator_steps = self._decisions = 0
@@ -260,6 +261,7 @@ class TimeKeeper:
                 failures=self._failures,
                 down=waits.down_s,
                 held_back=waits.held_back_s,
+                is_auto=self._is_auto,
             )
             _log.info("%s", describe_time(spent))
 

@@ -40,7 +40,7 @@ def apply_recipe(behavior: NewBehavior, run: RunSettings) -> BehaviorSettings:
             given.trainer_type,
         )
         return given
-    workers = math.ceil(run.env_settings.num_envs / run.simherd.envs_per_worker)
+    workers = math.ceil(run.env_settings.first_count / run.simherd.envs_per_worker)
     agents = len(behavior.sample[0]) * workers
     kept = run.kept_from_recipe(name)
     values, changes = given.model_dump(), []

@@ -150,9 +150,7 @@ class Run:
         for trainer in self.trainers.values():
             for tag, values, aggregation in result.simulator_stats:
                 trainer.summaries.stats.add(tag, values, aggregation)
-        self._steps_since_lesson_check += (
-            result.simulator_steps / self._settings.env_settings.num_envs
-        )
+        self._steps_since_lesson_check += result.simulator_steps / self._simulator_count()
         self._learn_from(result.rollouts)
         if not self._folder.read_only:
             if result.rollouts:  # Not by the clock: a seed repeats a run.
@@ -169,6 +167,10 @@ class Run:
         if is_due:
             self._progress_due = now + _PROGRESS_PERIOD_S
             self._publish_progress()
+
+    def _simulator_count(self) -> int:
+        env = self._settings.env_settings
+        return max(1, len(self._collector.workers())) if env.is_auto else env.first_count
 
     def _publish_progress(self) -> None:
         if not self._folder.read_only and self._folder.is_in_place:
@@ -327,7 +329,8 @@ class Run:
         if trainer.state.league:
             self._self_play.join(name, trainer.state.league, new_behavior.team)
         self._policy_ids.append(policy_id)
-        self._collector.add_policy(policy_id, trainer.plan_policy())
+        plan = trainer.plan_policy()._replace(learning_bytes=self._factory.learning_bytes[name])
+        self._collector.add_policy(policy_id, plan)
 
     def _save_after_failure(self) -> None:
         """Saves every behavior, in a new folder if the run's own cannot be written."""

@@ -39,6 +39,11 @@ def check_supported(settings: RunSettings) -> None:
     ):
         flag = "--in-process" if own.in_process else "--envs-per-worker"
         raise SettingsError(f"{flag} is for --env gym:ID and py:MODULE:FUNCTION, not for Unity.")
+    if settings.env_settings.is_auto and (settings.env_settings.env_path is None or own.in_process):
+        raise SettingsError(
+            "--num-envs auto launches simulators in processes of their own, so it needs --env, and "
+            "no --in-process. Or give a number."
+        )
     if own.ray:
         _check_ray(settings)
     if own.wandb and not importlib.util.find_spec("wandb"):
@@ -96,6 +101,8 @@ def _without_effect(settings: RunSettings) -> Iterator[str]:
         yield "--editor-port has no effect with --env or --num-envs. Use --base-port."
     if env.env_path is not None and own.listen:
         yield "--listen has no effect with --env: players that simherd launches use loopback."
+    if own.collectors and own.ray and env.is_auto:
+        yield "--collectors has no effect with --num-envs auto, which gives each node one."
     if own.collectors and not own.ray:
         yield "--collectors has no effect without --ray."
     if run.inference and own.wandb:

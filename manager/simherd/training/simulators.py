@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from simherd.errors import SettingsError
+from simherd.herd.elastic_herd import ElasticHerd
 from simherd.herd.events import Event
 from simherd.herd.manager import EnvManager
 from simherd.herd.source import SideChannelLike, Source
@@ -31,6 +32,7 @@ from simherd.side_channels import (
 )
 from simherd.training.curriculum import ParameterSender
 from simherd.training.given_env import UNNAMED, GivenEnv
+from simherd.training.scaling.capacity import most_simulators
 from simherd.training.settings_checks import is_python_env
 from simherd.unity.sources import UnityEditor, UnityListener, UnityPlayer
 
@@ -86,14 +88,15 @@ def launch_simulators(
         seed: The run's seed.
         samplers: The environment parameters to start with, if not those of the first lessons.
         log_dir: Where the simulators' logs and events.jsonl go. None keeps none.
-        count: How many to launch, if not `num_envs`.
+        count: How many to launch, if not `num_envs`. Without it, `auto` gives an `ElasticHerd`.
         first_worker_id: The id of the first worker, for one part of a cluster's herd.
         seed_offset: Added to the simulators' seed, but not to that of the parameters' samplers.
         keeps_stats: Whether the caller reads the game's own stats.
         given: The sources and side channels that came from Python, if any.
     """
     env, own = settings.env_settings, settings.simherd
-    given, count = given or GivenEnv(), count or env.num_envs
+    given, is_elastic = given or GivenEnv(), count is None and env.is_auto
+    count = count or (most_simulators() * own.envs_per_worker if is_elastic else env.first_count)
     engine, parameters = _own_channels(settings, seed, given.side_channels)
     parameters.send(samplers or {})
     if given.sources:
@@ -117,7 +120,7 @@ def launch_simulators(
         elif given.side_channels and index == 0:
             _log.warning("side_channels have no effect on a Python environment.")
         stats_channels.append(stats)
-    herd = EnvManager(
+    herd = (ElasticHerd if is_elastic else EnvManager)(
         sources,
         seed=seed + seed_offset,
         envs_per_worker=own.envs_per_worker,
@@ -197,7 +200,7 @@ def _say_how_to_connect(settings: RunSettings) -> None:
         _log.info(
             "Listening on ports %d to %d. Start one player for each, with --mlagents-port PORT.",
             env.base_port,
-            env.base_port + env.num_envs - 1,
+            env.base_port + env.first_count - 1,
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -31,6 +32,7 @@ from simherd.training.curriculum import Curriculum
 from simherd.training.demos import load_demos
 from simherd.training.ending import explain
 from simherd.training.recipe import apply_recipe
+from simherd.training.scaling.capacity import CoreMeter, most_simulators, room_in_memory
 from simherd.training.simulators import launch_simulators
 from simherd.training.watching.behavior import ENDLESS_DECISIONS
 from simherd.training.watching.lessons import lessons_beyond_max_steps
@@ -40,6 +42,7 @@ from simherd.training.watching.rewards import RewardWatch
 _FEWEST_STEPS, _MOST_STEPS = 30, 50_000
 _SHORTEST_PLAY_S, _LONGEST_PLAY_S = 1.0, 15.0
 _STEPS_FOR_A_RARE_REWARD = 50_000
+_BEYOND_FULL_CORES, _TRAINER_BYTES = 2, 500 << 20
 
 
 def check_build(settings: RunSettings) -> Iterator[Check]:
@@ -51,6 +54,8 @@ def check_build(settings: RunSettings) -> Iterator[Check]:
     with _failure_as_check(checks), launch() as herd:
         checks.append(play.run(herd))
     yield from checks
+    if play.recommendation and not settings.simherd.in_process:
+        yield play.recommendation
     memory, counted = MemoryBudget(), set[str]()
     for key, new_behavior in play.shown.items():  # The teams of one behavior share a buffer.
         budget = MemoryBudget() if new_behavior.behavior in counted else memory
@@ -87,12 +92,15 @@ class _FirstPlay:
     def __init__(self, settings: RunSettings) -> None:
         self.shown: dict[str, NewBehavior] = {}
         self.digests: list[Answer] = []
+        self.recommendation: Check | None = None
         self._settings = settings
         self._played: dict[str, PlayedBehavior] = {}
 
     def run(self, herd: EnvManager) -> Check:
         stopwatch, agent_steps, checking_s = Stopwatch(), 0, 0.0
         for steps, event in enumerate(random_steps(herd), 1):
+            if steps == 1:
+                cores = CoreMeter(herd.workers)
             seconds = stopwatch.playing_s()
             self._note(event, herd.versions.get("package"))
             checking_s += stopwatch.playing_s() - seconds
@@ -102,6 +110,9 @@ class _FirstPlay:
             if steps >= _FEWEST_STEPS and (is_late or (is_enough and not self._is_in_doubt)):
                 break
         seconds = stopwatch.playing_s() - checking_s
+        self.recommendation = _recommend_count(
+            cores.growth_that_fills_the_cores(), room_in_memory(herd.workers, _TRAINER_BYTES)
+        )
         data = {
             "start_s": round(stopwatch.start_s, 2),
             "steps_per_s": round(steps / seconds, 1),
@@ -176,6 +187,19 @@ class _FirstPlay:
         with contextlib.suppress(SettingsError):  # The check of the behavior says so.
             return self._settings.for_behavior(name)
         return None
+
+
+def _recommend_count(filling_the_cores: float, more_that_fit: int) -> Check:
+    """Beyond full cores, some more still pay, because all that are ready share one forward pass."""
+    wanted = min(math.ceil(_BEYOND_FULL_CORES * filling_the_cores), most_simulators())
+    count = min(wanted, 1 + more_that_fit)
+    why = "no more fit in memory" if count < wanted else "that keeps the free cores busy"
+    detail = (
+        f"try --num-envs {count}, as {why}. --num-envs auto measures it while training, and also "
+        "takes the time for learning into account"
+    )
+    data = {"num_envs": count, "limit": "memory" if count < wanted else "the simulators"}
+    return Check("num-envs", "ok", detail, data=data)
 
 
 def _check_behavior(

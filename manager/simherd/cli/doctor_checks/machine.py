@@ -30,8 +30,8 @@ def check_machine(settings: RunSettings) -> Iterator[Check]:
         fix = "Run it on each node too, with that node's part of --num-envs."
         yield Check("ray", "warning", "the doctor checks this machine, not the cluster", fix)
     yield _check_cores()
-    yield _check_memory(settings.env_settings.num_envs)
-    yield _check_descriptors(settings.env_settings.num_envs)
+    yield _check_memory(settings.env_settings.first_count)
+    yield _check_descriptors(settings.env_settings.first_count)
     yield _check_disk(Path(settings.checkpoint_settings.results_dir).expanduser())
     yield _check_ports(settings)
     yield _check_proxies(launches=settings.env_settings.env_path is not None)
@@ -79,7 +79,7 @@ def _check_disk(results: Path) -> Check:
 
 def _check_ports(settings: RunSettings) -> Check:
     env, own = settings.env_settings, settings.simherd
-    wanted = list(range(env.base_port, env.base_port + env.num_envs))
+    wanted = list(range(env.base_port, env.base_port + env.first_count))
     if env.env_path is None and env.num_envs == 1:
         wanted = [own.editor_port]
     dials_here = not is_python_env(env.env_path) if env.env_path else own.listen is None

@@ -52,7 +52,7 @@ def run_sweep(args: argparse.Namespace, stop: Stop) -> SweepResult:
     seeds = _seeds(space.first, args.seeds)
     run = space.first.checkpoint_settings
     folder = Path(run.results_dir).expanduser() / run.run_id
-    most_envs = max(each.env_settings.num_envs for each in every)
+    most_envs = max(each.env_settings.first_count for each in every)
     parallel = min(args.parallel or _room_for(every), trials * len(seeds))
     if space.first.env_settings.base_port + parallel * most_envs - 1 > defaults.HIGHEST_PORT:
         raise SettingsError(
@@ -134,6 +134,11 @@ def _check_settings(space: Space, trials: int, args: argparse.Namespace) -> list
         _log.warning("%s", warning)
     if any(each.env_settings.env_path is None for each in every):
         raise SettingsError("A sweep starts many simulators, so it needs a build. Give --env.")
+    if any(each.env_settings.is_auto for each in every):
+        raise SettingsError(
+            "The runs of a sweep share the machine, so --num-envs auto cannot size them. Give a "
+            "number. `simherd doctor` recommends one for a single run."
+        )
     if any(each.checkpoint_settings.inference or each.simherd.in_process for each in every):
         raise SettingsError("A sweep trains in child processes. Remove inference and in_process.")
     check_supported(space.first)
@@ -158,7 +163,7 @@ def _seeds(settings: RunSettings, count: int) -> range:
 def _room_for(every: list[RunSettings]) -> int:
     """A run keeps about one core busy for each worker, as its trainer works while they wait."""
     own, cores = every[0].simherd, usable_cpus()
-    workers = max(math.ceil(s.env_settings.num_envs / s.simherd.envs_per_worker) for s in every)
+    workers = max(math.ceil(s.env_settings.first_count / s.simherd.envs_per_worker) for s in every)
     fitting = cores // workers
     if own.ray and own.is_on_other_machines:
         from simherd.cluster.session import cpus_of_cluster

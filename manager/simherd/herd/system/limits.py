@@ -14,6 +14,11 @@ import psutil
 from simherd.diagnosis.limits import cgroup_folders, words_in
 
 _SHM_NEARLY_FULL = 1 << 20
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+"""For cgroups 2 and 1: the limit, the usage, and the key in memory.stat of what can be freed."""
 
 
 def allowed_cores() -> list[int]:
@@ -41,6 +46,19 @@ def memory_limit() -> int:
         for name in ("memory.max", "memory.limit_in_bytes"):
             limits += [int(word) for word in words_in(folder / name) if word.isdecimal()]
     return min(limits)
+
+
+def memory_available() -> int:
+    """Returns the bytes that can still be taken without swapping, and within any container."""
+    rooms = [int(psutil.virtual_memory().available)]
+    for folder in cgroup_folders("memory"):
+        stats = words_in(folder / "memory.stat")
+        for limit, usage, cache in _MEMORY_FILES:
+            words = [*words_in(folder / limit), *words_in(folder / usage)]
+            if len(words) == 2 and words[0].isdecimal():
+                freeable = int(stats[stats.index(cache) + 1]) if cache in stats else 0
+                rooms.append(int(words[0]) - int(words[1]) + freeable)
+    return max(0, min(rooms))
 
 
 def oom_kills() -> int:

@@ -1,0 +1,1 @@
+"""`--num-envs auto`: finds the number of simulators that pays, and keeps it up to date."""

@@ -1,0 +1,200 @@
+"""`--num-envs auto`: its search on a model of a machine, and its herd with real simulators."""
+
+import random
+import re
+
+import pytest
+
+from simherd import EventKind, Outcome, SettingsError, StopRequest, UnityPlayer, train
+from simherd.herd.elastic_herd import ElasticHerd
+from simherd.settings.load import dump_yaml, load_settings
+from simherd.side_channels import EnvironmentParametersChannel
+from simherd.training.scaling import capacity, scaler
+from simherd.training.scaling.search import CountSearch, Tally
+from tests.support import free_ports, is_gone, stub_reports, wait_until
+from tests.training.runs import FOREVER
+
+
+class Machine:
+    """A step idles for `idle_s`, and takes CPU time in a simulator, for acting and for learning."""
+
+    def __init__(self, idle_s, cpu_s, acting_s=1e-4, learning_s=1e-4, cores=8, fitting=1000):
+        vars(self).update(locals())
+        self.ids, self.paused, self.noise = [0], (), random.Random(0)
+        self.search = CountSearch(self)
+
+    def step_s(self, count):
+        alone = self.idle_s + self.cpu_s + self.acting_s
+        return max(alone / count, (self.cpu_s + self.acting_s) / self.cores, self.acting_s)
+
+    def share_of_best(self):
+        best = min(self.step_s(count) for count in range(1, min(self.fitting, 250) + 1))
+        return (best + self.learning_s) / (self.step_s(len(self.ids)) + self.learning_s)
+
+    def run(self, seconds):
+        while seconds > 0:
+            count = len(self.ids) - len(self.paused)
+            steps = max(count, 0.02 // self.step_s(count))
+            collecting = steps * self.step_s(count) * self.noise.uniform(0.9, 1.1)
+            acting = min(steps * self.acting_s, collecting)
+            self.search.note(
+                tally := Tally(steps, collecting - acting, acting, steps * self.learning_s)
+            )
+            seconds -= tally.seconds
+
+    def running(self):
+        return self.ids
+
+    def are_stepping(self):
+        return True
+
+    def add(self, count):
+        self.ids = [*self.ids, *(added := range(len(self.ids), len(self.ids) + count))]
+        return list(added)
+
+    def pause(self, ids):
+        self.paused = ids
+
+    def retire(self, ids):
+        self.ids = [each for each in self.ids if each not in ids]
+
+    def room_in_memory(self):
+        return self.fitting - len(self.ids)
+
+    def watch_cores(self):
+        pass
+
+    def growth_that_fills_the_cores(self):
+        return self.cores * self.step_s(len(self.ids)) / (self.cpu_s + self.acting_s)
+
+
+@pytest.mark.parametrize(
+    ("kind", "most", "limit"),
+    [
+        ({"idle_s": 0, "cpu_s": 0.005}, 12, "the simulators"),
+        ({"idle_s": 0.05, "cpu_s": 0.005}, 120, "the simulators"),
+        ({"idle_s": 0.05, "cpu_s": 0.001, "fitting": 6}, 6, "memory"),
+        ({"idle_s": 0.01, "cpu_s": 0.0001, "acting_s": 0.001}, 16, "acting"),
+        ({"idle_s": 0.01, "cpu_s": 0.001, "learning_s": 0.02}, 16, "learning"),
+    ],
+)
+def test_the_search_comes_close_to_the_best_and_names_the_limit(kind, most, limit, said):
+    machine = Machine(**kind)
+    machine.run(600)
+    assert machine.share_of_best() > 0.92
+    assert len(machine.ids) <= most * 1.5
+    assert f"The limit is {limit}:" in said.messages[-1]
+
+
+def test_it_follows_a_game_and_a_machine_that_get_slower():
+    machine = Machine(idle_s=0.002, cpu_s=0.002)
+    machine.run(1000)
+    machine.idle_s = 0.02
+    machine.run(60)
+    many = len(machine.ids)
+    assert machine.share_of_best() > 0.92
+    machine.cores = 1
+    machine.run(120)
+    assert machine.share_of_best() > 0.92
+    assert len(machine.ids) < many / 3
+
+
+def steps_from(herd, count):
+    seen = []
+    while len(seen) < count:
+        for event in herd.poll(1):
+            assert event.kind is EventKind.STEP, event.cause
+            seen.append(event.worker_id)
+            herd.act(event, {})
+    return seen
+
+
+def test_simulators_are_added_paused_and_dismissed(tmp_path):
+    parameters = EnvironmentParametersChannel()
+    parameters.set_float_parameter("gravity", 3)
+    player = UnityPlayer("stub:balance", args=["--report", tmp_path], base_port=free_ports(2))
+    with ElasticHerd([player] * 2, seed=1, side_channels=[parameters]) as herd:
+        assert set(steps_from(herd, 5)) == {0}
+        for _ in range(2):
+            wait_until(lambda: steps_from(herd, 1) and not herd.is_dismissing, "it has gone")
+            assert herd.add(5) == [1]
+            wait_until(lambda: 1 in steps_from(herd, 1), "it steps")
+            herd.pause([1])
+            assert set(steps_from(herd, 30)) == {0}
+            herd.pause([])
+            wait_until(lambda: 1 in steps_from(herd, 1), "it goes on")
+            pid = herd.workers[1].simulator_pid
+            herd.dismiss(1)
+            assert [worker.worker_id for worker in herd.workers] == [0]
+            wait_until(lambda pid=pid: steps_from(herd, 1) and is_gone(pid), "it quits")
+    assert len({each["seed"] for each in stub_reports(tmp_path, "handshake")}) == 3
+    assert [each["value"] for each in stub_reports(tmp_path, "parameter")] == [3] * 3
+    assert [each["code"] for each in stub_reports(tmp_path, "exit")] == [0] * 3
+
+
+def test_an_added_simulator_that_cannot_start_does_not_end_the_herd():
+    port = free_ports(2)
+    broken = UnityPlayer("stub:balance", args=["--fault", "exit:3@launch"], base_port=port)
+    with ElasticHerd([UnityPlayer("stub:balance", base_port=port), broken]) as herd:
+        herd.add(1)
+        (event,) = wait_until(lambda: [each for each in herd.poll(1) if each.cause], "it fails")
+        assert event.outcome is Outcome.RETIRED
+        herd.reset()
+        assert steps_from(herd, 3)
+
+
+@pytest.mark.slow
+def test_a_run_grows_and_when_memory_runs_short_it_shrinks_with_no_step_lost(
+    tmp_path, said, monkeypatch
+):
+    def surplus(workers):
+        return len(workers) * (sum(each.phase == "step" for each in workers) > 2)
+
+    monkeypatch.setattr(capacity, "surplus_in_memory", surplus)
+    monkeypatch.setattr(scaler, "_MEMORY_LOOK_S", 0.2)
+    stop, reports = StopRequest(), tmp_path / "reports"
+
+    def on_stats(summary):
+        launched = len(stub_reports(reports, "start"))
+        if launched > 2 and len(stub_reports(reports, "exit")) == launched - 1:
+            stop.request()
+
+    settings = {
+        "trainer_type": "ppo",
+        "max_steps": FOREVER,
+        "summary_freq": 100,
+        "time_horizon": 50,
+    }
+    arguments = ["--agents", 2, "--step-delay", 0.01, "--report", reports]
+    player = UnityPlayer("stub:balance", args=arguments, base_port=free_ports(8))
+    result = train(
+        {"behaviors": {"3DBall": settings}},
+        env=player,
+        num_envs="auto",
+        results_dir=tmp_path,
+        on_stats=on_stats,
+        stop=stop,
+    )
+    assert "has chosen 1 simulator. The limit is memory" in said.text
+    assert not re.search("ENV_EXITED", (result.path / "run_logs" / "events.jsonl").read_text())
+    decisions = {}
+    for file in reports.iterdir():
+        decisions[file] = max(
+            map(int, re.findall(r'"agent_steps": ?(\d+)', file.read_text())), default=0
+        )
+    # Each agent's last decision has no outcome. The one that stayed also has open trajectories.
+    assert result.steps["3DBall"] >= sum(decisions.values()) - 4 * len(decisions) - 2 * 50 - 100
+    assert "num_envs: auto" in (result.path / "configuration.yaml").read_text()
+
+
+def test_auto_is_read_from_a_file_and_needs_something_to_launch(tmp_path):
+    (file := tmp_path / "config.yaml").write_text(
+        "env_settings: {num_envs: Auto}\ndefault_settings: {}"
+    )
+    settings = load_settings(file).settings
+    assert (settings.env_settings.is_auto, "num_envs: auto" in dump_yaml(settings)) == (True, True)
+    assert load_settings(file, {"env_settings.num_envs": 3}).settings.env_settings.first_count == 3
+    with pytest.raises(SettingsError, match="needs --env"):
+        train(file)
+    with pytest.raises(SettingsError, match="at least 1 and whole, or auto"):
+        train(env="stub:balance", num_envs=0)
