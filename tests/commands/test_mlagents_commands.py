@@ -65,6 +65,9 @@ def test_a_run_goes_to_the_hub_and_comes_back(hub, troubled, tmp_path):
     run = shutil.copytree(troubled.run, tmp_path / "results" / "first")
     (tmp_path / "private.txt").write_text("not for the Hub")
     (run / "link.txt").symlink_to(tmp_path / "private.txt")
+    (run / "run_logs" / "wandb").mkdir()
+    for name in ("wandb/debug.log", "wandb_id.txt"):
+        (run / "run_logs" / name).write_text("ada")
     before = snapshot(run)
     flags = ["--run-id=first", f"--local-dir={run}", f"--repo-id={REPOSITORY}"]
     pushed = hub.run("push-to", *flags, "--commit-message=First")
@@ -82,6 +85,7 @@ def test_a_run_goes_to_the_hub_and_comes_back(hub, troubled, tmp_path):
     assert json.loads(hub.files["config.json"])["behaviors"]["3DBall"]["trainer_type"] == "ppo"
     assert any((run / "run_logs" / "recordings").iterdir())
     assert [name for name in hub.files if "recordings" in name or "link" in name] == []
+    assert [name for name in hub.files if "wandb" in name] == []
 
     loaded = hub.run("load-from", f"--repo-id={REPOSITORY}", "--local-dir=downloads")
     assert loaded.returncode == 0, loaded.stderr
@@ -89,6 +93,10 @@ def test_a_run_goes_to_the_hub_and_comes_back(hub, troubled, tmp_path):
         assert (tmp_path / "downloads" / "ppo-Ball" / name).read_bytes() == (
             run / name
         ).read_bytes()
+    again = ["load-from", f"--repo-id={REPOSITORY}", "--local-dir=downloads"]
+    assert hub.run(*again).returncode == 0
+    (tmp_path / "downloads" / "ppo-Ball" / "3DBall" / "checkpoint.pt").write_text("trained further")
+    assert "would write over it" in hub.run(*again).stderr
 
 
 def test_mistakes_with_the_hub_are_explained(hub, troubled, tmp_path):

@@ -19,6 +19,8 @@ from simherd.recording.folder import FOLDER as RECORDINGS
 from simherd.version import __version__
 
 _CARD, _CONFIG = "README.md", "config.json"
+_PRIVATE_LOGS = (RECORDINGS, "wandb", "wandb_id.txt")
+"""Recordings may hold code and be huge. W&B's files name the account, and its run to resume."""
 _CARD_TEXT = """
 # {behavior}
 
@@ -101,7 +103,7 @@ def _push(args: argparse.Namespace) -> int:
 
 def _load(args: argparse.Namespace) -> int:
     folder = Path(args.local_dir).expanduser() / _repository_name(args.repo_id)
-    if (folder / LOG_FOLDER).exists() and not (folder / ".cache" / "huggingface").exists():
+    if _was_trained_here(folder):
         raise SettingsError(
             f"{folder} holds a run that was trained here, and the download would write over it. "
             "Choose another --local-dir."
@@ -115,6 +117,18 @@ def _load(args: argparse.Namespace) -> int:
         api.snapshot_download(args.repo_id, revision=revision, local_dir=folder)
     _log.info("simherd has downloaded %s to %s", args.repo_id, folder)
     return exit_codes.DONE
+
+
+def _was_trained_here(folder: Path) -> bool:
+    """Also true of a download that was resumed: its checkpoints are newer than their receipts."""
+    receipts = folder / ".cache" / "huggingface" / "download"
+    if not receipts.parent.exists():
+        return (folder / LOG_FOLDER).exists()
+    for checkpoint in folder.glob("*/*.pt"):
+        receipt = receipts / f"{checkpoint.relative_to(folder)}.metadata"
+        if not receipt.exists() or receipt.stat().st_mtime < checkpoint.stat().st_mtime:
+            return True
+    return False
 
 
 def _repository_name(repo_id: str) -> str:
@@ -152,9 +166,9 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def _shared(folder: Path) -> Iterator[Path]:
-    """Leaves out hidden files and links, and the recordings, which may hold code and be huge."""
+    """Leaves out hidden files, links, and the private part of the logs."""
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or (folder.name, path.name) == (LOG_FOLDER, RECORDINGS):
+        if path.name.startswith(".") or (folder.name == LOG_FOLDER and path.name in _PRIVATE_LOGS):
             continue
         if path.is_symlink():
             _log.warning("%s is a link, and is not uploaded.", path)
