@@ -97,7 +97,7 @@ class LoadedPolicy:
         sensors = self._sensors(observations)
         if not (rows := len(sensors[0])):
             return self.action_spec.empty_action(0)
-        ids = list(range(rows) if agent_ids is None else agent_ids)
+        ids = _listed(range(rows) if agent_ids is None else agent_ids)
         if len(ids) != rows:
             raise UsageError(
                 f"There are {len(ids)} agent_ids for the observations of {rows} agents."
@@ -129,11 +129,17 @@ class LoadedPolicy:
         actions = self.act([sensor.read(observation) for sensor in sensors], ~forbidden)
         return actuator.action(actions.continuous[0], actions.discrete[0])
 
-    def reset(self, agent_ids: TerminalSteps | Iterable[Hashable] | None = None) -> None:
-        """Forgets the memory of the agents whose episodes have ended, or of all."""
-        if isinstance(agent_ids, np.ndarray) and agent_ids.dtype == np.bool_:
-            agent_ids = np.flatnonzero(agent_ids).tolist()  # A vector environment's `dones`.
-        for agent in list(self._memories) if agent_ids is None else agent_ids:
+    def reset(self, agent_ids: TerminalSteps | Iterable[Hashable] | Hashable = None) -> None:
+        """Forgets the memory of the agents whose episodes have ended, or of all.
+
+        Booleans are a vector environment's `dones`, or PettingZoo's if they are a dict's values.
+        """
+        ids = _listed(self._memories if agent_ids is None else agent_ids)
+        if isinstance(agent_ids, Mapping) and _are_flags(agent_ids.values()):
+            ids = [agent for agent, is_done in agent_ids.items() if is_done]
+        elif _are_flags(ids):
+            ids = [row for row, is_done in enumerate(ids) if is_done]
+        for agent in ids:
             self._memories.pop(agent, None)
 
     def _sensors(self, given: Any) -> list[Array]:
@@ -157,9 +163,12 @@ class LoadedPolicy:
         }
         wanted = {index: shape for index, shape in shapes.items() if 0 not in shape}
         if has_shapes != wanted or len({len(used[index]) for index in wanted}) != 1:
+            has_images = any(len(shape) == 3 for shape in wanted.values())
+            hint = " Images have their channels first." if has_images else ""
             raise UsageError(
                 f"{self._model.label} takes observations of {[*map(list, shapes.values())]} for "
-                f"each agent, and was given {found}. Images have their channels first."
+                f"each agent, and was given {found}.{hint} For the observation of a Gymnasium "
+                "environment, use act_in(env, observation)."
             )
         rows = len(used[min(wanted)])
         return [
@@ -179,6 +188,16 @@ class LoadedPolicy:
                 f"the branches {list(branches)}, not {list(forbidden.shape)}."
             )
         return [forbidden]
+
+
+def _listed(ids: Any) -> list[Any]:
+    """Takes one id or many. A tensor's items would not equal themselves as keys, so it unpacks."""
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    return list(ids) if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
+
+
+def _are_flags(values: Iterable[Any]) -> bool:
+    return all(isinstance(value, bool | np.bool_) for value in values)
 
 
 def _as_input(values: Array) -> Array:

@@ -145,6 +145,16 @@ def test_each_agent_has_its_own_memory_until_it_is_reset(counter):
     assert choices(0, 1) == [1, 0]
 
 
+@pytest.mark.parametrize(
+    "ended", [2, [False, False, True], torch.tensor([2]), {0: False, 1: False, 2: True}]
+)
+def test_reset_forgets_only_the_agent_that_has_ended(counter, ended):
+    policy = simherd.load_policy(counter, deterministic=True)
+    policy.act(np.zeros((3, 3)), agent_ids=torch.arange(3))
+    policy.reset(ended)
+    assert policy.act(np.zeros((3, 3))).discrete[:, 0].tolist() == [1, 1, 0]
+
+
 def test_masks_hold_in_both_conventions_and_misfits_are_named(counter):
     policy = simherd.load_policy(counter)
     assert policy.act([0, 0, 0], [0, 0, 0, 1]).discrete.tolist() == [[3]]
