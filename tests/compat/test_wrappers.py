@@ -82,3 +82,21 @@ def test_the_aec_wrapper_takes_turns_with_masks_and_both_kinds_of_action(run_scr
             env.close()
     """
     check(run_script, free_port, text)
+
+
+def test_a_subclass_of_the_gym_wrapper_replaces_its_parts(run_script, free_port):
+    text = """
+        class Red(UnityToGymWrapper):
+            action_space = property(lambda self: self._action_space.n)
+
+            def _check_agents(self, agents):
+                self._observation_space = agents
+
+            def _preprocess_single(self, image):
+                return super()._preprocess_single(0 * image[:1] + 0.5)
+
+        with Red(unity("fetch"), uint8_visual=True) as env:
+            assert (env.observation_space, env.action_space) == (9, 4)
+            assert env.reset().tolist() == np.full((1, 28, 28), 127).tolist()
+    """
+    check(run_script, free_port, text)

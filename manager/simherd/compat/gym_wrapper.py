@@ -41,9 +41,14 @@ class ActionFlattener:
 
 
 class UnityToGymWrapper(_Base):  # type: ignore[misc]
-    """A scene with one agent. `reset` returns an observation, and `step` returns four values."""
+    """A scene with one agent. `reset` returns an observation, and `step` returns four values.
+
+    Subclasses replace the spaces, `_check_agents`, `_single_step` and `_preprocess_single`, so
+    those keep the names that they have in 1.1.0.
+    """
 
     reward_range = (-math.inf, math.inf)
+    metadata = {"render.modes": ["rgb_array"]}  # noqa: RUF012
 
     def __init__(
         self,
@@ -54,7 +59,6 @@ class UnityToGymWrapper(_Base):  # type: ignore[misc]
         action_space_seed: int | None = None,
     ) -> None:
         self._env = unity_env
-        self.metadata = {"render.modes": ["rgb_array"]}
         self.uint8_visual = uint8_visual
         self.visual_obs = None
         self.game_over = False
@@ -68,12 +72,28 @@ class UnityToGymWrapper(_Base):  # type: ignore[misc]
                 "Use UnityParallelEnv, or simherd's HerdVecEnv with behavior=..."
             )
         ((self.name, self.group_spec),) = specs.items()
-        self.observation_space = self._new_observation_space()
+        self._observation_space = self._new_observation_space()
         unity_env.reset()
         self._steps()
-        self.action_space = self._new_action_space(flatten_branched)
+        self._action_space = self._new_action_space(flatten_branched)
         if action_space_seed is not None:
-            self.action_space.seed(action_space_seed)
+            self._action_space.seed(action_space_seed)
+
+    @property
+    def observation_space(self) -> Any:
+        return self._observation_space
+
+    @observation_space.setter
+    def observation_space(self, space: Any) -> None:
+        self._observation_space = space
+
+    @property
+    def action_space(self) -> Any:
+        return self._action_space
+
+    @action_space.setter
+    def action_space(self, space: Any) -> None:
+        self._action_space = space
 
     @property
     def unwrapped(self) -> UnityToGymWrapper:
@@ -82,7 +102,7 @@ class UnityToGymWrapper(_Base):  # type: ignore[misc]
     def reset(self) -> Any:
         self._env.reset()
         self.game_over = False
-        return self._result(self._steps()[0])[0]
+        return self._single_step(self._steps()[0])[0]
 
     def step(self, action: Any) -> GymStepResult:
         if self.game_over:
@@ -96,7 +116,7 @@ class UnityToGymWrapper(_Base):  # type: ignore[misc]
         self._env.step()
         decisions, terminals = self._steps()
         self.game_over = len(terminals) > 0
-        return self._result(terminals if self.game_over else decisions)
+        return self._single_step(terminals if self.game_over else decisions)
 
     def render(self, mode: str = "rgb_array") -> Any:
         """Returns the latest image of the first camera, if there is one."""
@@ -118,12 +138,16 @@ class UnityToGymWrapper(_Base):  # type: ignore[misc]
         """Goes on past the messages that have nothing of the agent."""
         while not (agents := max(map(len, steps := self._env.get_steps(self.name)))):
             self._env.step()
+        self._check_agents(agents)
+        return steps
+
+    @staticmethod
+    def _check_agents(agents: int) -> None:
         if agents > 1:
             raise UnityGymException(
                 f"This wrapper takes a scene with one agent, and this one has {agents}. Use "
                 "simherd's HerdVecEnv or HerdVectorEnv, in which each agent is an environment."
             )
-        return steps
 
     def _new_observation_space(self) -> Any:
         shapes = [sensor.shape for sensor in self.group_spec.observation_specs]
@@ -162,13 +186,15 @@ class UnityToGymWrapper(_Base):  # type: ignore[misc]
         self._flattener = ActionFlattener(actions.discrete_branches)
         return self._flattener.action_space
 
-    def _result(self, steps: DecisionSteps | TerminalSteps) -> GymStepResult:
-        parts = [values[0] for values in steps.obs if values.ndim == 4]
-        if self.uint8_visual:
-            parts = [np.rint(255 * image).astype(np.uint8) for image in parts]
+    def _single_step(self, steps: DecisionSteps | TerminalSteps) -> GymStepResult:
+        parts = [self._preprocess_single(values[0]) for values in steps.obs if values.ndim == 4]
         if parts:
             self.visual_obs = parts[0]
         if vectors := [values[0] for values in steps.obs if values.ndim == 2 and values.size]:
             parts.append(np.concatenate(vectors))
         observation = parts if self._allow_multiple_obs else parts[0]
         return observation, steps.reward[0], isinstance(steps, TerminalSteps), {"step": steps}
+
+    def _preprocess_single(self, image: Any) -> Any:
+        """Rounds down as 1.1.0 does, which shows in gray and in uncompressed images."""
+        return (image * 255).astype(np.uint8) if self.uint8_visual else image

@@ -174,7 +174,7 @@ class UnityPettingzooBaseEnv:
             for row, agent in enumerate(agents):
                 self._infos[agent] = {
                     "behavior_name": behavior,
-                    "group_id": steps.group_id[row],
+                    "group_id": int(steps.group_id[row]),
                     "group_reward": steps.group_reward[row],
                 }
         for agent, interrupted in zip(ended, terminals.interrupted, strict=True):
