@@ -123,3 +123,16 @@ def test_torchrls_wrapper_collects_a_rollout(run_script, free_port):
     """
     steps, reward = run_script(text, free_port).stdout.split()[-2:]
     assert (int(steps), float(reward)) == (5, pytest.approx(0.5))
+
+
+def test_the_script_stays_main_for_what_runs_after_its_last_line(run_script, tmp_path):
+    text = """
+        import atexit, pickle, sys
+        class Table: pass
+        atexit.register(lambda: print(sys.argv[0], type(pickle.loads(pickle.dumps(Table())))))
+    """
+    assert run_script(text).stdout == "script.py <class '__main__.Table'>\n"
+    (tmp_path / "app").mkdir()
+    (tmp_path / "script.py").rename(tmp_path / "app" / "__main__.py")
+    for words in (["app"], ["-m", "app"]):
+        assert "__main__.Table" in python(tmp_path, "-m", "simherd", "run", *words).stdout

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import builtins
 import importlib.util
 import logging
 import multiprocessing
 import os
-import runpy
+import pkgutil
 import sys
 import traceback
-from types import TracebackType
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
+from types import CodeType, ModuleType, TracebackType
 
 from simherd.cli import exit_codes
 from simherd.errors import SettingsError
@@ -70,15 +72,48 @@ def run(args: argparse.Namespace) -> int:
 def _run_script(path: str) -> None:
     if path.endswith(".ipynb"):
         raise SettingsError("In a notebook, make `import simherd.compat` the first line.")
+    path = os.path.abspath(path)
+    if archive := pkgutil.get_importer(path):  # A folder or a zip file.
+        if not (spec := archive.find_spec("__main__")):
+            raise SettingsError(f"{path} has no __main__.py. Name the script itself.")
+        sys.path.insert(0, path)
+        _run_as_main(importlib.util.module_from_spec(spec), spec.name)
+        return
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    runpy.run_path(os.path.abspath(path), run_name="__main__")
+    loader = SourcelessFileLoader if path.endswith(".pyc") else SourceFileLoader
+    script = ModuleType("__main__")
+    vars(script).update(__file__=path, __cached__=None, __loader__=loader("__main__", path))
+    if loader is SourcelessFileLoader:
+        _run_as_main(script, "__main__")
+        return
+    with open(path, "rb") as file:  # Not through the loader, which would cache it as bytecode.
+        code = compile(file.read(), path, "exec", dont_inherit=True)
+    _execute(script, code)
 
 
 def _run_module(name: str) -> None:
     sys.path.insert(0, os.getcwd())
-    if not importlib.util.find_spec(top := name.partition(".")[0] or name):
-        raise SettingsError(f"There is no module {top}, here or among the installed packages.")
-    runpy.run_module(name, run_name="__main__", alter_sys=True)
+    top = name.partition(".")[0]
+    spec = importlib.util.find_spec(name) if top and importlib.util.find_spec(top) else None
+    if spec and spec.submodule_search_locations is not None:
+        spec = importlib.util.find_spec(name := f"{name}.__main__")
+    if not spec:
+        raise SettingsError(f"There is no module {name}, here or among the installed packages.")
+    sys.argv[0] = spec.origin or name
+    _run_as_main(importlib.util.module_from_spec(spec), spec.name)
+
+
+def _run_as_main(module: ModuleType, name: str) -> None:
+    if not (code := vars(module)["__loader__"].get_code(name)):
+        raise SettingsError(f"{name} has no Python code to run. Name a script, or another module.")
+    _execute(module, code)
+
+
+def _execute(module: ModuleType, code: CodeType) -> None:
+    """Unlike `runpy`, leaves the module as `__main__`: threads and exit handlers still need it."""
+    vars(module).update(__name__="__main__", __builtins__=builtins)
+    sys.modules["__main__"] = module
+    exec(code, vars(module))
 
 
 def _is_users(file: str) -> bool:
@@ -88,6 +123,6 @@ def _is_users(file: str) -> bool:
 def _from_the_script(error: BaseException) -> TracebackType | None:
     """Leaves out the frames that led to the script, so that its traceback reads as usual."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+    while frames and frames.tb_frame.f_globals.get("__name__") == __name__:
         frames = frames.tb_next
     return frames
