@@ -40,6 +40,10 @@ class AdapterHerd(EnvManager):
         self._require_open()
         for event, data in requests:
             self._slots[event.worker_id].request(event, data, phase, doing)
+        now = time.monotonic()
+        for event, _ in requests:
+            if recorder := self._slots[event.worker_id].recording.recorder:
+                recorder.catch_up(now)
 
     def send_side_messages(self, worker_id: int, messages: Sequence[SideChannelMessage]) -> None:
         """Sends these, exactly as they are, with the worker's next actions or reset."""

@@ -211,12 +211,12 @@ class WorkerSlot:
             self._phase, self._doing = phase, doing
             self.worker.send(MessageKind.REQUEST, None, (data,))
             if recorder := self.recording.recorder:
-                recorder.note_request(data)
+                recorder.exchanged.append(data)
 
     def note_reply(self, reply: bytes) -> None:
         self._steps += 1
         if recorder := self.recording.recorder:
-            recorder.note_reply(reply)
+            recorder.exchanged.append(reply)
 
     def relaunch(self, seed: int) -> None:
         self._shared.loop.clear_timer(self.start)

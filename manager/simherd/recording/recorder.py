@@ -111,7 +111,7 @@ class Recorder:
         self._pending: list[Entry] = []
         self._frames: list[bytes] = []
         """Entries that are packed already. They come before the pending ones."""
-        self._untranslated: list[bytes] = []
+        self.exchanged: list[bytes] = []
         """Replies and requests by turns, beginning with a reply unless `_is_request_next`."""
         self._is_request_next = False
         self._undigested: list[int] = []
@@ -147,22 +147,23 @@ class Recorder:
             self._note_specs(new_specs, step)
         self._note_answer((_STEP, step, behaviors, raw.tobytes()), len(raw), steps)
 
-    def note_request(self, request: bytes) -> None:
-        self._untranslated.append(request)
-        self._flush_if_due()
+    def catch_up(self, now: float) -> None:
+        """Handles the `exchanged` bytes. Call it after each request, while the worker steps.
 
-    def note_reply(self, reply: bytes) -> None:
-        self._untranslated.append(reply)
-        translator = self._translator
-        if len(self._untranslated) >= _MOST_UNPACKED:
+        Until the request after that, the worker leaves its last frames in shared memory alone.
+        """
+        exchanged, translator = self.exchanged, self._translator
+        if len(exchanged) >= _MOST_UNPACKED:
             self._pack()
-        elif len(reply) > _LARGEST_WHOLE_ANSWER or (
-            translator and translator.needs_replies_at_once
+        elif (translator and translator.needs_replies_at_once) or (
+            len(exchanged) > 1 and len(exchanged[-2]) > _LARGEST_WHOLE_ANSWER
         ):
             self._translate()
             is_full = self._undigested_bytes > _MOST_UNDIGESTED_BYTES
             if is_full or len(self._pending) >= _MOST_UNPACKED:
                 self._pack()
+        if self._flush_due is None or now >= self._flush_due:
+            self._flush_if_due()
 
     def note_env_exit(self, index: int) -> None:
         self._translate()
@@ -267,11 +268,11 @@ class Recorder:
         self._next_sample = step + 1 + min(step // _DENSE_SAMPLES, _LONGEST_SAMPLE_GAP - 1)
 
     def _translate(self) -> None:
-        translator, untranslated, self._untranslated = self._translator, self._untranslated, []
+        translator, exchanged, self.exchanged = self._translator, self.exchanged, []
         if self._is_stopped or not translator:
             return
         try:
-            for data in untranslated:
+            for data in exchanged:
                 if self._is_request_next:
                     entry = (_REQUEST, self._steps + 1, translator.plain_request(data))
                     self._pending.append(entry)
