@@ -1,7 +1,7 @@
 """Agent steps per second of whole training, and the memory that it takes.
 
 Both trainers run in turn on the same stub and YAML, with max_steps set to `--updates` buffers and
-a half. The simulators count the steps. The clock runs from the first answered step of any to their
+a half. The simulators count the steps. The clock runs from when each has been answered to their
 last count, which they write four times a second: updates are included, start-up and the final
 export are not. Gradient steps come from Adam's state in each trainer's checkpoint. Memory is the
 PSS of the whole process tree, simulators included, sampled once a second. With `--repeats`, each
@@ -43,7 +43,8 @@ FEWEST_UPDATES = 10
 GRADIENT_STEP_TOLERANCE = 0.05
 MOST_WORKER_MB = 50
 LEAST_SHARE_OF_EARLIER_SPEED, LEAST_SHARE_WHILE_RECORDING = 0.95, 0.97
-_SAMPLE_EVERY_S = 1.0
+_SAMPLE_EVERY_S, _BETWEEN_COUNTS_S = 1.0, 0.25
+MOST_WAITING = 0.12
 _MB = 1e6
 
 
@@ -57,30 +58,33 @@ class Workload(NamedTuple):
     stub_flags: str
     least_speedup: float
     updates: int = FEWEST_UPDATES + 1
+    is_threaded: bool = False
+    """If so, only simherd runs it, and the bar is the share of time that the simulator waits."""
 
 
 _SMALL = "--scene load --agents 12 --observations 8 --continuous 2"
 _BLOCKS = "--scene load --observations 32 --branches 3,3 --agents"
 WORKLOADS = (
     Workload("balance", "3DBall", 4, "--scene balance", 4.0),
-    Workload("small-1", "3DBall", 1, _SMALL, 6.0),
-    Workload("small-4", "3DBall", 4, _SMALL, 8.0),
+    Workload("small-1", "3DBall", 1, _SMALL, 8.0),
+    Workload("small-4", "3DBall", 4, _SMALL, 11.0),
     Workload("slow-1", "3DBall", 1, f"{_SMALL} --step-delay 0.005", 1.5),
-    Workload("slow-16", "3DBall", 16, f"{_SMALL} --step-delay 0.01", 6.0),
-    Workload("crowded", "PushBlock", 2, f"{_BLOCKS} 128", 5.0, updates=60),
+    Workload("overlap", "3DBall", 1, f"{_SMALL} --step-delay 0.005", 0, 3, is_threaded=True),
+    Workload("slow-16", "3DBall", 16, f"{_SMALL} --step-delay 0.01", 9.0),
+    Workload("crowded", "PushBlock", 2, f"{_BLOCKS} 128", 8.0, updates=60),
     Workload(
-        "large", "Crawler", 4, "--scene load --agents 10 --observations 243 --continuous 39", 2.2
+        "large", "Crawler", 4, "--scene load --agents 10 --observations 243 --continuous 39", 3.0
     ),
     Workload(
         "camera",
         "GridWorld",
         2,
         "--scene load --agents 8 --observations 0 --camera 84x84 --branches 5",
-        1.8,
+        3.2,
         updates=40,
     ),
-    Workload("sac", "3DBall-SAC", 4, _SMALL, 3.0, updates=30),
-    Workload("poca", "3DBall-POCA", 4, f"{_SMALL} --group-size 3", 3.0),
+    Workload("sac", "3DBall-SAC", 4, _SMALL, 5.0, updates=30),
+    Workload("poca", "3DBall-POCA", 4, f"{_SMALL} --group-size 3", 4.0),
     Workload("poca-wide", "PushBlockCollab", 2, f"{_BLOCKS} 48 --group-size 3", 1.0),
 )
 
@@ -90,6 +94,7 @@ def config_of(workload: Workload, updates: int) -> dict[str, Any]:
     behavior = read_config(Path(__file__).with_name("workloads.yaml"))[workload.config]
     hyper = behavior["hyperparameters"]
     each = 100 * hyper["steps_per_update"] if "steps_per_update" in hyper else hyper["buffer_size"]
+    behavior = behavior | ({"threaded": True} if workload.is_threaded else {})
     return {"default_settings": behavior | {"max_steps": updates * each + each // 2}}
 
 
@@ -104,6 +109,7 @@ class Figures:
     peak_mb: float
     worker_mb: float
     stolen: float
+    waiting: float
     gradient_steps: float = 0
 
     @property
@@ -118,7 +124,10 @@ def stepping_rate(progress: Sequence[Record]) -> float:
         by_simulator.setdefault(record["source"], []).append(record)
     # The last record is written on exit, after the trainer has saved and exported.
     # The first is written before the trainer has loaded its networks.
-    spans = [(records[1], records[-2]) for records in by_simulator.values() if len(records) > 3]
+    timed = [records[1:-1] for records in by_simulator.values() if len(records) > 3]
+    start = max((records[0]["time"] for records in timed), default=0) - _BETWEEN_COUNTS_S
+    timed = [[record for record in records if record["time"] >= start] for records in timed]
+    spans = [(records[0], records[-1]) for records in timed if len(records) > 1]
     if not spans:
         raise ValueError("the run was too short to time; raise --updates")
     steps = sum(last["agent_steps"] - first["agent_steps"] for first, last in spans)
@@ -148,11 +157,19 @@ def measure(
             first_action_s=next(r for r in progress if r["exchanges"] > 1)["time"] - run.started,
             peak_mb=max(sum(sample.values()) for sample in samples) / _MB,
             worker_mb=median(s[pid] for s in samples for pid in workers if pid in s) / _MB,
+            waiting=_share_of_waiting(progress),
             stolen=getattr(psutil.cpu_times_percent(), "steal", 0) / 100,
         )
         (checkpoint,) = run.results.glob("*/checkpoint.pt")
         note(f"{workload.name}, {trainer.name}: {figures.steps_per_s:,.0f} agent steps/s")
         return figures, checkpoint.read_bytes()
+
+
+def _share_of_waiting(progress: Sequence[Record]) -> float:
+    """Of the first simulator's time. It includes the time that its own gRPC client takes."""
+    own = [record for record in progress if record["source"] == progress[0]["source"]]
+    first, last = own[1], own[-2]
+    return float((last["waited_s"] - first["waited_s"]) / (last["time"] - first["time"]))
 
 
 def _pss_by_pid(run: Run) -> dict[int, int]:
@@ -185,15 +202,14 @@ def compare(
     speedup = ours.steps_per_s / theirs.steps_per_s
     work = ours.gradient_steps_per_step / (theirs.gradient_steps_per_step or float("nan"))
     start = ours.first_step_s / theirs.first_step_s
-    starts = [
-        Bar(
-            f"{workload.name}: time to the first step, simherd / peer",
-            f"{start:.2f}x",
-            "under 0.5x",
-            start < 0.5,
-        )
-    ]
-    return (starts if workload.simulators == 1 else []) + [
+    action = ours.first_action_s / theirs.first_action_s
+    what = f"{workload.name}: time to the first {{}}, simherd / peer"
+    starts = {
+        1: [Bar(what.format("step"), f"{start:.2f}x", "under 0.5x", start < 0.5)],
+        16: [Bar(what.format("action"), f"{action:.2f}x", "under 1x", action < 1)],
+    }
+    return [
+        *starts.get(workload.simulators, ()),
         Bar(
             f"{workload.name}: PSS of a worker",
             f"{ours.worker_mb:.0f} MB",
@@ -319,7 +335,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     checkpoints = []
     for workload, config in configs.items():
         for seed in seeds:
-            for trainer in (peer, SIMHERD) if seed % 2 else (SIMHERD, peer):
+            trainers = (peer, SIMHERD) if seed % 2 else (SIMHERD, peer)
+            for trainer in (SIMHERD,) if workload.is_threaded else trainers:
                 figures, checkpoint = measure(trainer, workload, config, seed)
                 runs.setdefault((workload.name, trainer.name), []).append(figures)
                 checkpoints.append((figures, checkpoint))
@@ -330,8 +347,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     _print_figures(medians)
     bars = []
     for workload, config in configs.items():
-        ours, theirs = (medians[workload.name, trainer.name] for trainer in (SIMHERD, peer))
-        bars += compare(workload, config["default_settings"], ours, theirs)
+        ours = medians[workload.name, SIMHERD.name]
+        if workload.is_threaded:
+            what, share = f"{workload.name}: the time that the simulator waits", ours.waiting
+            bars.append(
+                Bar(what, f"{share:.1%}", f"at most {MOST_WAITING:.0%}", share <= MOST_WAITING)
+            )
+        else:
+            bars += compare(
+                workload, config["default_settings"], ours, medians[workload.name, peer.name]
+            )
     every_run = [
         {"workload": workload, "trainer": trainer, **asdict(figures)}
         for (workload, trainer), repeats in runs.items()

@@ -119,7 +119,9 @@ class Play:
             request = bad_data.with_noise(request, self._options.noise)
         self._report.count_exchange(decisions)
         try:
+            sent_at = time.perf_counter()
             response = self._communicator.exchange(self._faults.corrupt(request))
+            self._report.waited_s += time.perf_counter() - sent_at
         except RpcException as error:
             if not error.unavailable:
                 self._log.write(f"GRPC Exception: {error}. Disconnecting from trainer.")

@@ -16,6 +16,7 @@ class Report:
         self.exchanges = 0
         self.agent_steps = 0
         self.forbidden_actions = 0
+        self.waited_s = 0.0
         self._progress_due = 0.0
         self._file = None
         if folder is not None:
@@ -49,6 +50,7 @@ class Report:
             exchanges=self.exchanges,
             agent_steps=self.agent_steps,
             forbidden_actions=self.forbidden_actions,
+            waited_s=self.waited_s,
         )
 
     def write_exit(self, *, code: int | None = None, signal: str | None = None) -> None:

@@ -10,8 +10,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from simherd.algorithms.fast.parallel import ParallelBackward
 from simherd.algorithms.on_policy import Losses
 from simherd.algorithms.ppo import PPO
+from simherd.networks import products
 from simherd.networks.action_heads import ActionNoise, Gaussian, MultiCategorical
 from simherd.networks.body import Body
 from simherd.networks.export import serialize_actor
@@ -180,6 +182,59 @@ def test_written_out_gradients_equal_autograds(actions, signals):
     ppo = trained_looking(spec_of(ACTIONS[actions]), reward_signals={name: {} for name in signals})
     parts = assert_learns_by_autograd_on_its_losses(ppo)
     assert not any(each.requires_grad for each in parts.values()), "autograd was used"
+
+
+@pytest.mark.parametrize(("signals", "unit"), [(["extrinsic"], 1), (["extrinsic", "curiosity"], 4)])
+def test_sacs_written_out_gradients_equal_autograds(signals, unit):
+    signals = {name: {} for name in signals}
+    sac = trained_looking(
+        spec_of(ACTIONS["continuous"]), trainer_type="sac", reward_signals=signals
+    )
+    sac.add(Scene(sac, agents=3).episodes(10, reward=0.1))
+    sac.large_values.reward_unit = unit
+    sac.actor.head.continuous.log_std.bias.data[0] = 2  # About half of these are cut off.
+    batch = sac.replay.sample(40, sac.generator, torch.device("cpu"))
+    state = sac.generator.get_state()
+    expected = sac.losses(batch)
+    sac.optimizer.backward(sum(expected[1:]))
+    expected.policy.backward(inputs=list(sac.actor.parameters()))
+    gradient = sac.optimizer.gradient.clone()
+
+    sac.generator.set_state(state)
+    sac.optimizer.gradient.fill_(math.nan)
+    losses = sac.backward(batch)
+    assert not any(each.requires_grad for each in losses), "autograd was used"
+    torch.testing.assert_close(losses, expected, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(sac.optimizer.gradient, gradient, rtol=1e-4, atol=1e-5)
+
+
+@pytest.fixture
+def on_onednn(monkeypatch):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this build of torch has no oneDNN")
+    monkeypatch.setattr(products, "pays_in_onednn", lambda inputs, weight: True)
+
+
+def test_a_layer_on_onednn_has_torchs_values_and_first_and_second_gradients(on_onednn):
+    generator = torch.Generator().manual_seed(0)
+    given = [
+        torch.randn(shape, generator=generator).requires_grad_()
+        for shape in ((2, 5, 7), (3, 7), (3,))
+    ]
+    results = []
+    for linear in (products.linear, functional.linear):
+        first = torch.autograd.grad((outputs := linear(*given)).sin().sum(), given)
+        (slope,) = torch.autograd.grad(linear(*given).sin().sum(), given[0], create_graph=True)
+        results.append((outputs, first, torch.autograd.grad(slope.square().sum(), given)))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("has_two_cores", [False, True])
+def test_written_out_gradients_on_onednn_equal_autograds(on_onednn, has_two_cores):
+    ppo = trained_looking(spec_of(ACTIONS["hybrid"]))
+    ppo.parallel = ParallelBackward()
+    ppo.parallel.has_two_cores = has_two_cores
+    assert_learns_by_autograd_on_its_losses(ppo)
 
 
 @pytest.mark.parametrize("is_subclass", [False, True])

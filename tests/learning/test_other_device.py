@@ -10,11 +10,14 @@ from mlagents_envs.base_env import BehaviorSpec, ObservationSpec, ObservationTyp
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from simherd.algorithms import footprint
 from simherd.checkpoints.format import detached
 from simherd.networks.export import serialize_actor
 from simherd.registries import ALGORITHMS
+from simherd.rollouts import policy
 from simherd.rollouts.batches import Demonstrations, Transitions
 from simherd.settings import BehaviorSettings
+from simherd.training import devices
 from tests.learning.builders import ACTIONS, Scene, new_algorithm, spec_of
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -96,23 +99,40 @@ EVERYTHING = {
 }
 
 
+WITH_THE_RECIPE = {"target_kl": 0.1, "normalize_values": True, "join_trajectories": True}
+
+
 @pytest.mark.parametrize(
-    ("trainer_type", "spec", "others"),
-    [("ppo", VECTORS, {}), *((each, EVERY_SENSOR, EVERYTHING) for each in ("ppo", "poca", "sac"))],
-    ids=["dense ppo", "ppo", "poca", "sac"],
+    ("trainer_type", "spec", "others", "is_large"),
+    [
+        ("ppo", VECTORS, {}, False),
+        ("sac", spec_of(ACTIONS["continuous"]), {}, False),
+        *((each, EVERY_SENSOR, EVERYTHING, False) for each in ("ppo", "poca", "sac")),
+        *((each, EVERY_SENSOR, EVERYTHING, True) for each in ("ppo", "poca")),
+    ],
+    ids=["dense ppo", "dense sac", "ppo", "poca", "sac", "large ppo", "large poca"],
 )
-def test_acting_learning_saving_and_export(trainer_type, spec, others):
+def test_acting_learning_saving_and_export(trainer_type, spec, others, is_large, monkeypatch):
+    """A large one acts on the device, and keeps its buffer in main memory."""
+    if is_large:
+        monkeypatch.setattr(footprint, "_MOST_BUFFER_ON_DEVICE", 0)
+        monkeypatch.setattr(policy, "_MOST_WORK_ON_CPU", 0)
     expert = Scene(new_algorithm(spec, network_settings=SMALL)).episodes(3)
     demos = {"demo": Demonstrations(Transitions.of(expert, CPU, False), expert.lengths)}
     hyper = {"batch_size": 16} | (
         {"steps_per_update": 16} if trainer_type == "sac" else {"num_epoch": 1}
     )
+    hyper |= WITH_THE_RECIPE if is_large else {}
     settings = {"trainer_type": trainer_type, "hyperparameters": hyper} | others
     with PretendedCuda():
         algorithm = ALGORITHMS[trainer_type](spec, BehaviorSettings(**settings), 0, CUDA, demos)
         rollout = Scene(algorithm, agents=4, time_horizon=3, group=1).episodes(5, reward=1e9)
         rollout.observations[-1][:] *= 1e9
         algorithm.add(rollout)
+        acting = policy.Policy("B", algorithm.actor, 0, False).actor
+        assert next(acting.parameters()).device == (CUDA if is_large else CPU)
+        if algorithm.is_on_policy:
+            assert algorithm.buffer._batches[0].returns.device == (CPU if is_large else CUDA)
         assert np.isfinite(list(algorithm.update(0, lambda: False).means().values())).all()
         assert algorithm.optimizer.weights.device == CUDA
         assert all(optimizer.steps for optimizer in algorithm.optimizers.values())
@@ -121,3 +141,23 @@ def test_acting_learning_saving_and_export(trainer_type, spec, others):
         algorithm.load(weights, detached({"main": algorithm.optimizer.state()}))
         assert algorithm.is_finite()
         assert serialize_actor(algorithm.actor)
+
+
+@pytest.mark.parametrize(
+    ("named", "units", "device", "words"),
+    [
+        (None, 128, CPU, "trains on the CPU: its network and its batches of 256 are too small"),
+        ("cuda:0", 128, CUDA, "learns on cuda:0. It acts on the CPU"),
+        (None, 512, CUDA, "learns on cuda:0. It acts on the CPU"),
+        (None, 2048, CUDA, "learns on cuda:0. It acts there too"),
+    ],
+)
+def test_a_small_network_stays_on_the_cpu_unless_a_device_is_named(
+    named, units, device, words, said, monkeypatch
+):
+    monkeypatch.setattr(devices, "choose_device", lambda name: CUDA)
+    settings = BehaviorSettings(
+        hyperparameters={"batch_size": 256}, network_settings={"hidden_units": units}
+    )
+    assert devices.DevicePicker(named).for_behavior("Ball", VECTORS, settings) == device
+    assert words in said.text

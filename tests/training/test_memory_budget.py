@@ -93,13 +93,13 @@ def test_a_minibatch_that_cannot_fit_is_named():
     bytes_needed(behavior((8,), np.float32), settings(10**6, **advised(error), **wide))
 
 
-def test_a_card_holds_whole_minibatches_and_vectors_but_no_buffer_of_frames():
+def test_a_card_holds_whole_minibatches_but_no_large_buffer():
     cuda = torch.device("cuda", 0)
     MemoryBudget().reserve(behavior(), settings(100_000, 8192))
-    MemoryBudget(cuda).reserve(behavior(), settings(100_000))
+    MemoryBudget().reserve(behavior(), settings(100_000), cuda)
     with pytest.raises(SettingsError, match=r"2\.0 GiB of memory on cuda:0.*batch_size"):
-        MemoryBudget(cuda).reserve(behavior(), settings(100_000, 8192))
-    budget, vectors = MemoryBudget(cuda), behavior((1000,), np.float32)
-    budget.reserve(vectors, settings(150_000))
-    with pytest.raises(SettingsError, match=r"for other behaviors.* on cuda:0.*buffer_size"):
-        budget.reserve(vectors, settings(150_000))
+        MemoryBudget().reserve(behavior(), settings(100_000, 8192), cuda)
+    budget, vectors = MemoryBudget(), behavior((1000,), np.float32)
+    budget.reserve(vectors, settings(150_000), cuda)
+    assert budget.host_bytes > 150_000 * 4000
+    budget.reserve(vectors, settings(150_000), cuda)

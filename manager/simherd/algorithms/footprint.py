@@ -18,6 +18,7 @@ from simherd.settings import BehaviorSettings
 from simherd.specs import Array
 
 _FLOAT = 4
+_MOST_BUFFER_ON_DEVICE = 128 << 20
 _FRAME_BOOKKEEPING, _STEP_BOOKKEEPING = 160, 16
 
 
@@ -26,6 +27,13 @@ class Footprint(NamedTuple):
 
     host: int
     device: int
+
+
+def keeps_buffer_on_host(spec: BehaviorSpec, buffer_size: int) -> bool:
+    """Whether PPO and POCA send only their minibatches to the device. Frames always stay here."""
+    shapes = [sensor.shape for sensor in spec.observation_specs if len(sensor.shape) < 3]
+    row = _FLOAT * sum(map(math.prod, shapes)) + _step_bytes(spec)
+    return buffer_size * row > _MOST_BUFFER_ON_DEVICE
 
 
 def footprint(
@@ -49,6 +57,8 @@ def footprint(
     else:
         rows = min(size, steps)
         host, learning = _on_policy_bytes(spec, sample, settings, rows, updates=steps > size)
+        if keeps_buffer_on_host(spec, buffer_size):
+            host, learning = host + learning, 0
         if steps > size:
             part = min(batch_size, micro_batch_rows(spec, device, buffer_size) or batch_size)
             learning += part * _activation_bytes(spec, settings)

@@ -16,6 +16,7 @@ from torch import Tensor
 from simherd.algorithms.accumulation import accumulate_gradients, micro_batch_rows
 from simherd.algorithms.base import Algorithm, ShouldStop
 from simherd.algorithms.buffer_growth import BufferGrowth
+from simherd.algorithms.footprint import keeps_buffer_on_host
 from simherd.algorithms.plugin_checks import checked_loss
 from simherd.algorithms.policy_change import ActorRate, PolicyChange
 from simherd.algorithms.recovery import Recovery
@@ -100,13 +101,25 @@ class OnPolicyAlgorithm(Algorithm):
         """The batch's observations are normalized already."""
 
     @functools.cached_property
+    def _buffer_device(self) -> torch.device:
+        on_host = keeps_buffer_on_host(self.actor.spec, self.hyperparameters.buffer_size)
+        return torch.device("cpu") if on_host else self.device
+
+    def _on_device(self, rows: _Rows) -> _Rows:
+        return (
+            rows
+            if self._buffer_device is self.device or self.device.type == "cpu"
+            else rows.to(self.device)
+        )
+
+    @functools.cached_property
     def buffer(self) -> RolloutBuffer:
         hyper, with_next = self.hyperparameters, self.signals.need_next_observations
         return (GroupRolloutBuffer if self.needs_groups else RolloutBuffer)(
             # As in ML-Agents, an update needs *more* than `buffer_size` rows.
             rows=max(hyper.buffer_size + 1, hyper.batch_size),
             sequence_length=self.sequence_length,
-            device=self.device,
+            device=self._buffer_device,
             frames=FrameStore(finds_duplicates=self.needs_groups or with_next),
             keeps_transitions=bool(self.signals.learned),
             with_next_observations=with_next,
@@ -165,7 +178,7 @@ class OnPolicyAlgorithm(Algorithm):
             if isinstance(rows, Batch):
                 self._log_ratios = []
             for minibatch in rows.shuffled_minibatches(size, self.generator):
-                yield minibatch
+                yield self._on_device(minibatch)
                 if should_stop():
                     return
 
@@ -243,12 +256,13 @@ class OnPolicyAlgorithm(Algorithm):
         importance weights instead, as in decoupled PPO (Hilton et al., 2022).
         """
         parts, body = [], self.actor.body
-        for part in batch.split(self._micro_batch_rows(1) or self.hyperparameters.batch_size):
+        size = self._micro_batch_rows(1) or self.hyperparameters.batch_size
+        for part in map(self._on_device, batch.split(size)):
             memory = None if part.memory is None else part.memory[:, : body.memory_size]
             hidden, _ = body(self.buffer.frames.look_up(part.observations), memory)
             evaluate = self.actor.head.evaluate_actions
             parts.append(evaluate(hidden, part.action_mask, part.continuous, part.discrete)[0])
-        present = torch.cat(parts)
+        present = torch.cat(parts).to(self._buffer_device)
         weights = (present - batch.log_probs).exp().nan_to_num().clamp(max=_LARGEST_WEIGHT)
         batch.log_probs, batch.advantages = present, batch.advantages * weights
 

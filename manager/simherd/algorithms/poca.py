@@ -256,8 +256,7 @@ class POCA(OnPolicyAlgorithm):
             return super().backward(batch, epsilon, beta)
         critic = self._critic_losses(batch, epsilon)
         self.optimizer.backward(critic.total)
-        with torch.inference_mode():
-            policy_loss = self._policy_gradients.backward(batch, epsilon, beta)
+        policy_loss = self._policy_gradients.backward(batch, epsilon, beta)
         return critic.parts | {POLICY_LOSS: policy_loss}
 
     @functools.cached_property

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from simherd.algorithms.base import RolloutStats, ShouldStop
 from simherd.algorithms.fast.gradients import PolicyGradients, ValueGradients
-from simherd.algorithms.fast.parallel import ParallelBackward
+from simherd.algorithms.fast.parallel import ParallelBackward, in_turn
 from simherd.algorithms.on_policy import POLICY_LOSS, VALUE_LOSS, Losses, OnPolicyAlgorithm
 from simherd.algorithms.stats import UpdateStats
 from simherd.networks.actor_critic import Critic
@@ -25,6 +25,8 @@ from simherd.settings.behavior import BehaviorSettings
 from simherd.settings.hyperparameters import PPOHyperparameters
 
 VALUE_WEIGHT = 0.5
+_WORK_IN_PARALLEL = 1 << 28
+"""In multiplications. With less, two threads would mostly wait for the interpreter's lock."""
 
 
 class PPO(OnPolicyAlgorithm):
@@ -45,7 +47,9 @@ class PPO(OnPolicyAlgorithm):
         body = self.critic.body
         self._critic_memory = CriticMemory(body.memory) if body and body.memory else None
         learns_more = self.signals.learned or self.cloning  # Those want all the cores.
-        if type(self) is PPO and body and body.cameras and device.type == "cpu" and not learns_more:
+        work = self.work_per_row * self.hyperparameters.batch_size
+        has_long_calls = body and (body.cameras or (body.is_dense and work >= _WORK_IN_PARALLEL))
+        if type(self) is PPO and has_long_calls and device.type == "cpu" and not learns_more:
             self.parallel = ParallelBackward()
 
     def build_critics(self) -> dict[str, nn.Module]:
@@ -135,10 +139,12 @@ class PPO(OnPolicyAlgorithm):
 
     def backward(self, batch: Batch, epsilon: float, beta: float) -> dict[str, Tensor]:
         if written_out := self._written_out_gradients:
-            of_policy, of_value = written_out
-            with torch.inference_mode():
-                policy_loss = of_policy.backward(batch, epsilon, beta)
-                value_loss = of_value.backward(batch, VALUE_WEIGHT, self.large_values.reward_unit)
+            policy, value = written_out
+            unit = self.large_values.reward_unit
+            of_actor = functools.partial(policy.backward, batch, epsilon, beta)
+            of_critic = functools.partial(value.backward, batch, VALUE_WEIGHT, unit)
+            run = self.parallel.run if self.parallel else in_turn
+            policy_loss, value_loss = run(of_actor, of_critic)
         elif self.parallel:
             policy_loss, value_loss = self._backward_in_parallel(
                 self.parallel, batch, epsilon, beta

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from mlagents_envs.base_env import ActionSpec, BehaviorSpec
 from torch import Tensor, nn
 
 from simherd.algorithms.base import Algorithm, RolloutStats, ShouldStop
+from simherd.algorithms.fast.sac_gradients import SACGradients
 from simherd.algorithms.plugin_checks import describe, plugin_failure
 from simherd.algorithms.stats import UpdateStats
 from simherd.networks.action_heads import SquashedGaussian
@@ -150,15 +152,7 @@ class SAC(Algorithm):
 
     def gradient_step(self, batch: Transitions, step: int) -> dict[str, Tensor]:
         """One Adam serves for ML-Agents' three, as no parameter gets two losses' gradients."""
-        losses: object = self.losses(batch)
-        if not isinstance(losses, SACLosses):
-            raise plugin_failure(
-                f"algorithm {self.settings.trainer_type}",
-                f"returned {describe(losses)} from `losses`",
-                "Return a simherd.plugins.SACLosses, such as super().losses(batch)._replace(...).",
-            )
-        self.optimizer.backward(losses.q1 + losses.q2 + losses.value + losses.entropy)
-        losses.policy.backward(inputs=self._actor_parameters)
+        losses = self.backward(batch)
         self.optimizer.step(self.learning_rate(step))
         self._move_target()
         stats = {
@@ -171,6 +165,33 @@ class SAC(Algorithm):
         if self.actor.head.discrete:
             stats["Policy/Discrete Entropy Coeff"] = self.entropy.discrete.exp().mean()
         return stats
+
+    def backward(self, batch: Transitions) -> SACLosses:
+        """Leaves the gradients of `losses` in `.grad`."""
+        if written_out := self._written_out_gradients:
+            inputs, unit = self.actor.normalizer(batch.observations), self.large_values.reward_unit
+            q_target = self._q_target(batch, inputs)
+            return SACLosses._make(
+                written_out.backward(inputs, batch.continuous, q_target, unit, self.generator)
+            )
+        losses: object = self.losses(batch)
+        if not isinstance(losses, SACLosses):
+            raise plugin_failure(
+                f"algorithm {self.settings.trainer_type}",
+                f"returned {describe(losses)} from `losses`",
+                "Return a simherd.plugins.SACLosses, such as super().losses(batch)._replace(...).",
+            )
+        self.optimizer.backward(losses.q1 + losses.q2 + losses.value + losses.entropy)
+        losses.policy.backward(inputs=self._actor_parameters)
+        return losses
+
+    @functools.cached_property
+    def _written_out_gradients(self) -> SACGradients | None:
+        """A faster way to the same gradients. A subclass does not get it."""
+        critics = self.q1, self.q2, self.critic
+        if type(self) is SAC and SACGradients.fit(self.actor, critics):
+            return SACGradients(self.actor, *critics, self.entropy.continuous)
+        return None
 
     def losses(self, batch: Transitions) -> SACLosses:
         """Values are [rows, reward signals] throughout."""
@@ -213,9 +234,7 @@ class SAC(Algorithm):
         with torch.no_grad():
             lower_q = torch.minimum(expected_q1.mean(2), expected_q2.mean(2))
             value_target = lower_q.sub(penalty[:, None], alpha=unit)
-            future = self.signals.bootstraps(batch.terminated) * self._next_values(batch, inputs)
-            rewards = self.large_values.bounded(self.signals.rewards(batch))
-            q_target = rewards + self.signals.discounts * future
+        q_target = self._q_target(batch, inputs)
 
         def error(values: Tensor, target: Tensor) -> Tensor:
             return 0.5 * self.large_values.in_reward_units(valid(values - target)).square().mean()
@@ -227,6 +246,12 @@ class SAC(Algorithm):
             value=error(self.critic(inputs, critic_memory), value_target),
             entropy=-valid(entropy_loss).mean(),
         )
+
+    @torch.no_grad()
+    def _q_target(self, batch: Transitions, inputs: list[Tensor]) -> Tensor:
+        future = self.signals.bootstraps(batch.terminated) * self._next_values(batch, inputs)
+        rewards = self.large_values.bounded(self.signals.rewards(batch))
+        return rewards + self.signals.discounts * future
 
     @torch.no_grad()
     def _move_target(self) -> None:

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import gc
 import logging
+import os
 import signal
 import sys
 import tempfile
@@ -118,6 +119,11 @@ def _train(args: argparse.Namespace, stop: Stop, guardian: GuardianLink) -> int:
     for warning in loaded.warnings:
         _log.warning("%s", warning)
     env = loaded.settings.env_settings
+    if loaded.settings.is_repeatable:
+        # To repeat, it takes all its threads even on a busy machine. They must not spin for long
+        # there, and OpenMP reads these only as torch loads it.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        os.environ.setdefault("KMP_BLOCKTIME", "1")
     check_stored_program(run_holding(args.config), env, names_env(args.env_path, args.assignments))
     with contextlib.ExitStack() as stack:
         view = None

@@ -263,6 +263,9 @@ class EnvManager:
         """In place of `act`: ends this simulator for what it sent. Its exit event follows."""
         self._slots[event.worker_id - self._first_id].reject(event, failure)
 
+    def _hold_launches(self, holds: bool) -> None:
+        self._shared.holds_launches = holds
+
     def _name_lesson(self, lesson: str | None) -> None:
         """Names, for the reports of failures, the lesson that the side channels now describe."""
         self._shared.lesson = lesson
@@ -287,6 +290,9 @@ class EnvManager:
 
 def _launch_in_waves(queued: deque[WorkerSlot], shared: SharedState) -> None:
     """Starts workers a few at a time, as players that all load at once run into their timeouts."""
+    if shared.holds_launches:
+        shared.loop.set_timer(lambda: _launch_in_waves(queued, shared), _LAUNCH_WAVE_S / 10)
+        return
     for _ in range(min(len(queued), max(_FEWEST_LAUNCHES_AT_ONCE, usable_cpus()))):
         if shared.fatal:
             return

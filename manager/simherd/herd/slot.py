@@ -81,6 +81,8 @@ class SharedState:
     events: list[Event] = dataclasses.field(default_factory=list)
     retired: int = 0
     fatal: Cause | None = None
+    holds_launches: bool = False
+    """Whether the workers after the first wave wait, as the caller needs the cores to start."""
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,11 @@ LogProbsWithBackward = tuple[Tensor, Callable[[Tensor, float], Tensor]]
 That takes the loss's gradient at the log-probabilities and the weight of its bonus for the mean
 entropy, and returns the gradient at the hidden units.
 """
+SampleWithBackward = tuple[Tensor, Tensor, Callable[[Tensor, Tensor], Tensor]]
+"""Sampled actions, their log-probability, and a function that writes out the head's gradients.
+
+That takes the loss's gradient at the two, and returns the gradient at the hidden units.
+"""
 
 
 class NonFiniteOutputs(ArithmeticError):
@@ -204,6 +209,34 @@ class SquashedGaussian(nn.Module):
         mean, log_std = _require_finite(self(hidden))
         actions = (mean + mean.new_tensor(noise.normal(mean.shape)) * log_std.exp()).tanh()
         return Sample(actions, actions, mean[:, :0], log_std.mean(1) + (_HALF_LOG_2PI + 0.5))
+
+    def to_backprop(self) -> Callable[[Tensor, torch.Generator], SampleWithBackward]:
+        """The form of `rsample_with_log_prob` with written-out gradients."""
+        of_mean, of_log_std = self.mean.to_backprop(), self.log_std.to_backprop()
+
+        def forward(hidden: Tensor, generator: torch.Generator) -> SampleWithBackward:
+            unbounded = of_log_std.forward(hidden)
+            log_std = unbounded.clamp(_LEAST_LOG_STD, _MOST_LOG_STD)
+            noise = noise_like(log_std, generator)
+            spread = log_std.exp().mul_(noise)
+            raw = of_mean.forward(hidden).add_(spread)
+            actions = raw.tanh()
+            # As in `rsample_with_log_prob`, with the terms of log(1 - tanh(x)^2) drawn together.
+            terms = functional.softplus(raw * -2).add_(raw).mul_(2).sub_(log_std)
+            terms.addcmul_(noise, noise, value=-0.5).sub_(_HALF_LOG_2PI + 2 * math.log(2))
+
+            def backward(to_actions: Tensor, to_log_prob: Tensor) -> Tensor:
+                # d tanh(x) / dx = 1 - tanh(x)^2, and d log p / dx = 2 tanh(x).
+                to_raw = torch.addcmul(to_actions, to_actions * actions, actions, value=-1)
+                to_raw.addcmul_(actions, to_log_prob, value=2)
+                to_log_std = (to_raw * spread).sub_(to_log_prob).mul_(log_std == unbounded)
+                return of_mean.backward(hidden, to_raw).add_(
+                    of_log_std.backward(hidden, to_log_std)
+                )
+
+            return actions, terms.sum(1, keepdim=True), backward
+
+        return forward
 
     def dense_layers(self) -> list[Dense]:
         return [self.mean, self.log_std]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,8 @@ from simherd.settings.behavior import NetworkSettings
 
 if TYPE_CHECKING:
     from simherd.networks.export import Graph
+
+_WORK_PER_PIXEL = 100
 
 
 @built_in
@@ -37,6 +40,13 @@ class Actor(nn.Module):
         self.normalizer = Normalizer(spec.observation_specs, settings.normalize, is_exported=True)
         self.body = Body(spec, settings, generator)
         self.head = ActionHead(self.body.size, spec.action_spec, squashed, generator, greedy)
+
+    @property
+    def work_per_row(self) -> int:
+        """Roughly how many multiplications one agent's step costs."""
+        weights = sum(parameter.numel() for parameter in self.parameters())
+        shapes = [sensor.shape for sensor in self.spec.observation_specs if len(sensor.shape) > 1]
+        return weights + _WORK_PER_PIXEL * sum(map(math.prod, shapes))
 
     def forward(
         self,
@@ -100,6 +110,7 @@ class Critic(ValueHeads):
         return self.estimate(hidden)
 
     def to_backprop(self) -> Callable[[Sequence[Tensor]], WithBackward]:
+        """Any extra inputs go at the end of the list."""
         assert self.body
         body = self.body.to_backprop()
         heads = [head.to_backprop() for head in self.heads.values() if isinstance(head, Dense)]
@@ -107,12 +118,14 @@ class Critic(ValueHeads):
         def forward(inputs: Sequence[Tensor]) -> WithBackward:
             hidden, body_backward = body(inputs)
 
-            def backward(grad: Tensor) -> None:
+            def backward(grad: Tensor, to_inputs: bool = False) -> Tensor:
                 grads = [grad] if len(heads) == 1 else grad.chunk(len(heads), 1)
-                to_hidden = heads[0].backward(hidden, grads[0])
+                for head, own in zip(heads, () if to_inputs else grads, strict=False):
+                    head.write_parameter_grads(hidden, own)
+                to_hidden = heads[0].to_inputs(grads[0])
                 for head, own in zip(heads[1:], grads[1:], strict=True):
-                    to_hidden += head.backward(hidden, own)
-                body_backward(to_hidden)
+                    to_hidden += head.to_inputs(own)
+                return body_backward(to_hidden, to_inputs)
 
             return concat([head.forward(hidden) for head in heads]), backward
 

@@ -141,7 +141,7 @@ class Body(ObservationEncoder):
         self.memory = Memory(width, self.memory_size, generator) if self.memory_size else None
         self.size = self.memory.units if self.memory else width
         only_vectors = all(len(sensor.shape) == 1 for sensor in spec.observation_specs)
-        has_more = self.custom or self.goal_layer or self.memory or extra_inputs
+        has_more = self.custom or self.goal_layer or self.memory
         self.is_dense = only_vectors and type(self.stack) is DenseStack and not has_more
         """Whether it is a plain stack. Only then has it a NumPy form and written-out gradients."""
 

@@ -10,13 +10,14 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from simherd.networks import products
 from simherd.networks.activations import ACTIVATIONS
 from simherd.settings.behavior import NetworkSettings
 from simherd.specs import Array
@@ -25,8 +26,18 @@ if TYPE_CHECKING:
     from simherd.networks.export import Graph
 
 NumPyForm = Callable[[Array], Array]
-WithBackward = tuple[Tensor, Callable[[Tensor], None]]
-"""Outputs, and a function that takes the gradient at them and overwrites parameters' `.grad`."""
+
+
+class Backward(Protocol):
+    """Takes the gradient at a network's outputs, and overwrites its parameters' `.grad`.
+
+    With `to_inputs`, it leaves those alone, and returns the gradient at its inputs.
+    """
+
+    def __call__(self, grad: Tensor, to_inputs: bool = False) -> Tensor: ...
+
+
+WithBackward = tuple[Tensor, Backward]
 _Module = TypeVar("_Module", bound=type[nn.Module])
 
 BUILT_IN_TYPES: set[type[nn.Module]] = {
@@ -70,7 +81,7 @@ class Dense(nn.Module):
         self.bias = nn.Parameter(torch.zeros(len(weight)))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return functional.linear(inputs, self.weight, self.bias)
+        return products.linear(inputs, self.weight, self.bias)
 
     def to_backprop(self) -> BackpropDense:
         return BackpropDense(self)
@@ -96,17 +107,29 @@ class BackpropDense:
         self._weight, self._weight_grad = with_grad(layer.weight)
         self._bias, self._bias_grad = with_grad(layer.bias)
         self._transposed = self._weight.t()
+        self._uses_onednn = False
 
     def forward(self, inputs: Tensor) -> Tensor:
+        self._uses_onednn = products.pays_in_onednn(inputs, self._weight)
+        if self._uses_onednn:
+            return products.product(inputs, self._weight, self._bias)
         return torch.addmm(self._bias, inputs, self._transposed)
 
     def backward(self, inputs: Tensor, grad: Tensor) -> Tensor:
         """Overwrites the parameters' `.grad`, and returns the gradient at the inputs."""
         self.write_parameter_grads(inputs, grad)
+        return self.to_inputs(grad)
+
+    def to_inputs(self, grad: Tensor) -> Tensor:
+        if self._uses_onednn:
+            return products.product(grad, self._transposed)
         return torch.mm(grad, self._weight)
 
     def write_parameter_grads(self, inputs: Tensor, grad: Tensor) -> None:
-        torch.mm(grad.t(), inputs, out=self._weight_grad)
+        if self._uses_onednn:
+            self._weight_grad.copy_(products.weight_gradient(inputs, grad))
+        else:
+            torch.mm(grad.t(), inputs, out=self._weight_grad)
         torch.sum(grad, 0, out=self._bias_grad)
 
 
@@ -125,7 +148,11 @@ class NumPyDense:
             chunks = inputs.reshape(-1, size, inputs.shape[1])
             outputs = (chunks @ self._weight).reshape(rows, -1)
         else:
-            outputs = torch.mm(torch.from_numpy(inputs), torch.from_numpy(self._weight)).numpy()
+            rows_in, weight = torch.from_numpy(inputs), torch.from_numpy(self._weight)
+            is_large = products.pays_in_onednn(rows_in, weight.t())
+            outputs = (
+                products.product(rows_in, weight.t()) if is_large else rows_in @ weight
+            ).numpy()
         outputs += self._bias
         return outputs
 
@@ -167,12 +194,15 @@ class DenseStack(nn.Module):
                 steps.append((layer, values, torch.lerp(outputs.mul_(gate), one, gate, out=gate)))
                 values = outputs
 
-            def backward(grad: Tensor) -> None:
-                while len(steps) > 1:
+            def backward(grad: Tensor, to_inputs: bool = False) -> Tensor:
+                while steps:
                     layer, inputs, swish_grad = steps.pop()
-                    grad = layer.backward(inputs, grad.mul_(swish_grad))
-                first, inputs, swish_grad = steps.pop()
-                first.write_parameter_grads(inputs, grad.mul_(swish_grad))
+                    grad.mul_(swish_grad)
+                    if not to_inputs:
+                        layer.write_parameter_grads(inputs, grad)
+                    if steps or to_inputs:
+                        grad = layer.to_inputs(grad)
+                return grad
 
             return values, backward
 

@@ -24,6 +24,8 @@ class VisualEncoder(nn.Module, ABC):
     """Roughly what it keeps for its backward pass. The memory check before a run uses this."""
     negative_slope: ClassVar[float] = 0.01
     """Of the leaky ReLU after the dense layer."""
+    prefers_channels_last: ClassVar[bool] = False
+    """Whether the CPU always runs its layers faster on images that are stored pixel by pixel."""
 
     def __init__(self, shape: tuple[int, ...], size: int, generator: torch.Generator) -> None:
         """`shape` is that of one image: channels, height and width."""
@@ -38,7 +40,12 @@ class VisualEncoder(nn.Module, ABC):
     def build_layers(self, channels: int) -> list[nn.Module]: ...
 
     def forward(self, images: Tensor) -> Tensor:
-        flat = self.layers(as_floats(images)).flatten(1)
+        images = as_floats(images)
+        # The first convolution has a quick form of its own for up to 3 channels.
+        has_many = images.shape[1] > 3 and len(self.layers) > 0 and torch.is_grad_enabled()
+        if images.device.type == "cpu" and (has_many or self.prefers_channels_last):
+            images = images.contiguous(memory_format=torch.channels_last)
+        flat = self.layers(images).flatten(1)
         return functional.leaky_relu(self.dense(flat), self.negative_slope)
 
     def to_onnx(self, graph: Graph, images: str) -> str:
@@ -111,7 +118,7 @@ class ResNetEncoder(VisualEncoder):
     """The residual network of IMPALA (Espeholt et al., 2018)."""
 
     smallest_side, floats_per_pixel = 15, 80
-    negative_slope = 0.0
+    negative_slope, prefers_channels_last = 0.0, True
 
     def build_layers(self, channels: int) -> list[nn.Module]:
         layers: list[nn.Module] = []

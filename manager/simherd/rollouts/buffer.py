@@ -34,7 +34,10 @@ class RolloutBuffer:
         keeps_transitions: bool,
         with_next_observations: bool,
     ) -> None:
-        """It is full at `rows`, padding included. Learned reward signals need the transitions."""
+        """It is full at `rows`, padding included. Learned reward signals need the transitions.
+
+        Its rows stay on `device`, which need not be where the networks are.
+        """
         self.frames = frames
         self.explained_variance: float | None = None
         """Of the returns that were last taken, by their baselines. None if they were all equal."""
@@ -61,8 +64,9 @@ class RolloutBuffer:
     ) -> None:
         """An advantage is a return less its baseline. `memory` is the networks' before each row."""
         rollout = replace(rollout, observations=self.frames.keep(rollout.observations))
-        batch = self._batch_of(rollout, returns, baselines)
+        batch = self._batch_of(rollout, returns.to(self._device), baselines.to(self._device))
         if memory is not None:
+            memory = memory.to(self._device)
             batch = batch.in_sequences(rollout.lengths, self._sequence_length, memory)
         self._batches.append(batch)
         self._rows_held += len(batch)
@@ -174,11 +178,17 @@ class GroupRolloutBuffer(RolloutBuffer):
         return super().take(normalizer, may_overflow, tails)
 
     def mates_of(self, batch: Batch) -> Mates:
-        """For rows of the batch that was last taken. The observations are normalized."""
+        """For rows of the batch that was last taken, on their device and normalized."""
         assert self._taken is not None
         assert batch.mates is not None
-        mates = self._taken.look_up(batch.mates)
-        return mates._replace(observations=self.frames.look_up(mates.observations))
+        mates, device = self._taken.look_up(batch.mates.to(self._device)), batch.mates.device
+        observations = self.frames.look_up([values.to(device) for values in mates.observations])
+        return Mates(
+            present=mates.present.to(device),
+            observations=observations,
+            continuous=mates.continuous.to(device),
+            discrete=mates.discrete.to(device),
+        )
 
     def end_update(self) -> None:
         super().end_update()

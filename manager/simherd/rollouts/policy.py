@@ -17,8 +17,14 @@ from simherd.networks.layers import as_array, is_built_in
 from simherd.rollouts.batches import tensors
 from simherd.specs import Array
 
+_MOST_WORK_ON_CPU = 1 << 20
 _MOST_NUMPY_VALUES = 1 << 14
 """In a layer's output. With more, torch's fewer passes over the values count for more."""
+
+
+def acts_on_cpu(actor: Actor) -> bool:
+    """Whether a step for a few agents is over sooner than a round trip to a GPU would be."""
+    return actor.work_per_row <= _MOST_WORK_ON_CPU
 
 
 @dataclass(slots=True)
@@ -52,10 +58,12 @@ class Policy:
         self.version = 0
         """How many updates lie behind the weights."""
         self.actor = copy.deepcopy(actor).requires_grad_(False)
+        if acts_on_cpu(actor):
+            self.actor.cpu()
         self.memory_size = actor.body.memory_size
         self._behavior = behavior
         self._weights = self.actor.state_dict()
-        self._device = next(actor.parameters()).device
+        self._device = next(self.actor.parameters()).device
         self._noise = ActionNoise(None if deterministic else seed)
         self._is_built_in = is_built_in(actor)
         self._make_numpy_forms()

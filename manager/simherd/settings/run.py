@@ -268,6 +268,12 @@ class RunSettings(Section):
             self.checkpoint_settings.resume or own.resume_if_exists or own.resume_step is not None
         )
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a seed was given, and nothing makes the order of steps depend on timing."""
+        env = self.env_settings
+        return env.seed != -1 and env.num_envs == 1 and not self.simherd.ray
+
     def with_own_options(self, **options: object) -> RunSettings:
         """A copy with these keys of `simherd` replaced."""
         return self.model_copy(update={"simherd": self.simherd.model_copy(update=options)})

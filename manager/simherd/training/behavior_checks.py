@@ -111,14 +111,15 @@ def _problems(spec: BehaviorSpec, settings: BehaviorSettings) -> Iterator[str]:
 class MemoryBudget:
     """Adds up what a run's behaviors need, in main memory and on a CUDA device."""
 
-    def __init__(self, device: torch.device = _CPU, host_bytes: int = 0) -> None:
+    def __init__(self, host_bytes: int = 0) -> None:
         self.host_bytes = host_bytes
         self._device_bytes = 0
-        self._device = device
 
-    def reserve(self, behavior: NewBehavior, settings: BehaviorSettings) -> None:
+    def reserve(
+        self, behavior: NewBehavior, settings: BehaviorSettings, device: torch.device = _CPU
+    ) -> None:
         """Adds a behavior's needs, or raises a `SettingsError` that names sizes which would fit."""
-        device, hyper = self._device, settings.hyperparameters
+        hyper = settings.hyperparameters
 
         def needs(buffer_size: int, batch_size: int) -> tuple[int, int]:
             spec, sample = behavior.spec, behavior.sample

@@ -42,6 +42,7 @@ from simherd.training.checkpointer import BehaviorState, Checkpointer
 from simherd.training.collector import NewBehavior
 from simherd.training.curriculum import Curriculum
 from simherd.training.demos import load_demos
+from simherd.training.devices import DevicePicker
 from simherd.training.metrics import Scores, Summaries
 from simherd.training.recipe import apply_recipe
 from simherd.training.self_play import League, SelfPlay
@@ -65,7 +66,7 @@ class TrainerFactory:
         seed: int,
         folder: RunFolder,
         status: TrainingStatus | None,
-        device: torch.device,
+        devices: DevicePicker,
         threads: ThreadBudget,
         timers: Timers,
         stop: Stop,
@@ -82,7 +83,7 @@ class TrainerFactory:
         self._seed = seed
         self._folder = folder
         self._status = status
-        self._device = device
+        self._devices = devices
         self._threads = threads
         self._timers = timers
         self._stop = stop
@@ -92,7 +93,7 @@ class TrainerFactory:
         self.writers = None if folder.read_only else OutsideWriters(settings, folder.path)
         self.learning_bytes: Counter[str] = Counter()
         """The main memory that each behavior's buffer and updates will take."""
-        self._memory = MemoryBudget(device)
+        self._memory = MemoryBudget()
         self._folder_names: list[str] = []
         """One for each trainer made so far."""
 
@@ -113,11 +114,21 @@ class TrainerFactory:
             settings = _settings_for_inference(name, settings, source)
         elif self._settings.simherd.recipe != "none":
             settings = apply_recipe(behavior, self._settings)
-        self._check(behavior, settings, is_imported=bool(source and source.checkpoint.is_imported))
+        check_behavior(name, behavior.spec, settings)
+        device = self._devices.for_behavior(name, behavior.spec, settings)
+        self._check(
+            behavior, settings, device, is_imported=bool(source and source.checkpoint.is_imported)
+        )
         demos = load_demos(behavior, settings, self._settings.simherd.float_image_order)
         files = BehaviorFiles(folder.path, self._folder_name(name, saved))
         trainer = self._assemble(
-            behavior, settings, demos=demos, files=files, saved=saved, initial=initial
+            behavior,
+            settings,
+            device=device,
+            demos=demos,
+            files=files,
+            saved=saved,
+            initial=initial,
         )
         has_others = bool(self.unclaimed or self._folder_names)
         self._folder_names.append(files.name)
@@ -154,11 +165,16 @@ class TrainerFactory:
             _log.warning("Behavior %s is not in the config, so it gets the default settings.", name)
         return settings
 
-    def _check(self, behavior: NewBehavior, settings: BehaviorSettings, is_imported: bool) -> None:
-        check_behavior(behavior.behavior, behavior.spec, settings)
+    def _check(
+        self,
+        behavior: NewBehavior,
+        settings: BehaviorSettings,
+        device: torch.device,
+        is_imported: bool,
+    ) -> None:
         if not self._folder.read_only:
             before = self._memory.host_bytes
-            self._memory.reserve(behavior, settings)
+            self._memory.reserve(behavior, settings, device)
             self.learning_bytes[behavior.behavior] = self._memory.host_bytes - before
         order = self._settings.simherd.float_image_order
         if is_imported and order == "auto":
@@ -179,6 +195,7 @@ class TrainerFactory:
         behavior: NewBehavior,
         settings: BehaviorSettings,
         *,
+        device: torch.device,
         demos: Mapping[str, Demonstrations],
         files: BehaviorFiles,
         saved: SavedCheckpoint | None,
@@ -188,7 +205,7 @@ class TrainerFactory:
         seed = zlib.crc32(f"{self._seed} {behavior.behavior}".encode())
         algorithm_class: type[Algorithm] = ALGORITHMS[settings.trainer_type]
         with seeded(torch.Generator().manual_seed(seed)):  # For a plug-in's own torch layers.
-            algorithm = algorithm_class(behavior.spec, settings, seed, self._device, demos)
+            algorithm = algorithm_class(behavior.spec, settings, seed, device, demos)
         if settings.trainer_type not in ALGORITHMS.paths:
             check_built(algorithm, settings.trainer_type)
         updater = Updater(

@@ -15,11 +15,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from mlagents_envs.base_env import BehaviorSpec
 from torch import Tensor, nn
 
 from simherd.algorithms.fast.adam import FlatAdam
 from simherd.errors import SettingsError
 from simherd.herd.environment import worker_environment
+from simherd.registries import ALGORITHMS
+from simherd.rollouts.policy import acts_on_cpu
+from simherd.settings import BehaviorSettings
 
 _INSTALL_PAGE = "https://pytorch.org/get-started/locally/"
 _FIXES = {
@@ -38,6 +42,9 @@ _CUDNN_FIX = (
 )
 _TOLERANCE = 0.05
 """As a share of the gradient's length. Cards may multiply with only three digits (TF32)."""
+_LEAST_WORK_FOR_A_GPU = 1 << 25
+"""In multiplications for a minibatch. Two cores then need about as long for a gradient step as
+launching its kernels is thought to take. It has not been measured on a GPU."""
 _CHILD_TIMEOUT_S = 120
 _QUOTED_LINES = 2
 _log = logging.getLogger(__name__)
@@ -97,6 +104,41 @@ def choose_device(name: str | None) -> torch.device:
     if choice.warning:
         _log.warning("%s %s", choice.warning, choice.fix)
     return choice.device
+
+
+class DevicePicker:
+    """Gives each behavior the device to learn on, and says why if there is a choice."""
+
+    def __init__(self, name: str | None) -> None:
+        """A device that is named is tested at once, and takes every behavior."""
+        self._is_named = name is not None
+        self._best = choose_device(name)
+
+    def for_behavior(
+        self, name: str, spec: BehaviorSpec, settings: BehaviorSettings
+    ) -> torch.device:
+        if self._best.type == "cpu":
+            return self._best
+        algorithm = ALGORITHMS[settings.trainer_type]
+        with torch.random.fork_rng(devices=[]):
+            actor = algorithm.new_actor(spec, settings.network_settings, torch.Generator())
+        rows = settings.hyperparameters.batch_size
+        work = actor.work_per_row * algorithm.networks_in_a_step * rows
+        if work < _LEAST_WORK_FOR_A_GPU and not self._is_named:
+            _log.info(
+                "%s trains on the CPU: its network and its batches of %d are too small to gain "
+                "from %s. To use that all the same, give --torch-device %s.",
+                name,
+                rows,
+                self._best,
+                self._best,
+            )
+            return torch.device("cpu")
+        acting = "It acts there too."
+        if acts_on_cpu(actor):
+            acting = "It acts on the CPU, which is quicker for one step of so small a network."
+        _log.info("%s learns on %s. %s", name, self._best, acting)
+        return self._best
 
 
 class _DenseProbe(nn.Module):

@@ -16,6 +16,7 @@ from typing import Any
 
 from mlagents_envs.base_env import BehaviorSpec
 
+from simherd.herd.system.limits import usable_cpus
 from simherd.settings import BehaviorSettings, RunSettings
 from simherd.settings.hyperparameters import OnPolicyHyperparameters
 from simherd.training.behavior_checks import check_spec
@@ -44,7 +45,10 @@ def apply_recipe(behavior: NewBehavior, run: RunSettings) -> BehaviorSettings:
     agents = len(behavior.sample[0]) * workers
     kept = run.kept_from_recipe(name)
     values, changes = given.model_dump(), []
-    for path, value in _choices(behavior.spec, given, agents, kept).items():
+    choices = _choices(behavior.spec, given, agents, kept)
+    if _can_overlap(run, workers) and "threaded" not in given.model_fields_set:
+        choices["threaded"] = True
+    for path, value in choices.items():
         block, _, key = path.rpartition(".")
         before = getattr(getattr(given, block) if block else given, key)
         if path not in kept and value != before:
@@ -55,6 +59,12 @@ def apply_recipe(behavior: NewBehavior, run: RunSettings) -> BehaviorSettings:
     else:
         _log.info("The settings of %s follow the fast recipe already.", name)
     return BehaviorSettings.model_validate(values)
+
+
+def _can_overlap(run: RunSettings, workers: int) -> bool:
+    """Whether a core is left for learning while the simulators step. On Ray they do so anyway."""
+    is_fixed = not (run.env_settings.is_auto or run.simherd.ray or run.simherd.in_process)
+    return is_fixed and not run.is_repeatable and usable_cpus() > workers
 
 
 def _choices(

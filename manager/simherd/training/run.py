@@ -29,7 +29,7 @@ from simherd.training.behavior import BehaviorTrainer
 from simherd.training.behavior_setup import TrainerFactory
 from simherd.training.collector import Collector, CollectResult, NewBehavior, PolicyId
 from simherd.training.curriculum import Curriculum
-from simherd.training.devices import choose_device
+from simherd.training.devices import DevicePicker
 from simherd.training.metrics import TimeKeeper
 from simherd.training.self_play import SelfPlay
 from simherd.training.stop import Stop
@@ -74,14 +74,13 @@ class Run:
         self._watchers = watchers
         self._self_play = SelfPlay()
         env = settings.env_settings
-        is_repeatable = env.seed != -1 and env.num_envs == 1 and not settings.simherd.ray
-        self._threads = ThreadBudget(is_repeatable)
+        self._threads = ThreadBudget(settings.is_repeatable)
         self._factory = TrainerFactory(
             settings=settings,
             seed=seed,
             folder=folder,
             status=status,
-            device=choose_device(settings.torch_settings.device),
+            devices=DevicePicker(settings.torch_settings.device),
             threads=self._threads,
             timers=timers,
             stop=stop,

@@ -240,10 +240,12 @@ def poll_while_importing(herd: EnvManager, module: str) -> list[Event]:
     Returns the events so far, unanswered. The herd stays on this thread, which launched it.
     """
     events: list[Event] = []
+    herd._hold_launches(True)  # More would only delay this import, and with it the first actions.
     with ThreadPoolExecutor(1, "simherd-import") as thread:
         imported = thread.submit(importlib.import_module, module)
         imported.add_done_callback(lambda _: herd.wake())
         while not (imported.done() or any(event.cause for event in events)):
             events += herd.poll(_LONGEST_POLL_S)
+    herd._hold_launches(False)
     imported.result()
     return events

@@ -28,6 +28,7 @@ class PolicyGradients:
     def fit(actor: Actor) -> bool:
         return actor.body.is_dense and is_built_in(actor)
 
+    @torch.inference_mode()
     def backward(self, batch: Batch, epsilon: float, beta: float) -> Tensor:
         """Includes the bonus for entropy in the gradient, but not in the loss that it returns."""
         hidden, body_backward = self._body(batch.observations)
@@ -55,6 +56,7 @@ class ValueGradients:
     def fit(critic: Critic) -> bool:
         return critic.body is not None and critic.body.is_dense and is_built_in(critic)
 
+    @torch.inference_mode()
     def backward(self, batch: Batch, weight: float, unit: float) -> Tensor:
         """Returns the loss without its `weight`, with the errors measured in `unit`s."""
         values, backward = self._critic(batch.observations)

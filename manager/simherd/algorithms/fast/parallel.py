@@ -26,12 +26,16 @@ class ParallelBackward:
     ) -> tuple[Tensor, Tensor]:
         """Each gets as many of torch's threads as the caller has."""
         if not self.has_two_cores:
-            return first(), second()
+            return in_turn(first, second)
         other = self._second.submit(_with_threads, torch.get_num_threads(), second)
         try:
             return first(), other.result()
         finally:
             wait([other])
+
+
+def in_turn(first: Callable[[], Tensor], second: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+    return first(), second()
 
 
 def _with_threads(count: int, compute: Callable[[], Tensor]) -> Tensor:
