@@ -129,3 +129,17 @@ def test_it_goes_with_demonstrations_lessons_and_attention(name, tmp_path, monke
     scene = name.partition("-")[0]
     options = {"recipe": "fast", "seed": 1, "stop_at_reward": 0.8}
     assert train(CONFIGS / f"{name}.yaml", env=f"stub:{scene}", **options).ended == "target_reward"
+
+
+@pytest.mark.parametrize(
+    ("behavior", "assignments", "overlaps"),
+    [
+        ({}, ["env_settings.num_envs=3"], True),
+        ({}, ["env_settings.num_envs=4"], False),
+        ({}, ["env_settings.seed=1"], False),
+        ({"threaded": False}, [], False),
+    ],
+)
+def test_it_overlaps_learning_where_a_core_is_spare(behavior, assignments, overlaps, monkeypatch):
+    monkeypatch.setattr("simherd.training.recipe.usable_cpus", lambda: 4)
+    assert chosen(behavior, assignments=assignments).threaded == overlaps

@@ -18,6 +18,7 @@ _TURN_S, _ROUNDS_IN_A_TURN, _PAIRS_OF_TURNS = 0.25, 12, 5
 _LEAST_GAIN, _CLEAR_GAIN, _NO_GAIN = 1.04, 1.3, 1.02
 """More are kept above the first, and at once above the second. Below the third, fewer will do."""
 _LEAST_GROWTH, _MOST_GROWTH, _SHARE_TO_DROP = 1.5, 4.0, 0.25
+_LAUNCHES_AT_ONCE = 12
 _FIRST_REST_S, _LONGEST_REST_S, _WATCH_S = 30.0, 600.0, 2.0
 _SHIFT = 1.3
 """A change of speed by this factor, twice in a row, ends a rest."""
@@ -133,17 +134,22 @@ class CountSearch:
         count, self._limit = len(simulators.running()), self._what_limits(before)
         if self._learning_share(before) * _LEAST_GAIN**2 > 1:
             return False
-        growth = min(max(simulators.growth_that_fills_the_cores(), _LEAST_GROWTH), _MOST_GROWTH)
+        filling = simulators.growth_that_fills_the_cores()
+        # A launch takes seconds of CPU time from the run, so a large herd grows in smaller steps.
+        most = min(_MOST_GROWTH * count, count + max(count // 2, _LAUNCHES_AT_ONCE))
+        least = min(_LEAST_GROWTH * count, count + max(count // 8, _LAUNCHES_AT_ONCE // 4))
+        wanted = math.ceil(min(max(filling * count, least), most))
         if not (room := simulators.room_in_memory()):
-            self._limit = "memory" if growth > _LEAST_GAIN * _LEAST_GROWTH else self._limit
+            self._limit = "memory" if filling > _LEAST_GROWTH else self._limit
             return False
-        if not (added := simulators.add(min(math.ceil(count * growth) - count, room))):
+        if not (added := simulators.add(min(wanted - count, room))):
             self._limit = "the number of processes"
             return False
         yield from self._until_all_step()
         gain = self._gain((yield from self._measure(_TURN_S)), before)
         if gain < _CLEAR_GAIN:
             gain = yield from self._gain_from(added)
+        _log.debug("With %d more than %d simulators, it is %.2fx as fast.", len(added), count, gain)
         # One more among many cannot gain much, but pays if it does its share.
         if gain >= min(_LEAST_GAIN, 1 + len(added) / count / 2):
             return True
