@@ -6,6 +6,7 @@ import re
 import pytest
 
 from simherd import EventKind, Outcome, SettingsError, StopRequest, UnityPlayer, train
+from simherd.diagnosis.evidence import KnownFailure
 from simherd.herd.elastic_herd import ElasticHerd
 from simherd.settings.load import dump_yaml, load_settings
 from simherd.side_channels import EnvironmentParametersChannel
@@ -99,6 +100,31 @@ def test_it_follows_a_game_and_a_machine_that_get_slower():
     assert len(machine.ids) < many / 3
 
 
+def test_simulators_whose_trial_a_failure_cuts_short_must_still_pay():
+    machine = Machine(idle_s=0, cpu_s=0.005, cores=1)
+    for _ in range(40):
+        machine.run(1.5)
+        machine.search.start_over()
+    assert len(machine.ids) <= 2
+
+
+def test_a_failure_does_not_end_the_rest_after_a_limit():
+    machine = Machine(idle_s=0.05, cpu_s=0.001)
+    machine.search.start_over("memory")
+    machine.search.start_over()
+    machine.run(30)
+    assert machine.ids == [0]
+
+
+def test_one_long_update_does_not_shrink_a_herd_that_pays():
+    machine = Machine(idle_s=0.05, cpu_s=0.001, fitting=8)
+    machine.run(60)
+    machine.search.note(Tally(learning_s=300))
+    machine.search.start_over()
+    machine.run(15)
+    assert len(machine.ids) == 8
+
+
 def steps_from(herd, count):
     seen = []
     while len(seen) < count:
@@ -141,6 +167,23 @@ def test_an_added_simulator_that_cannot_start_does_not_end_the_herd():
         assert event.outcome is Outcome.RETIRED
         herd.reset()
         assert steps_from(herd, 3)
+
+
+def test_a_reset_voids_a_paused_step_and_one_that_failed_for_good_stays_retired():
+    player = UnityPlayer("stub:balance", base_port=free_ports(2))
+    with ElasticHerd([player] * 2, max_lifetime_restarts=0) as herd:
+        herd.add(1)
+        wait_until(lambda: 1 in steps_from(herd, 1), "it steps")
+        herd.pause([1])
+        wait_until(lambda: steps_from(herd, 1) and herd._withheld, "its step waits")
+        herd.pause([])
+        herd.reset()
+        (event,) = wait_until(lambda: [e for e in herd.poll(1) if e.worker_id == 1], "it resets")
+        assert event.first
+        herd._reject(event, KnownFailure("nan-data", "It sent NaN."))
+        wait_until(lambda: herd.poll(0.05) is not None and herd.workers[1].retired, "it fails")
+        herd.dismiss(1)
+        assert herd.add(1) == []
 
 
 @pytest.mark.slow

@@ -48,11 +48,20 @@ class ElasticHerd(EnvManager):
 
     def dismiss(self, worker_id: int) -> None:
         """Ends a simulator. That is no failure, and gives no event."""
-        self._slots[worker_id - self._first_id].make_dormant()
+        slot = self._slots[worker_id - self._first_id]
+        if slot.retired:  # One that has failed for good gets no side channels, so must not wake.
+            return
+        slot.make_dormant()
         self._shared.events = [
             event for event in self._shared.events if event.worker_id != worker_id or event.cause
         ]
         self._count_recordings()
+
+    def reset(self, worker_id: int | None = None) -> None:
+        super().reset(worker_id)
+        # A step that a pause has just let go belongs to the episodes before.
+        events = self._shared.events
+        self._shared.events = [event for event in events if event.cause or self._is_open(event)]
 
     def poll(self, timeout: float | None = None) -> list[Event]:
         events = super().poll(timeout)

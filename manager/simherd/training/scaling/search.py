@@ -95,34 +95,44 @@ class CountSearch:
         self._recent = Tally()
         self._limit = "the simulators"
         self._told: tuple[int, str] | None = None
+        self._on_trial: list[int] = []
+        """Those that were added, and have yet to show that they pay."""
+        self._is_resting = False
         self._plan = self._search(0.0)
         next(self._plan)
 
     def note(self, tally: Tally) -> None:
-        self._recent.add(tally, keep=math.exp(-tally.seconds / _MEMORY_OF_TIME_S))
+        # Only collecting ages it, or a long update would wipe out the steps that it was for.
+        self._recent.add(tally, keep=math.exp(-tally.collecting_s / _MEMORY_OF_TIME_S))
         self._plan.send(tally)
 
     def start_over(self, limit: str | None = None) -> None:
         """Gives up a comparison that a failure has spoiled. With a `limit`, it first rests."""
+        if self._is_resting and not limit:
+            return
         self._simulators.pause(())
         if limit:
-            self._limit = limit
+            self._limit, self._on_trial = limit, []
             self._tell()
         self._plan = self._search(_LONGEST_REST_S if limit else 0.0)
         next(self._plan)
 
     def _search(self, first_rest_s: float) -> _Waiting[None]:
+        self._is_resting = True
         if first_rest_s:
             yield from self._measure(first_rest_s)
         rest_s = _FIRST_REST_S
         while True:
+            self._is_resting = False
             yield from self._until_all_step()
             before = len(self._simulators.running())
-            while (yield from self._try_more()):
-                pass
+            pays = yield from self._finish_trial()
+            while pays:
+                pays = yield from self._try_more()
             while (yield from self._try_fewer()):
                 pass
             self._tell()
+            self._is_resting = True
             has_shifted = yield from self._rest(rest_s)
             is_steady = len(self._simulators.running()) == before and not has_shifted
             rest_s = min(2 * rest_s, _LONGEST_REST_S) if is_steady else _FIRST_REST_S
@@ -145,15 +155,30 @@ class CountSearch:
         if not (added := simulators.add(min(wanted - count, room))):
             self._limit = "the number of processes"
             return False
+        self._on_trial = added
         yield from self._until_all_step()
         gain = self._gain((yield from self._measure(_TURN_S)), before)
         if gain < _CLEAR_GAIN:
             gain = yield from self._gain_from(added)
+        return self._keep_or_retire(added, gain)
+
+    def _finish_trial(self) -> _Waiting[bool]:
+        """Judges those whose trial a failure has cut short. Returns whether more may pay."""
+        running = self._simulators.running()
+        added = [each for each in running if each in self._on_trial]
+        if 0 < len(added) < len(running):
+            return self._keep_or_retire(added, (yield from self._gain_from(added)))
+        self._on_trial = []
+        return True
+
+    def _keep_or_retire(self, added: list[int], gain: float) -> bool:
+        """Ends a trial. Returns whether they are kept."""
+        self._on_trial, count = [], len(self._simulators.running()) - len(added)
         _log.debug("With %d more than %d simulators, it is %.2fx as fast.", len(added), count, gain)
         # One more among many cannot gain much, but pays if it does its share.
         if gain >= min(_LEAST_GAIN, 1 + len(added) / count / 2):
             return True
-        simulators.retire(added)
+        self._simulators.retire(added)
         return False
 
     def _try_fewer(self) -> _Waiting[bool]:
