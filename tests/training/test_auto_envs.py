@@ -6,6 +6,7 @@ import re
 import pytest
 
 from simherd import EventKind, Outcome, SettingsError, StopRequest, UnityPlayer, train
+from simherd.cli.doctor_checks.build import _recommend_count
 from simherd.diagnosis.evidence import KnownFailure
 from simherd.herd.elastic_herd import ElasticHerd
 from simherd.settings.load import dump_yaml, load_settings
@@ -241,3 +242,21 @@ def test_auto_is_read_from_a_file_and_needs_something_to_launch(tmp_path):
         train(file)
     with pytest.raises(SettingsError, match="at least 1 and whole, or auto"):
         train(env="stub:balance", num_envs=0)
+    file.write_text("env_settings: {num_envs: automatic}\ndefault_settings: {}")
+    with pytest.raises(SettingsError, match="'automatic', but must be at least 1 and whole, or"):
+        load_settings(file)
+    file.write_text("env_settings: {num_envs: true}\ndefault_settings: {}")
+    assert load_settings(file).settings.env_settings.num_envs == 1
+
+
+def test_the_doctor_recommends_whole_workers():
+    assert _recommend_count(8.0, 2, envs_per_worker=4).data == {"num_envs": 12, "limit": "memory"}
+
+
+def test_a_written_configuration_leaves_threaded_to_the_recipe(tmp_path):
+    config = {"behaviors": {"A": {}, "B": {"threaded": False}}, "default_settings": {}}
+    settings = load_settings(config, {"simherd.recipe": "fast"}).settings
+    (file := tmp_path / "configuration.yaml").write_text(dump_yaml(settings))
+    again = load_settings(file).settings
+    is_set = ["threaded" in again.for_behavior(name).model_fields_set for name in "ABC"]
+    assert (again, is_set) == (settings, [False, True, False])

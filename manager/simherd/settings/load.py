@@ -172,8 +172,19 @@ def dump_yaml(settings: RunSettings) -> str:
     yaml.allow_unicode = False
     yaml.width = 1_000_000  # A folded path is hard to read and to search for.
     text = io.StringIO()
-    yaml.dump(_quote_text(settings.to_dict()), text)
+    yaml.dump(_quote_text(_without_open_choices(settings)), text)
     return text.getvalue()
+
+
+def _without_open_choices(settings: RunSettings) -> dict[str, Any]:
+    """The recipe chooses `threaded` only if the file does not, so its default is not written."""
+    data = settings.to_dict()
+    if settings.simherd.recipe != "none":
+        entries = [(each, data["behaviors"][name]) for name, each in settings.behaviors.items()]
+        for entry, written in (*entries, (settings.default_settings, data["default_settings"])):
+            if entry and "threaded" not in entry.model_fields_set:
+                del written["threaded"]
+    return data
 
 
 def _quote_text(value: Any) -> Any:

@@ -241,8 +241,11 @@ def _unwrap(annotation: Any, node: Node | None = None) -> tuple[Any, bool]:
     if get_origin(annotation) in (Union, UnionType):
         members = [_unwrap(each)[0] for each in get_args(annotation) if each is not NoneType]
         if len(members) == 2 and members[0] is int and get_origin(members[1]) is Literal:
-            is_word = isinstance(node, ScalarNode) and node.value[:1].isalpha()
-            return members[is_word], NoneType in get_args(annotation)
+            text = node.value.casefold() if isinstance(node, ScalarNode) else ""
+            (word,) = get_args(members[1])
+            # A misspelling goes on as text, to the field's own error, which names both choices.
+            other = str if text.startswith(word[0]) else int
+            return members[1] if text == word else other, NoneType in get_args(annotation)
         is_list = isinstance(node, SequenceNode)
         fitting = [each for each in members if (get_origin(each) in (tuple, list)) == is_list]
         chosen = fitting or members

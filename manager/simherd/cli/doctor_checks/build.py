@@ -111,7 +111,9 @@ class _FirstPlay:
                 break
         seconds = stopwatch.playing_s() - checking_s
         self.recommendation = _recommend_count(
-            cores.growth_that_fills_the_cores(), room_in_memory(herd.workers, _TRAINER_BYTES)
+            cores.growth_that_fills_the_cores(),
+            room_in_memory(herd.workers, _TRAINER_BYTES),
+            self._settings.simherd.envs_per_worker,
         )
         data = {
             "start_s": round(stopwatch.start_s, 2),
@@ -189,16 +191,17 @@ class _FirstPlay:
         return None
 
 
-def _recommend_count(filling_the_cores: float, more_that_fit: int) -> Check:
+def _recommend_count(filling_the_cores: float, more_that_fit: int, envs_per_worker: int) -> Check:
     """Beyond full cores, some more still pay, because all that are ready share one forward pass."""
     wanted = min(math.ceil(_BEYOND_FULL_CORES * filling_the_cores), most_simulators())
-    count = min(wanted, 1 + more_that_fit)
-    why = "no more fit in memory" if count < wanted else "that keeps the free cores busy"
+    workers = min(wanted, 1 + more_that_fit)
+    count = workers * envs_per_worker
+    why = "no more fit in memory" if workers < wanted else "that keeps the free cores busy"
     detail = (
         f"try --num-envs {count}, as {why}. --num-envs auto measures it while training, and also "
         "takes the time for learning into account"
     )
-    data = {"num_envs": count, "limit": "memory" if count < wanted else "the simulators"}
+    data = {"num_envs": count, "limit": "memory" if workers < wanted else "the simulators"}
     return Check("num-envs", "ok", detail, data=data)
 
 
