@@ -4,9 +4,13 @@ All four step the same environments with the same random actions: Gymnasium's As
 shared memory, its default), Stable-Baselines3's SubprocVecEnv, HerdVectorEnv and HerdVecEnv. They
 take turns for `--rounds` rounds of `--seconds` each, after a warm-up, and each figure is a median.
 The ratio is that of our slower adapter to the faster peer. Use an idle machine.
+
+If EnvPool is installed, it runs beside them on CartPole. Its CartPole is written in C++, so it
+shows what leaving Python would gain, and is in no ratio.
 """
 
 import contextlib
+import importlib.util
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -22,6 +26,7 @@ from simherd.herd.system.limits import usable_cpus
 _WARM_UP_S = 0.2
 _PEERS = ("AsyncVectorEnv", "SubprocVecEnv")
 _OURS = ("HerdVectorEnv", "HerdVecEnv")
+_NATIVE = "EnvPool"
 
 
 class Workload(NamedTuple):
@@ -62,6 +67,11 @@ def open_all(workload: Workload, stack: contextlib.ExitStack, records: bool) -> 
     ):
         opened[name] = stack.enter_context(contextlib.closing(make()))
         opened[name].reset()
+    if workload.factory is cartpole and importlib.util.find_spec("envpool"):
+        import envpool
+
+        opened[_NATIVE] = envpool.make_gymnasium("CartPole-v1", num_envs=workload.envs)
+        opened[_NATIVE].reset()
     return opened
 
 
@@ -100,8 +110,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         ratio = min(rates[name] for name in _OURS) / max(rates[name] for name in _PEERS)
         bar = f"at least {workload.bar:g}x"
         bars.append(Bar(workload.name, f"{ratio:.2f}x", bar, ratio >= workload.bar))
-    names = (*_PEERS, *_OURS)
-    rows = [[name, *(f"{rates[each]:,.0f}" for each in names)] for name, rates in figures.items()]
+    names = (*_PEERS, *_OURS, _NATIVE)
+    rows = [
+        [name, *(f"{rates[each]:,.0f}" if each in rates else "" for each in names)]
+        for name, rates in figures.items()
+    ]
     print_table(["Steps/s", *names], rows)
     return conclude(bars, {"steps_per_s": figures}, args.json)
 

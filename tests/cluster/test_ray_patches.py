@@ -46,6 +46,7 @@ def test_nodes_are_then_asked_for_in_the_public_way(without_private_names, monke
         "DeathReasonMessage": "drained",
         "NodeManagerAddress": "127.0.0.1",
         "NodeManagerPort": 7,
+        "Resources": {"CPU": 3},
     }
     monkeypatch.setattr(ray, "nodes", lambda: [node])
-    assert ray_patches.node_records(1) == {"ab": (False, "drained", ("127.0.0.1", 7))}
+    assert ray_patches.node_records(1) == {"ab": (False, "drained", ("127.0.0.1", 7), 3)}

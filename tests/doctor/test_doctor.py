@@ -36,6 +36,7 @@ def test_a_healthy_build_is_described_and_timed(tmp_path):
         check["data"].get("behavior", check["name"]): check["data"] for check in report["checks"]
     }
     assert data["build"]["agent_steps_per_s"] > 0
+    assert data["num-envs"]["num_envs"] >= 1
     assert [sensor["shape"] for sensor in data["Tug?team=0"]["sensors"]] == [[3], [4]]
     assert {"versions", "cpu", "openmp", "torch", "memory", "ports", "display"} <= data.keys()
     assert data["device"]["device"] in ("cpu", "cuda")

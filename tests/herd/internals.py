@@ -16,7 +16,7 @@ from tests.support import wait_until
 
 
 def shorten_the_wait_on_closing(patch, seconds):
-    patch.setattr(manager, "_CLOSE_WAIT_S", seconds)
+    patch.setattr(manager, "CLOSE_WAIT_S", seconds)
 
 
 def launch_one_worker_at_a_time(patch):

@@ -146,10 +146,10 @@ def test_acting_learning_saving_and_export(trainer_type, spec, others, is_large,
 @pytest.mark.parametrize(
     ("named", "units", "device", "words"),
     [
-        (None, 128, CPU, "trains on the CPU: its network and its batches of 256 are too small"),
-        ("cuda:0", 128, CUDA, "learns on cuda:0. It acts on the CPU"),
-        (None, 512, CUDA, "learns on cuda:0. It acts on the CPU"),
-        (None, 2048, CUDA, "learns on cuda:0. It acts there too"),
+        (None, 128, CPU, "stays on the CPU: its network and its batches of 256 are too small"),
+        ("cuda:0", 128, CUDA, "is on cuda:0. It acts on the CPU"),
+        (None, 512, CUDA, "is on cuda:0. It acts on the CPU"),
+        (None, 2048, CUDA, "is on cuda:0. It acts there too"),
     ],
 )
 def test_a_small_network_stays_on_the_cpu_unless_a_device_is_named(

@@ -126,7 +126,7 @@ class DevicePicker:
         work = actor.work_per_row * algorithm.networks_in_a_step * rows
         if work < _LEAST_WORK_FOR_A_GPU and not self._is_named:
             _log.info(
-                "%s trains on the CPU: its network and its batches of %d are too small to gain "
+                "%s stays on the CPU: its network and its batches of %d are too small to gain "
                 "from %s. To use that all the same, give --torch-device %s.",
                 name,
                 rows,
@@ -137,7 +137,7 @@ class DevicePicker:
         acting = "It acts there too."
         if acts_on_cpu(actor):
             acting = "It acts on the CPU, which is quicker for one step of so small a network."
-        _log.info("%s learns on %s. %s", name, self._best, acting)
+        _log.info("%s is on %s. %s", name, self._best, acting)
         return self._best
 
 
