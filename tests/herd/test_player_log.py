@@ -94,6 +94,8 @@ def flood_from_players(folder, count, size):
     with Driver([stub(*floods)] * count, folder) as run:
         workers = range(count)
         run.until(lambda: run.exits or min(run.steps[each] for each in workers) > 6, workers)
+        # The floods may all be over before a worker next looks at its log.
+        run.until(lambda: run.exits or len(run.warnings()) >= count, workers)
         assert run.exits == []
         assert shutil.disk_usage(folder).free > 50 * MIB
     for worker in workers:
