@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import free_ports
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Some tests load onnxruntime themselves.
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+import os
+from typing import Any
 
 import numpy as np
-import onnxruntime
 from mlagents_envs.base_env import ActionSpec, ActionTuple, BehaviorSpec, DecisionSteps
 
 from simherd.errors import SettingsError
@@ -20,17 +21,22 @@ _MOST_INPUT_VALUES = 1 << 26
 
 
 @functools.cache
-def _limit_memory() -> None:
-    """Makes all models of this process compute within one memory pool of limited size."""
+def runtime() -> Any:
+    """Loads onnxruntime, and makes all models compute within one memory pool of limited size."""
+    # Otherwise it reports to Microsoft, and writes an id into the home folder.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
     on_cpu = onnxruntime.OrtMemoryInfo(
         "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
     )
     pool = onnxruntime.OrtArenaCfg({"max_mem": memory_limit() // 2})
     onnxruntime.create_and_register_allocator(on_cpu, pool)
+    return onnxruntime
 
 
-def open_session(content: bytes, optimizes: bool = True) -> onnxruntime.InferenceSession:
-    _limit_memory()
+def open_session(content: bytes, optimizes: bool = True) -> Any:
+    onnxruntime = runtime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
     if not optimizes:

@@ -6,8 +6,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import onnxruntime
-
 from simherd.checkpoints.model_sources import ModelSources
 from simherd.cli.evaluation.compare import compare
 from simherd.cli.evaluation.figures import EpisodeSample
@@ -17,7 +15,7 @@ from simherd.reporting.estimates import estimate
 from simherd.settings import RunSettings
 from simherd.training.curriculum import Curriculum
 from simherd.training.simulators import launch_simulators
-from simherd.unity_models.model import Model
+from simherd.unity_models.model import Model, runtime
 
 _log = logging.getLogger("simherd.evaluation.evaluate")
 
@@ -62,7 +60,7 @@ def evaluate(
 def _play(
     sources: ModelSources, settings: RunSettings, seed: int, episodes: int, deterministic: bool
 ) -> tuple[dict[str, Any], Mapping[str, EpisodeSample]]:
-    onnxruntime.set_seed(seed)
+    runtime().set_seed(seed)
     models = {
         name: Model(each.content, each.label, deterministic)
         for name, each in sources.by_behavior.items()
