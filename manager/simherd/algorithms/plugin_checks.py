@@ -6,17 +6,11 @@ Left unchecked, such a mistake fails later inside simherd, where it looks like a
 from __future__ import annotations
 
 from collections.abc import Mapping
-from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
-from simherd.algorithms.fast.adam import FlatAdam
 from simherd.diagnosis.evidence import KnownFailure
-from simherd.rollouts.replay import ReplayBuffer
-
-if TYPE_CHECKING:
-    from simherd.algorithms.base import Algorithm
 
 CALL_SUPER = "Begin its __init__ with super().__init__(...), and pass on the arguments."
 
@@ -30,33 +24,6 @@ def describe(value: object) -> str:
     if isinstance(value, Tensor):
         return f"a tensor of shape {list(value.shape)}"
     return f"a {type(value).__name__}"
-
-
-def check_built(algorithm: Algorithm, name: str) -> None:
-    """Raises if a newly built algorithm lacks what the trainer is going to use."""
-    plugin = f"algorithm {name}"
-    if not hasattr(algorithm, "large_values"):
-        raise plugin_failure(plugin, "does not build its base class", CALL_SUPER)
-    optimizers = (algorithm.optimizer, *algorithm.optimizers.values())
-    if not all(isinstance(each, FlatAdam) for each in optimizers):
-        raise plugin_failure(
-            plugin,
-            "replaces or adds to simherd's optimizers",
-            "Leave self.optimizer and self.optimizers as they are. Keep an optimizer of your own "
-            "under another name.",
-        )
-    if algorithm.saves_replay and not isinstance(algorithm.replay, ReplayBuffer):
-        raise plugin_failure(
-            plugin, "sets saves_replay, but has no replay", "Keep a ReplayBuffer as self.replay."
-        )
-    for key in ("steps_until_update", "steps_between_updates"):
-        if not isinstance(steps := getattr(algorithm, key), Real):
-            raise plugin_failure(
-                plugin,
-                f"has {describe(steps)} as its {key}",
-                "Make it a @property that returns a number of steps.",
-            )
-    check_saved_state(algorithm.networks, plugin)
 
 
 def check_saved_state(module: nn.Module, plugin: str) -> None:

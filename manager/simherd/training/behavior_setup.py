@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from simherd.algorithms.base import Algorithm
-from simherd.algorithms.plugin_checks import check_built
+from simherd.algorithms.built_checks import check_built
 from simherd.checkpoints import restore
 from simherd.checkpoints.behavior_files import (
     BehaviorFiles,

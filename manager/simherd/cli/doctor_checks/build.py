@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from simherd.algorithms.plugin_checks import check_built
+from simherd.algorithms.built_checks import check_built
 from simherd.cause import Cause
 from simherd.cli.doctor_checks.action_effect import COMPARED_STEPS, check_action_effects
 from simherd.cli.doctor_checks.check import Check
