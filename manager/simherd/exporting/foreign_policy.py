@@ -16,7 +16,7 @@ from torch.nn import functional
 from simherd.errors import ExportError
 from simherd.exporting.comparison import Feed, Reference
 from simherd.exporting.dry_run import require_plain_layers
-from simherd.networks.action_heads import add_discrete_outputs
+from simherd.networks.action_outputs import add_discrete_outputs
 from simherd.networks.export import Graph
 from simherd.specs import Array, tie_breakers
 from simherd.unity_models.contract import probabilities_name

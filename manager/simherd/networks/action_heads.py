@@ -16,6 +16,11 @@ from mlagents_envs.base_env import ActionSpec
 from torch import Tensor, nn
 from torch.nn import functional
 
+from simherd.networks.action_outputs import (
+    MASKED_LOGIT,
+    add_continuous_outputs,
+    add_discrete_outputs,
+)
 from simherd.networks.layers import (
     Dense,
     NumPyDense,
@@ -34,8 +39,7 @@ if TYPE_CHECKING:
 
 ACTION_RANGE = 3.0
 """The simulator gets clip(a, -3, 3) / 3; learning uses the raw sample."""
-_MASKED_LOGIT = -1e8
-_PADDING_LOGIT = 10 * _MASKED_LOGIT  # Loses even in a branch where every action is masked.
+_PADDING_LOGIT = 10 * MASKED_LOGIT  # Loses even in a branch where every action is masked.
 _LEAST_LOG_STD, _MOST_LOG_STD = -20.0, 2.0
 _MOST_EPSILON = 0.9999  # So that the best action stays the likeliest.
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -170,7 +174,7 @@ class Gaussian(nn.Module):
             return graph.op("Div", clipped, graph.constant(ACTION_RANGE))
 
         mean, std = graph.add(self.mean, hidden), graph.constant(self.log_std.exp()[None])
-        _add_continuous_outputs(graph, mean, std, scaled, size=len(self.log_std))
+        add_continuous_outputs(graph, mean, std, scaled, size=len(self.log_std))
 
 
 @built_in
@@ -256,7 +260,7 @@ class SquashedGaussian(nn.Module):
         mean, log_std = graph.add(self.mean, hidden), graph.add(self.log_std, hidden)
         std = graph.op("Exp", graph.op("Clip", log_std, min=_LEAST_LOG_STD, max=_MOST_LOG_STD))
         size = len(self.mean.bias)
-        _add_continuous_outputs(graph, mean, std, lambda raw: graph.op("Tanh", raw), size)
+        add_continuous_outputs(graph, mean, std, lambda raw: graph.op("Tanh", raw), size)
 
 
 @built_in
@@ -286,7 +290,7 @@ class MultiCategorical(nn.Module):
 
     def _by_branch(self, logits: Tensor, action_mask: Tensor | None) -> Tensor:
         if action_mask is not None:
-            logits = logits.masked_fill(action_mask, _MASKED_LOGIT)
+            logits = logits.masked_fill(action_mask, MASKED_LOGIT)
         if self.is_padded:
             return logits[:, self.columns].masked_fill(self.padding, _PADDING_LOGIT)
         return logits.view(len(logits), len(self.sizes), -1)
@@ -335,7 +339,7 @@ class MultiCategorical(nn.Module):
         columns, padding = as_array(self.columns), as_array(self.padding)
 
         def act(logits: Array, action_mask: Array, noise: ActionNoise) -> Sample[Array]:
-            logits = np.where(action_mask, np.float32(_MASKED_LOGIT), logits)[:, columns]
+            logits = np.where(action_mask, np.float32(MASKED_LOGIT), logits)[:, columns]
             logits[:, padding] = _PADDING_LOGIT
             logits -= logits.max(2, keepdims=True)
             weights = np.exp(logits)
@@ -374,10 +378,10 @@ class EpsilonGreedy(MultiCategorical):
     def forward(self, hidden: Tensor, action_mask: Tensor | None = None) -> Tensor:
         """Returns the log-probabilities with which it acts."""
         (values,) = _require_finite([self.values(hidden, action_mask)])
-        allowed = (values > _MASKED_LOGIT).float()
+        allowed = (values > MASKED_LOGIT).float()
         best = torch.zeros_like(values).scatter_(2, values.argmax(2, keepdim=True), 1.0)
         at_random = allowed / allowed.sum(2, keepdim=True).clamp(min=1)
-        return best.lerp(at_random, self.epsilon.clamp(0, _MOST_EPSILON)).log().clamp(_MASKED_LOGIT)
+        return best.lerp(at_random, self.epsilon.clamp(0, _MOST_EPSILON)).log().clamp(MASKED_LOGIT)
 
     def to_onnx(self, graph: Graph, hidden: str) -> None:
         super().to_onnx(graph, hidden)
@@ -489,42 +493,3 @@ def _require_finite(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
     if not all(each.isfinite().all() for each in outputs):
         raise NonFiniteOutputs
     return outputs
-
-
-def add_discrete_outputs(
-    graph: Graph,
-    logits: Sequence[str],
-    sizes: Sequence[int],
-    samples: bool,
-    noisy_logits: Sequence[str] = (),
-) -> None:
-    """Masks each branch's logits, and takes the likeliest actions as the deterministic ones.
-
-    The sampled ones are the best of any `noisy_logits`, or else drawn if it `samples`.
-    """
-    masks = graph.input("action_masks", sum(sizes))  # Here 1 means available.
-    sampled, likeliest = [], []
-
-    def masked_probs(own: str, start: int, end: int) -> str:
-        available = graph.op("Slice", masks, axes=[1], starts=[start], ends=[end])
-        penalty = graph.op("Mul", graph.one_minus(available), graph.constant(-_MASKED_LOGIT))
-        return graph.op(
-            "Softmax", graph.op("Sub", graph.op("Mul", own, available), penalty), axis=1
-        )
-
-    for branch, bounds in enumerate(itertools.pairwise(itertools.accumulate(sizes, initial=0))):
-        probs = masked_probs(logits[branch], *bounds)
-        likeliest.append(graph.op("ArgMax", probs, axis=1, keepdims=1))
-        if noisy_logits:
-            noisy = masked_probs(noisy_logits[branch], *bounds)
-            sampled.append(graph.op("ArgMax", noisy, axis=1, keepdims=1))
-        else:
-            sampled.append(graph.multinomial(graph.op("Log", probs)) if samples else likeliest[-1])
-    graph.discrete_outputs(graph.concat(sampled), graph.concat(likeliest), sizes)
-
-
-def _add_continuous_outputs(
-    graph: Graph, mean: str, std: str, scaled: Callable[[str], str], size: int
-) -> None:
-    noise = graph.op("Mul", graph.normal_like(mean), std)
-    graph.continuous_outputs(scaled(graph.op("Add", mean, noise)), scaled(mean), size)
