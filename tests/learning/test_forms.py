@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from simherd.algorithms.fast.parallel import ParallelBackward
 from simherd.algorithms.on_policy import Losses
 from simherd.algorithms.ppo import PPO
 from simherd.networks import products
@@ -229,12 +228,8 @@ def test_a_layer_on_onednn_has_torchs_values_and_first_and_second_gradients(on_o
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("has_two_cores", [False, True])
-def test_written_out_gradients_on_onednn_equal_autograds(on_onednn, has_two_cores):
-    ppo = trained_looking(spec_of(ACTIONS["hybrid"]))
-    ppo.parallel = ParallelBackward()
-    ppo.parallel.has_two_cores = has_two_cores
-    assert_learns_by_autograd_on_its_losses(ppo)
+def test_written_out_gradients_on_onednn_equal_autograds(on_onednn):
+    assert_learns_by_autograd_on_its_losses(trained_looking(spec_of(ACTIONS["hybrid"])))
 
 
 @pytest.mark.parametrize("is_subclass", [False, True])
@@ -247,13 +242,6 @@ def test_pocas_actor_gets_autograds_gradients(is_subclass):
     batch.log_probs += 0.3 * torch.randn(batch.log_probs.shape, generator=poca.generator)
     parts = assert_learns_by_autograd_on_its_losses(poca, batch)
     assert parts["Losses/Policy Loss"].requires_grad == is_subclass
-
-
-@pytest.mark.parametrize("has_two_cores", [False, True])
-def test_actor_and_critic_side_by_side_get_the_gradients_of_the_whole(has_two_cores):
-    ppo = built("simple")
-    ppo.parallel.has_two_cores = has_two_cores
-    assert_learns_by_autograd_on_its_losses(ppo)
 
 
 class ReLUStack(DenseStack):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from simherd.algorithms.cloning import BehavioralCloning
 from simherd.algorithms.fast.adam import FlatAdam
-from simherd.algorithms.fast.parallel import ParallelBackward
+from simherd.algorithms.fast.parallel import ParallelUpdate
 from simherd.algorithms.large_values import LargeValues
 from simherd.algorithms.plugin_checks import plugin_failure
 from simherd.algorithms.rewards.signals import RewardSignals
@@ -70,7 +70,7 @@ class Algorithm(ABC):
     replay: ReplayBuffer | None = None
     saves_replay = False
     """Whether `replay` is saved with its checkpoints."""
-    parallel: ParallelBackward | None = None
+    parallel: ParallelUpdate | None = None
     """Runs the actor's and the critic's updates in parallel threads, or None."""
 
     def __init__(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from simherd.algorithms.accumulation import accumulate_gradients, micro_batch_rows
 from simherd.algorithms.base import Algorithm, ShouldStop
 from simherd.algorithms.buffer_growth import BufferGrowth
+from simherd.algorithms.fast.adam import FlatAdam
 from simherd.algorithms.footprint import keeps_buffer_on_host
 from simherd.algorithms.plugin_checks import checked_loss
 from simherd.algorithms.policy_change import ActorRate, PolicyChange
@@ -168,16 +169,18 @@ class OnPolicyAlgorithm(Algorithm):
             self._start_from_present_policy(batch)
         return batch
 
-    def minibatches(self, rows: _Rows, should_stop: ShouldStop) -> Iterator[_Rows]:
-        """Yields those of all `num_epoch` epochs."""
+    def minibatches(
+        self, rows: _Rows, should_stop: ShouldStop, generator: torch.Generator | None = None
+    ) -> Iterator[_Rows]:
+        """Yields those of all `num_epoch` epochs. `generator` is for a pass beside the actor's."""
         hyper = self.hyperparameters
         size = hyper.batch_size
         if self._growth:
             size = max(1, len(rows) // max(_FEWEST_MINIBATCHES, math.ceil(len(rows) / size)))
         for _ in range(hyper.num_epoch):
-            if isinstance(rows, Batch):
+            if isinstance(rows, Batch) and not generator:
                 self._log_ratios = []
-            for minibatch in rows.shuffled_minibatches(size, self.generator):
+            for minibatch in rows.shuffled_minibatches(size, generator or self.generator):
                 yield self._on_device(minibatch)
                 if should_stop():
                     return
@@ -188,23 +191,30 @@ class OnPolicyAlgorithm(Algorithm):
             self._log_ratios.append(log_ratios.detach())
 
     def gradient_step(self, learning_rate: float) -> None:
+        self._step_with(self.optimizer, learning_rate)
+
+    def _step_with(self, optimizer: FlatAdam, learning_rate: float) -> None:
         max_grad_norm = self.hyperparameters.max_grad_norm
-        self.optimizer.step(learning_rate, max_grad_norm, actor_share=self._actor_rate.share)
+        optimizer.step(learning_rate, max_grad_norm, actor_share=self._actor_rate.share)
 
     def compute_gradients(self, batch: Batch, epsilon: float, beta: float) -> dict[str, Tensor]:
         """Leaves the gradients of `losses` in `.grad`, and returns its parts for the statistics."""
+        return self._accumulate(self.optimizer, batch, lambda b: self.backward(b, epsilon, beta))
 
+    def _accumulate(
+        self, optimizer: FlatAdam, batch: Batch, backward: Callable[[Batch], dict[str, Tensor]]
+    ) -> dict[str, Tensor]:
         def of_micro_batch(part: Batch, _: float) -> dict[str, Tensor]:
-            part = replace(part, observations=self.buffer.frames.look_up(part.observations))
-            return self.backward(part, epsilon, beta)
+            observations = self.buffer.frames.look_up(part.observations)
+            return backward(replace(part, observations=observations))
 
         if any(values.ndim != 2 for values in batch.observations):  # There may be images.
             most_rows = self._micro_batch_rows(
                 1 if batch.mates is None else 1 + batch.mates.size(1)
             )
-            parts = accumulate_gradients(self.optimizer.gradient, batch, most_rows, of_micro_batch)
+            parts = accumulate_gradients(optimizer.gradient, batch, most_rows, of_micro_batch)
         else:
-            parts = self.backward(batch, epsilon, beta)
+            parts = backward(batch)
         if POLICY_LOSS in parts:  # A plug-in chooses its own tags.
             parts[POLICY_LOSS] = abs(parts[POLICY_LOSS])  # As ML-Agents reports it.
         return parts

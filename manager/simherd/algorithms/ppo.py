@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 
 import torch
 from mlagents_envs.base_env import BehaviorSpec
@@ -11,11 +11,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from simherd.algorithms.base import RolloutStats, ShouldStop
+from simherd.algorithms.fast.adam import FlatAdam
 from simherd.algorithms.fast.gradients import PolicyGradients, ValueGradients
-from simherd.algorithms.fast.parallel import ParallelBackward, in_turn
-from simherd.algorithms.on_policy import POLICY_LOSS, VALUE_LOSS, Losses, OnPolicyAlgorithm
+from simherd.algorithms.fast.parallel import ParallelUpdate
+from simherd.algorithms.on_policy import (
+    POLICY_LOSS,
+    VALUE_LOSS,
+    Losses,
+    OnPolicyAlgorithm,
+    Scheduled,
+)
 from simherd.algorithms.stats import UpdateStats
 from simherd.networks.actor_critic import Critic
+from simherd.networks.layers import is_built_in
 from simherd.networks.visual_encoders import as_floats
 from simherd.rollouts.advantages import lambda_returns
 from simherd.rollouts.batches import Batch, Demonstrations, tensors
@@ -25,8 +33,6 @@ from simherd.settings.behavior import BehaviorSettings
 from simherd.settings.hyperparameters import PPOHyperparameters
 
 VALUE_WEIGHT = 0.5
-_WORK_IN_PARALLEL = 1 << 28
-"""In multiplications. With less, two threads would mostly wait for the interpreter's lock."""
 
 
 class PPO(OnPolicyAlgorithm):
@@ -46,11 +52,10 @@ class PPO(OnPolicyAlgorithm):
         super().__init__(spec, settings, seed, device, demos)
         body = self.critic.body
         self._critic_memory = CriticMemory(body.memory) if body and body.memory else None
-        learns_more = self.signals.learned or self.cloning  # Those want all the cores.
-        work = self.work_per_row * self.hyperparameters.batch_size
-        has_long_calls = body and (body.cameras or (body.is_dense and work >= _WORK_IN_PARALLEL))
-        if type(self) is PPO and has_long_calls and device.type == "cpu" and not learns_more:
-            self.parallel = ParallelBackward()
+        # A user's layers might share weights, or torch's global generator, between the two.
+        are_independent = body and is_built_in(self.actor) and is_built_in(self.critic)
+        if type(self) is PPO and are_independent and device.type == "cpu":
+            self.parallel = ParallelUpdate()
 
     def build_critics(self) -> dict[str, nn.Module]:
         if self.hyperparameters.shared_critic:
@@ -113,9 +118,12 @@ class PPO(OnPolicyAlgorithm):
     def update(self, step: int, should_stop: ShouldStop) -> UpdateStats:
         scheduled = self.scheduled(step)
         stats = scheduled.as_stats()
-        for minibatch in self.minibatches(self.take_buffer(), should_stop):
-            stats.add(self.compute_gradients(minibatch, scheduled.epsilon, scheduled.beta))
-            self.gradient_step(scheduled.learning_rate)
+        if self.parallel and self.parallel.cores > 1:
+            self._learn_in_parallel(self.parallel, scheduled, stats, should_stop)
+        else:
+            for minibatch in self.minibatches(self.take_buffer(), should_stop):
+                stats.add(self.compute_gradients(minibatch, scheduled.epsilon, scheduled.beta))
+                self.gradient_step(scheduled.learning_rate)
         self.finish_update(step, stats, should_stop)
         return stats
 
@@ -135,25 +143,15 @@ class PPO(OnPolicyAlgorithm):
         scaled, valid = self.large_values.in_reward_units, batch.only_valid
         return functional.mse_loss(scaled(valid(values)), scaled(valid(batch.returns)))
 
-    # Two faster ways to the gradients of `losses`. A subclass gets neither.
+    # Two faster ways to the same gradient steps. A subclass gets neither.
 
     def backward(self, batch: Batch, epsilon: float, beta: float) -> dict[str, Tensor]:
-        if written_out := self._written_out_gradients:
-            policy, value = written_out
-            unit = self.large_values.reward_unit
-            of_actor = functools.partial(policy.backward, batch, epsilon, beta)
-            of_critic = functools.partial(value.backward, batch, VALUE_WEIGHT, unit)
-            run = self.parallel.run if self.parallel else in_turn
-            policy_loss, value_loss = run(of_actor, of_critic)
-        elif self.parallel:
-            policy_loss, value_loss = self._backward_in_parallel(
-                self.parallel, batch, epsilon, beta
-            )
-        else:
+        if not self._written_out_gradients:
             return super().backward(batch, epsilon, beta)
-        return {POLICY_LOSS: policy_loss, VALUE_LOSS: value_loss}
+        of_actor = self._actor_backward(self.optimizer, epsilon, beta, batch)
+        return of_actor | self._critic_backward(self.optimizer, batch)
 
-    @functools.cached_property
+    @cached_property
     def _written_out_gradients(self) -> tuple[PolicyGradients, ValueGradients] | None:
         if (
             type(self) is PPO
@@ -163,24 +161,55 @@ class PPO(OnPolicyAlgorithm):
             return PolicyGradients(self.actor, self.note_log_ratios), ValueGradients(self.critic)
         return None
 
-    def _backward_in_parallel(
-        self, parallel: ParallelBackward, batch: Batch, epsilon: float, beta: float
-    ) -> tuple[Tensor, Tensor]:
-        inputs, actor_memory, critic_memory = _network_inputs(batch)
+    def _learn_in_parallel(
+        self,
+        parallel: ParallelUpdate,
+        scheduled: Scheduled,
+        stats: UpdateStats,
+        should_stop: ShouldStop,
+    ) -> None:
+        """Neither network's loss depends on the other's weights, so neither has to wait."""
+        batch = self.take_buffer()
+        same_shuffles = torch.Generator().set_state(self.generator.get_state())
 
-        def of_actor() -> Tensor:
-            hidden, _ = self.actor.body(inputs, actor_memory)
-            policy_loss, entropy = clipped_policy_loss(self, hidden, batch, epsilon)
-            (policy_loss - beta * entropy).backward()
-            return policy_loss
+        def train(
+            optimizer: FlatAdam,
+            backward: Callable[[Batch], dict[str, Tensor]],
+            generator: torch.Generator | None,
+            should_stop: ShouldStop,
+        ) -> None:
+            for minibatch in self.minibatches(batch, should_stop, generator):
+                stats.add(self._accumulate(optimizer, minibatch, backward))
+                self._step_with(optimizer, scheduled.learning_rate)
 
-        def of_critic() -> Tensor:
-            value_loss = self._value_loss(self.critic(inputs, critic_memory), batch)
-            (VALUE_WEIGHT * value_loss).backward()
-            return value_loss
+        with self.optimizer.in_halves() as (actors, critics):
+            of_actor = partial(self._actor_backward, actors, scheduled.epsilon, scheduled.beta)
+            of_critic = partial(self._critic_backward, critics)
+            parallel.run(
+                partial(train, actors, of_actor, None),
+                partial(train, critics, of_critic, same_shuffles),
+                should_stop,
+            )
 
-        self.optimizer.gradient.zero_()
-        return parallel.run(of_actor, of_critic)
+    def _actor_backward(
+        self, optimizer: FlatAdam, epsilon: float, beta: float, batch: Batch
+    ) -> dict[str, Tensor]:
+        if written_out := self._written_out_gradients:
+            return {POLICY_LOSS: written_out[0].backward(batch, epsilon, beta)}
+        inputs, memory, _ = _network_inputs(batch)
+        hidden, _ = self.actor.body(inputs, memory)
+        policy_loss, entropy = clipped_policy_loss(self, hidden, batch, epsilon)
+        optimizer.backward(policy_loss - beta * entropy)
+        return {POLICY_LOSS: policy_loss}
+
+    def _critic_backward(self, optimizer: FlatAdam, batch: Batch) -> dict[str, Tensor]:
+        if written_out := self._written_out_gradients:
+            unit = self.large_values.reward_unit
+            return {VALUE_LOSS: written_out[1].backward(batch, VALUE_WEIGHT, unit)}
+        inputs, _, memory = _network_inputs(batch)
+        value_loss = self._value_loss(self.critic(inputs, memory), batch)
+        optimizer.backward(VALUE_WEIGHT * value_loss)
+        return {VALUE_LOSS: value_loss}
 
 
 def clipped_policy_loss(

@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from simherd.algorithms.base import Algorithm, RolloutStats
-from simherd.algorithms.fast.parallel import ParallelBackward
+from simherd.algorithms.fast.parallel import ParallelUpdate, use_threads
 from simherd.algorithms.plugin_checks import describe, plugin_failure
 from simherd.algorithms.stats import UpdateStats
 from simherd.checkpoints.format import detached
@@ -179,7 +179,7 @@ class ThreadBudget:
         self,
         multiplications: int,
         beside_acting: bool = False,
-        parallel: ParallelBackward | None = None,
+        parallel: ParallelUpdate | None = None,
     ) -> Iterator[Callable[[], None]]:
         """Sets the number of threads that suits this much work, for the duration of the block.
 
@@ -192,8 +192,9 @@ class ThreadBudget:
         def share_out() -> None:
             cores = min(wanted, self._free)
             if parallel:
-                parallel.has_two_cores = cores > 1
-            torch.set_num_threads(max(1, cores // 2) if parallel else cores)
+                parallel.cores = cores
+            if not (parallel and parallel.is_running):
+                use_threads(cores)
 
         def adapt() -> None:
             if idle and (free := idle.left_by_others()) is not None:
@@ -204,7 +205,7 @@ class ThreadBudget:
         try:
             yield adapt
         finally:
-            torch.set_num_threads(before)
+            use_threads(before)
 
 
 class IdleCores:

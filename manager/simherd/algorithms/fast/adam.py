@@ -6,9 +6,10 @@ times the arithmetic, and building it imports the compiler, which takes seconds.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -56,18 +57,41 @@ class FlatAdam:
 
     def another_for(self, prefix: str) -> FlatAdam:
         """Returns an optimizer with its own moments, for the first parameters, with this prefix."""
-        other = copy.copy(self)
-        other._parameters = {n: p for n, p in self._parameters.items() if n.startswith(prefix)}
-        assert list(other._parameters) == list(self._parameters)[: len(other._parameters)]
-        size = sum(parameter.numel() for parameter in other._parameters.values())
-        other.weights, other.gradient = self.weights[:size], self.gradient[:size]
-        other._left_in_place = {
-            n: p for n, p in self._left_in_place.items() if n.startswith(prefix)
-        }
-        other._gradient_views = self._gradient_views[: len(other._parameters)]
+        own = {name: each for name, each in self._parameters.items() if name.startswith(prefix)}
+        assert list(own) == list(self._parameters)[: len(own)]
+        other = self._part(slice(len(own)), slice(sum(each.numel() for each in own.values())))
         other._units = None
         other._start_afresh()
         return other
+
+    @contextlib.contextmanager
+    def in_halves(self) -> Iterator[tuple[FlatAdam, FlatAdam]]:
+        """Yields the actor's part and the rest, which may step in parallel threads meanwhile."""
+        actors = sum(name.startswith("actor.") for name in self._parameters)
+        halves = (
+            self._part(slice(actors), slice(self._actor_size)),
+            self._part(slice(actors, None), slice(self._actor_size, None)),
+        )
+        halves[1]._actor_size = 0
+        try:
+            yield halves
+        finally:
+            self.steps: int = max(half.steps for half in halves)
+            self._step_count.fill_(self.steps)
+
+    def _part(self, parameters: slice, values: slice) -> FlatAdam:
+        """Returns one that shares those weights and moments, and counts its own steps."""
+        part = copy.copy(self)
+        part._parameters = dict(list(self._parameters.items())[parameters])
+        part._gradient_views = self._gradient_views[parameters]
+        part._left_in_place = {
+            name: pair for name, pair in self._left_in_place.items() if name in part._parameters
+        }
+        part.weights, part.gradient = self.weights[values], self.gradient[values]
+        part._mean, part._square = self._mean[values], self._square[values]
+        part._units = None if self._units is None else self._units[values]
+        part._step_count = self._step_count.clone()
+        return part
 
     def backward(self, loss: Tensor) -> None:
         """Replaces the gradient with that of `loss`."""

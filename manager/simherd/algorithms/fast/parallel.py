@@ -1,44 +1,65 @@
-"""The backward passes of two independent networks, each on its own share of the cores.
+"""The updates of two independent networks, each on its own share of the cores.
 
-Small convolutions gain little from a second thread within each, as the threads meet after every
-one. Two whole networks meet only once. Sharing one first convolution between the two networks, and
-higher `malloc` thresholds, gained nothing.
+Small products and convolutions gain little from a second thread within each, as the threads meet
+after every one. Meeting after each minibatch still took 1.4x as long as meeting once, at the end.
+Sharing the two networks' first convolution, and higher `malloc` thresholds, gained nothing.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import torch
-from torch import Tensor
+
+_Training = Callable[[Callable[[], bool]], None]
+"""Takes gradient steps, and ends early if the function that it is given returns True."""
 
 
-class ParallelBackward:
-    """Runs two functions in parallel threads if `has_two_cores`, and else one after the other."""
+class ParallelUpdate:
+    """Trains two networks in parallel threads, which share out `cores`."""
 
     def __init__(self) -> None:
-        self.has_two_cores = False
-        self._second = ThreadPoolExecutor(1, "simherd-backward")
+        self.cores = 1
+        """It may change between gradient steps."""
+        self.is_running = False
+        self._second = ThreadPoolExecutor(1, "simherd-critic")
 
-    def run(
-        self, first: Callable[[], Tensor], second: Callable[[], Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        """Each gets as many of torch's threads as the caller has."""
-        if not self.has_two_cores:
-            return in_turn(first, second)
-        other = self._second.submit(_with_threads, torch.get_num_threads(), second)
+    def run(self, first: _Training, second: _Training, should_stop: Callable[[], bool]) -> None:
+        """Only this thread calls `should_stop`. An error in either training ends both."""
+        stopping = threading.Event()
+
+        def between_steps() -> bool:
+            use_threads(max(1, self.cores // 2))
+            return stopping.is_set()
+
+        def between_own_steps() -> bool:
+            if should_stop():
+                stopping.set()
+            return between_steps()
+
+        def train(training: _Training, between: Callable[[], bool]) -> None:
+            try:
+                between_steps()
+                training(between)
+            except BaseException:
+                stopping.set()
+                raise
+
+        self.is_running = True
+        other = self._second.submit(train, second, between_steps)
         try:
-            return first(), other.result()
+            train(first, between_own_steps)
+            other.result()
         finally:
+            stopping.set()
             wait([other])
+            self.is_running = False
+            use_threads(self.cores)
 
 
-def in_turn(first: Callable[[], Tensor], second: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
-    return first(), second()
-
-
-def _with_threads(count: int, compute: Callable[[], Tensor]) -> Tensor:
+def use_threads(count: int) -> None:
+    """Sets torch's threads for the calling thread. Each change drops oneDNN's cached kernels."""
     if torch.get_num_threads() != count:
         torch.set_num_threads(count)
-    return compute()
