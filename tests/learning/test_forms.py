@@ -48,6 +48,7 @@ NETWORKS = {
         ACTIONS["hybrid"],
         "ppo",
     ),
+    "poca": (DENSE, ACTIONS["hybrid"], "poca"),
     "sac": (DENSE, ACTIONS["hybrid"], "sac"),
     "sac with everything": (CASES["everything"], ACTIONS["hybrid"], "sac"),
 }
@@ -232,16 +233,47 @@ def test_written_out_gradients_on_onednn_equal_autograds(on_onednn):
     assert_learns_by_autograd_on_its_losses(trained_looking(spec_of(ACTIONS["hybrid"])))
 
 
-@pytest.mark.parametrize("is_subclass", [False, True])
-def test_pocas_actor_gets_autograds_gradients(is_subclass):
-    poca = trained_looking(spec_of(ACTIONS["hybrid"]), trainer_type="poca")
-    if is_subclass:
-        poca.actor.body.stack.__class__ = ReLUStack
-    poca.add(Scene(poca, agents=3, group=1).episodes(10, reward=0.1))
+def poca_with_a_batch(agents=3, **settings):
+    """A member leaves early, and about half of the ratios and the baselines are clipped."""
+    poca = trained_looking(spec_of(ACTIONS["hybrid"]), trainer_type="poca", **settings)
+    scene = Scene(poca, agents=agents, group=1)
+    for _ in range(4):
+        scene.step(0.1)
+    scene.step(0.1, ended=[0], absent=[0])
+    scene.keys, scene.groups = scene.keys[1:], scene.groups[1:]
+    poca.add(scene.episodes(6, reward=0.1) if agents > 1 else scene.assembler.take())
     batch = poca.take_buffer()
-    batch.log_probs += 0.3 * torch.randn(batch.log_probs.shape, generator=poca.generator)
+    for values in (batch.log_probs, batch.baselines):
+        values += 0.3 * torch.randn(values.shape, generator=poca.generator)
+    return poca, batch
+
+
+@pytest.mark.parametrize(
+    ("agents", "unit", "settings"),
+    [
+        (3, 1, {}),
+        (1, 1, {}),
+        (8, 1, {"network_settings": {"hidden_units": 8, "num_layers": 1}}),
+        (3, 4, {"reward_signals": {"extrinsic": {}, "rnd": {}}}),
+        (3, 2, {"hyperparameters": {"normalize_values": True}}),
+    ],
+)
+def test_pocas_written_out_gradients_equal_autograds(agents, unit, settings):
+    poca, batch = poca_with_a_batch(agents, **settings)
+    poca.large_values.reward_unit = unit
     parts = assert_learns_by_autograd_on_its_losses(poca, batch)
-    assert parts["Losses/Policy Loss"].requires_grad == is_subclass
+    assert not any(each.requires_grad for each in parts.values()), "autograd was used"
+
+
+@pytest.mark.parametrize(
+    ("agents", "path"), [(9, None), (3, "actor.body.stack"), (3, "critic.body.stack")]
+)
+def test_poca_takes_autograd_for_a_large_group_or_a_subclass(agents, path):
+    poca, batch = poca_with_a_batch(agents)
+    if path:
+        poca.networks.get_submodule(path).__class__ = ReLUStack
+    parts = assert_learns_by_autograd_on_its_losses(poca, batch)
+    assert parts["Losses/Baseline Loss"].requires_grad
 
 
 class ReLUStack(DenseStack):

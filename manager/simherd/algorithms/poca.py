@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -13,100 +13,23 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from simherd.algorithms.base import RolloutStats, ShouldStop
-from simherd.algorithms.fast.gradients import PolicyGradients
+from simherd.algorithms.fast.gradients import GroupValueGradients, PolicyGradients
+from simherd.algorithms.group_critic import GroupCritic
 from simherd.algorithms.on_policy import POLICY_LOSS, VALUE_LOSS, Losses, OnPolicyAlgorithm
 from simherd.algorithms.ppo import VALUE_WEIGHT, clipped_policy_loss
 from simherd.algorithms.stats import UpdateStats
 from simherd.networks import attention
-from simherd.networks.action_heads import flat_action_size
-from simherd.networks.actor_critic import ValueHeads
-from simherd.networks.body import ObservationEncoder
-from simherd.networks.layers import Dense, Memory, concat, stack_for
+from simherd.networks.layers import concat, is_built_in
 from simherd.rollouts.advantages import lambda_returns
 from simherd.rollouts.batches import Batch, Demonstrations, forward_chunks, tensor, tensors
-from simherd.rollouts.buffer import GroupRolloutBuffer, Mates, MateTable
+from simherd.rollouts.buffer import GroupRolloutBuffer, MateTable
 from simherd.rollouts.carryover import CriticMemory
 from simherd.rollouts.rollout import Rollout
-from simherd.settings.behavior import BehaviorSettings, NetworkSettings
+from simherd.settings.behavior import BehaviorSettings
 from simherd.settings.hyperparameters import POCAHyperparameters
 
 _BASELINE_WEIGHT = 0.5
-
-
-class GroupBody(ObservationEncoder):
-    """The body of POCA's critic: attention over the members of a group, however many there are."""
-
-    def __init__(
-        self, spec: BehaviorSpec, settings: NetworkSettings, generator: torch.Generator
-    ) -> None:
-        super().__init__(spec, settings, generator)
-        self._action_spec = spec.action_spec
-        width, size = settings.widths[0], self.encoded_size
-        self.observation_embedding = attention.embedding(size, width, generator)
-        size += flat_action_size(spec.action_spec)
-        self.observation_action_embedding = attention.embedding(size, width, generator)
-        self.member_attention = attention.SelfAttention(width, generator)
-        self.stack = stack_for(
-            settings, width, settings.widths, generator, attention.small_gain(width)
-        )
-        width, memory = self.stack.size, settings.memory
-        self.memory = Memory(width, memory.memory_size, generator) if memory else None
-        self.size = self.memory.units if self.memory else width
-
-    def forward(self, inputs: Sequence[Tensor], mates: Mates) -> Tensor:
-        """Returns [2, rows, units] before memory: one half for the value, one for the baseline.
-
-        The value sees what all members observe. The baseline also sees what the others did.
-        """
-        rows = len(mates.present)
-        pairs = zip(inputs, mates.observations, strict=True)
-        encoded, _ = self.encode([torch.cat(pair) for pair in pairs])
-        observed = functional.silu(self.observation_embedding(encoded))
-        with_actions = concat([encoded[rows:], mates.flat_actions(self._action_spec)])
-        acted = functional.silu(self.observation_action_embedding(with_actions))
-        # Each member's row in `observed`. An absent one gets any row, which attention then masks.
-        others = mates.present.flatten().cumsum(0).view_as(mates.present) + (rows - 1)
-        own = torch.arange(rows, device=others.device)[:, None]
-        indices = torch.cat([concat([own, others]), concat([own, others + len(acted)])])
-        present = functional.pad(mates.present, (1, 0), value=True).repeat(2, 1)
-        mixed = self.member_attention.attend(torch.cat([observed, acted]), present, indices)
-        hidden: Tensor = self.stack(mixed)
-        return hidden.view(2, rows, -1)
-
-    def input_layers(self) -> list[tuple[Dense, Iterable[int]]]:
-        return [
-            (self.observation_embedding, self.fixed_sizes),
-            (self.observation_action_embedding, self.fixed_sizes),
-            *super().input_layers(),
-        ]
-
-
-class GroupCritic(ValueHeads):
-    """Estimates a group's value, or an agent's baseline, from that half of its body's output."""
-
-    max_group_size: Tensor
-
-    def __init__(
-        self,
-        spec: BehaviorSpec,
-        settings: NetworkSettings,
-        signals: Iterable[str],
-        generator: torch.Generator,
-    ) -> None:
-        body = GroupBody(spec, settings, generator)
-        super().__init__(body.size + 1, signals, generator)
-        self.body = body
-        self.register_buffer("max_group_size", torch.ones(()))
-
-    def note_group_sizes(self, present: Tensor) -> None:
-        self.max_group_size.copy_(self.max_group_size.maximum(1 + present.sum(1).max()))
-
-    def forward(self, hidden: Tensor, present: Tensor, memory: Tensor | None) -> Tensor:
-        """Returns [rows, reward signals]."""
-        if self.body.memory:
-            hidden, _ = self.body.memory(hidden, memory)
-        group_size = 2 * (1 + present.sum(1, keepdim=True)) / self.max_group_size - 1
-        return self.estimate(concat([hidden, group_size]))
+_BASELINE_LOSS = "Losses/Baseline Loss"
 
 
 class POCA(OnPolicyAlgorithm):
@@ -240,24 +163,41 @@ class POCA(OnPolicyAlgorithm):
         values, baselines = scaled(estimates).chunk(2)
         returns, old_baselines = scaled(batch.returns), scaled(batch.baselines)
         value_loss = functional.mse_loss(valid(values), valid(returns))
-        # In units of the returns' spread, the clip would hold the baseline back far too much.
-        limit = math.inf if self.hyperparameters.normalize_values else epsilon
+        limit = self._baseline_limit(epsilon)
         clipped = baselines.clamp(old_baselines - limit, old_baselines + limit)
         errors = torch.maximum((returns - baselines) ** 2, (returns - clipped) ** 2)
         baseline_loss = valid(errors).mean()
 
         total = VALUE_WEIGHT * value_loss.add(baseline_loss, alpha=_BASELINE_WEIGHT)
-        return Losses(total, {VALUE_LOSS: value_loss, "Losses/Baseline Loss": baseline_loss})
+        return Losses(total, {VALUE_LOSS: value_loss, _BASELINE_LOSS: baseline_loss})
 
-    # A faster way to the actor's gradients. A subclass does not get it.
+    def _baseline_limit(self, epsilon: float) -> float:
+        """In units of the returns' spread, the clip would hold the baseline back far too much."""
+        return math.inf if self.hyperparameters.normalize_values else epsilon
+
+    # A faster way to the gradients of `losses`. A subclass does not get it.
 
     def backward(self, batch: Batch, epsilon: float, beta: float) -> dict[str, Tensor]:
         if not self._policy_gradients:
             return super().backward(batch, epsilon, beta)
-        critic = self._critic_losses(batch, epsilon)
-        self.optimizer.backward(critic.total)
-        policy_loss = self._policy_gradients.backward(batch, epsilon, beta)
-        return critic.parts | {POLICY_LOSS: policy_loss}
+        if self._value_gradients and self._value_gradients.takes(batch):
+            value_loss, baseline_loss = self._value_gradients.backward(
+                batch,
+                self.buffer.mates_of(batch),
+                weights=(VALUE_WEIGHT, VALUE_WEIGHT * _BASELINE_WEIGHT),
+                limit=self._baseline_limit(epsilon),
+                unit=self.large_values.reward_unit,
+            )
+            parts = {VALUE_LOSS: value_loss, _BASELINE_LOSS: baseline_loss}
+        else:
+            total, parts = self._critic_losses(batch, epsilon)
+            self.optimizer.backward(total)
+        return parts | {POLICY_LOSS: self._policy_gradients.backward(batch, epsilon, beta)}
+
+    @functools.cached_property
+    def _value_gradients(self) -> GroupValueGradients | None:
+        """Only where the actor's are written out too, which rules out memory and images."""
+        return GroupValueGradients(self.critic) if is_built_in(self.critic) else None
 
     @functools.cached_property
     def _policy_gradients(self) -> PolicyGradients | None:

@@ -85,6 +85,24 @@ class ValueHeads(nn.Module):
         """Returns [rows, reward signals x outputs]."""
         return concat([head.forward(hidden) for head in self.heads.values()])
 
+    def heads_to_backprop(self) -> Callable[[Tensor], WithBackward]:
+        """The form of `estimate` with written-out gradients."""
+        heads = [head.to_backprop() for head in self.heads.values() if isinstance(head, Dense)]
+
+        def forward(hidden: Tensor) -> WithBackward:
+            def backward(grad: Tensor, to_inputs: bool = False) -> Tensor:
+                grads = [grad] if len(heads) == 1 else grad.chunk(len(heads), 1)
+                for head, own in zip(heads, () if to_inputs else grads, strict=False):
+                    head.write_parameter_grads(hidden, own)
+                to_hidden = heads[0].to_inputs(grads[0])
+                for head, own in zip(heads[1:], grads[1:], strict=True):
+                    to_hidden += head.to_inputs(own)
+                return to_hidden
+
+            return concat([head.forward(hidden) for head in heads]), backward
+
+        return forward
+
 
 @built_in
 class Critic(ValueHeads):
@@ -112,21 +130,15 @@ class Critic(ValueHeads):
     def to_backprop(self) -> Callable[[Sequence[Tensor]], WithBackward]:
         """Any extra inputs go at the end of the list."""
         assert self.body
-        body = self.body.to_backprop()
-        heads = [head.to_backprop() for head in self.heads.values() if isinstance(head, Dense)]
+        body, heads = self.body.to_backprop(), self.heads_to_backprop()
 
         def forward(inputs: Sequence[Tensor]) -> WithBackward:
             hidden, body_backward = body(inputs)
+            values, heads_backward = heads(hidden)
 
             def backward(grad: Tensor, to_inputs: bool = False) -> Tensor:
-                grads = [grad] if len(heads) == 1 else grad.chunk(len(heads), 1)
-                for head, own in zip(heads, () if to_inputs else grads, strict=False):
-                    head.write_parameter_grads(hidden, own)
-                to_hidden = heads[0].to_inputs(grads[0])
-                for head, own in zip(heads[1:], grads[1:], strict=True):
-                    to_hidden += head.to_inputs(own)
-                return body_backward(to_hidden, to_inputs)
+                return body_backward(heads_backward(grad, to_inputs), to_inputs)
 
-            return concat([head.forward(hidden) for head in heads]), backward
+            return values, backward
 
         return forward

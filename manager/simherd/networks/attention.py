@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from simherd.networks.layers import Dense, built_in, layer_norm, layer_norm_to_onnx
+from simherd.networks.layers import (
+    Dense,
+    built_in,
+    layer_norm,
+    layer_norm_to_onnx,
+    layer_norm_with_backward,
+)
 
 if TYPE_CHECKING:
     from simherd.networks.export import Graph
@@ -21,7 +27,9 @@ _EMPTY_BELOW = 0.01
 """Unity sends no count, so a row whose sum of squares is below this is padding."""
 _PADDING_SCORE = -1e6
 _MEAN_EPSILON = 1e-7
-_FEW_ENTITIES = 8
+FEW_ENTITIES = 8
+"""Up to this many, all heads are mixed in one product."""
+_WithBackward = tuple[Tensor, Callable[[Tensor], Tensor]]
 
 
 def embedding(inputs: int, size: int, generator: torch.Generator) -> Dense:
@@ -32,6 +40,7 @@ def small_gain(size: int) -> float:
     return math.sqrt(0.125 / size)
 
 
+@built_in
 class SelfAttention(nn.Module):
     """Multi-head self-attention with a residual connection, averaged over the entities."""
 
@@ -52,11 +61,40 @@ class SelfAttention(nn.Module):
             flat = indices.flatten()
             parts = [part.index_select(0, flat).view(*valid.shape, -1) for part in parts]
         rows, query, key, value = parts
-        mix = _mix_heads_together if valid.shape[1] <= _FEW_ENTITIES else _mix_head_by_head
+        mix = _mix_heads_together if valid.shape[1] <= FEW_ENTITIES else _mix_head_by_head
         # By the root of the whole size, not of a head's, as in ML-Agents.
         mixed = mix(query, key, value, valid, 1 / math.sqrt(rows.shape[2]))
         rows = layer_norm(rows + self.out(mixed))
         return (rows * valid.unsqueeze(2)).sum(1) / (valid.sum(1, keepdim=True) + _MEAN_EPSILON)
+
+    def to_backprop(self) -> Callable[[Tensor, Tensor, Tensor], _WithBackward]:
+        """The form of `attend` with `indices` and written-out gradients, for `FEW_ENTITIES`."""
+        layers = [layer.to_backprop() for layer in (self.query, self.key, self.value)]
+        out = self.out.to_backprop()
+
+        def forward(embedded: Tensor, valid: Tensor, indices: Tensor) -> _WithBackward:
+            rows, first_norm_backward = layer_norm_with_backward(embedded)
+            flat, size = indices.flatten(), rows.shape[1]
+            parts = [layer.forward(rows).index_select(0, flat) for layer in layers]
+            mixed, mix_backward = _mix_with_backward(parts, valid, 1 / math.sqrt(size))
+            summed = out.forward(mixed).add_(rows.index_select(0, flat))
+            normed, norm_backward = layer_norm_with_backward(summed)
+            shares = (valid / (valid.sum(1, keepdim=True) + _MEAN_EPSILON)).unsqueeze(2)
+
+            def by_row(grad: Tensor) -> Tensor:
+                return torch.zeros_like(rows).index_add_(0, flat, grad)
+
+            def backward(grad: Tensor) -> Tensor:
+                to_summed = norm_backward((grad.unsqueeze(1) * shares).view(-1, size))
+                to_rows = by_row(to_summed)
+                to_parts = mix_backward(out.backward(mixed, to_summed))
+                for layer, to_part in zip(layers, to_parts, strict=True):
+                    to_rows += layer.backward(rows, by_row(to_part))
+                return first_norm_backward(to_rows)
+
+            return normed.view(*valid.shape, size).mul_(shares).sum(1), backward
+
+        return forward
 
 
 @built_in
@@ -150,3 +188,31 @@ def _mix_heads_together(
     mask = other_heads.repeat(entities, entities) + padding
     scores = torch.baddbmm(mask, query, key.transpose(1, 2), alpha=scale)
     return (scores.softmax(2) @ value).view(shape)
+
+
+def _mix_with_backward(
+    parts: Sequence[Tensor], valid: Tensor, scale: float
+) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
+    """`_mix_heads_together` for query, key and value as [batch x entities, size]."""
+    (batch, entities), shape = valid.shape, parts[0].shape
+    query, key, value = (part.view(batch, entities * HEADS, -1) for part in parts)
+
+    def same_head(pairs: Tensor) -> Tensor:
+        """A view with the keys first, as torch's softmax is slow along a short last axis."""
+        by_head = pairs.view(batch, entities, HEADS, entities, HEADS)
+        return by_head.diagonal(dim1=2, dim2=4).permute(2, 1, 3, 0)
+
+    pairs = torch.bmm(query, key.mT)
+    scores = same_head(pairs).contiguous().mul_(scale)
+    weights = scores.masked_fill_(~valid.t()[:, None, None], _PADDING_SCORE).softmax(0)
+    same_head(pairs.zero_()).copy_(weights)
+
+    def backward(grad: Tensor) -> list[Tensor]:
+        grad = grad.view_as(value)
+        to_value = torch.bmm(pairs.mT, grad)
+        weighted = weights * same_head(torch.bmm(grad, value.mT))
+        same_head(pairs).copy_(weighted.addcmul_(weights, weighted.sum(0), value=-1).mul_(scale))
+        grads = torch.bmm(pairs, key), torch.bmm(pairs.mT, query), to_value
+        return [each.view(shape) for each in grads]
+
+    return torch.bmm(pairs, value).view(shape), backward

@@ -181,26 +181,24 @@ class DenseStack(nn.Module):
             values = functional.silu(layer.forward(values))  # `layer(...)` would slow SAC by 2%.
         return values
 
-    def to_backprop(self) -> Callable[[Tensor], WithBackward]:
+    def to_backprop(self, is_first: bool = True) -> Callable[[Tensor], WithBackward]:
+        """Unless it `is_first` in its network, `backward` always goes on to its inputs."""
         layers = [layer.to_backprop() for layer in self.dense]
-        one = self.dense[0].bias.new_ones(())
 
         def forward(values: Tensor) -> WithBackward:
             steps = []
             for layer in layers:
-                outputs = layer.forward(values)
-                gate = outputs.sigmoid()
-                # With y = x s(x), dy/dx = y + s (1 - y). torch's kernel takes three times as long.
-                steps.append((layer, values, torch.lerp(outputs.mul_(gate), one, gate, out=gate)))
+                outputs, slope = swish_with_slope(layer.forward(values))
+                steps.append((layer, values, slope))
                 values = outputs
 
             def backward(grad: Tensor, to_inputs: bool = False) -> Tensor:
                 while steps:
-                    layer, inputs, swish_grad = steps.pop()
-                    grad.mul_(swish_grad)
+                    layer, inputs, slope = steps.pop()
+                    grad.mul_(slope)
                     if not to_inputs:
                         layer.write_parameter_grads(inputs, grad)
-                    if steps or to_inputs:
+                    if steps or to_inputs or not is_first:
                         grad = layer.to_inputs(grad)
                 return grad
 
@@ -377,6 +375,24 @@ class Memory(nn.Module):
 
 def layer_norm(values: Tensor) -> Tensor:
     return functional.layer_norm(values, values.shape[-1:], eps=_LAYER_NORM_EPSILON)
+
+
+def layer_norm_with_backward(values: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    shape = values.shape[-1:]
+    outputs, mean, scale = torch.native_layer_norm(values, shape, None, None, _LAYER_NORM_EPSILON)
+    backward, wanted = torch.ops.aten.native_layer_norm_backward.default, (True, False, False)
+    return outputs, lambda grad: backward(grad, values, shape, mean, scale, None, None, wanted)[0]
+
+
+def swish_with_slope(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Overwrites `values`. With y = x s(x), dy/dx = y + s (1 - y)."""
+    gate = values.sigmoid()
+    return values, torch.lerp(values.mul_(gate), _one_on(values.device), gate, out=gate)
+
+
+@functools.cache
+def _one_on(device: torch.device) -> Tensor:
+    return torch.ones((), device=device)
 
 
 def layer_norm_to_onnx(graph: Graph, values: str) -> str:

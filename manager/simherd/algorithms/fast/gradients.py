@@ -12,9 +12,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from simherd.algorithms.group_critic import GroupCritic
 from simherd.networks.actor_critic import Actor, Critic
+from simherd.networks.attention import FEW_ENTITIES
 from simherd.networks.layers import is_built_in
 from simherd.rollouts.batches import Batch
+from simherd.rollouts.buffer import Mates
 
 
 class PolicyGradients:
@@ -65,3 +68,33 @@ class ValueGradients:
             errors /= unit
         backward(errors * (2 * weight / errors.numel() / unit))
         return errors.mul_(errors).mean()
+
+
+class GroupValueGradients:
+    """Overwrites the `.grad` of POCA's critic, without autograd."""
+
+    def __init__(self, critic: GroupCritic) -> None:
+        self._critic = critic.to_backprop()
+
+    @staticmethod
+    def takes(batch: Batch) -> bool:
+        return batch.mates is not None and batch.mates.shape[1] < FEW_ENTITIES
+
+    @torch.inference_mode()
+    def backward(
+        self, batch: Batch, mates: Mates, *, weights: tuple[float, float], limit: float, unit: float
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the losses of the value and of the baseline, without their `weights`.
+
+        Errors are measured in `unit`s, and so is `limit`, at which a baseline's change is clipped.
+        """
+        assert batch.baselines is not None
+        estimates, backward = self._critic(batch.observations, mates)
+        errors = estimates.view(2, *batch.returns.shape).sub_(batch.returns).div_(unit)
+        before = (batch.baselines - batch.returns).div_(unit)
+        clipped = errors[1].clamp(before - limit, before + limit).square_()
+        squares = errors.square()
+        errors[0] *= weights[0]
+        errors[1].masked_fill_(squares[1] < clipped, 0.0).mul_(weights[1])
+        backward(errors.flatten(0, 1).mul_(2 / clipped.numel() / unit))
+        return squares[0].mean(), torch.maximum(squares[1], clipped).mean()
