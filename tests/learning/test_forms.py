@@ -265,6 +265,11 @@ def test_pocas_written_out_gradients_equal_autograds(agents, unit, settings):
     assert not any(each.requires_grad for each in parts.values()), "autograd was used"
 
 
+def test_pocas_micro_batches_add_up_to_the_gradient_of_the_whole(monkeypatch):
+    monkeypatch.setattr("simherd.algorithms.poca._UNITS_IN_A_MICRO_BATCH", 7 * 3 * 16)
+    assert_learns_by_autograd_on_its_losses(*poca_with_a_batch())
+
+
 @pytest.mark.parametrize(
     ("agents", "path"), [(9, None), (3, "actor.body.stack"), (3, "critic.body.stack")]
 )

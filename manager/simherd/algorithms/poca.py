@@ -12,6 +12,7 @@ from mlagents_envs.base_env import BehaviorSpec
 from torch import Tensor, nn
 from torch.nn import functional
 
+from simherd.algorithms.accumulation import accumulate_gradients
 from simherd.algorithms.base import RolloutStats, ShouldStop
 from simherd.algorithms.fast.gradients import GroupValueGradients, PolicyGradients
 from simherd.algorithms.group_critic import GroupCritic
@@ -30,6 +31,8 @@ from simherd.settings.hyperparameters import POCAHyperparameters
 
 _BASELINE_WEIGHT = 0.5
 _BASELINE_LOSS = "Losses/Baseline Loss"
+_UNITS_IN_A_MICRO_BATCH = 1 << 19
+"""With more, the critic's activations take new pages in every step, which costs a fifth."""
 
 
 class POCA(OnPolicyAlgorithm):
@@ -135,8 +138,7 @@ class POCA(OnPolicyAlgorithm):
     # Learning from the buffer
 
     def update(self, step: int, should_stop: ShouldStop) -> UpdateStats:
-        # Most of its time is the critic's matrix products. Half a minibatch on each core is no
-        # faster than torch's own threads.
+        # Nearly all of its time is the critic's, so the actor would leave a core of its own idle.
         scheduled = self.scheduled(step)
         stats = scheduled.as_stats()
         for minibatch in self.minibatches(self.take_buffer(), should_stop):
@@ -178,21 +180,29 @@ class POCA(OnPolicyAlgorithm):
     # A faster way to the gradients of `losses`. A subclass does not get it.
 
     def backward(self, batch: Batch, epsilon: float, beta: float) -> dict[str, Tensor]:
-        if not self._policy_gradients:
+        if not (of_actor := self._policy_gradients):
             return super().backward(batch, epsilon, beta)
-        if self._value_gradients and self._value_gradients.takes(batch):
-            value_loss, baseline_loss = self._value_gradients.backward(
-                batch,
-                self.buffer.mates_of(batch),
+        if not (of_critic := self._value_gradients) or not of_critic.takes(batch):
+            total, parts = self._critic_losses(batch, epsilon)
+            self.optimizer.backward(total)
+            return parts | {POLICY_LOSS: of_actor.backward(batch, epsilon, beta)}
+
+        def of_micro_batch(part: Batch, _: float) -> dict[str, Tensor]:
+            value_loss, baseline_loss = of_critic.backward(
+                part,
+                self.buffer.mates_of(part),
                 weights=(VALUE_WEIGHT, VALUE_WEIGHT * _BASELINE_WEIGHT),
                 limit=self._baseline_limit(epsilon),
                 unit=self.large_values.reward_unit,
             )
-            parts = {VALUE_LOSS: value_loss, _BASELINE_LOSS: baseline_loss}
-        else:
-            total, parts = self._critic_losses(batch, epsilon)
-            self.optimizer.backward(total)
-        return parts | {POLICY_LOSS: self._policy_gradients.backward(batch, epsilon, beta)}
+            policy_loss = of_actor.backward(part, epsilon, beta)
+            return {POLICY_LOSS: policy_loss, VALUE_LOSS: value_loss, _BASELINE_LOSS: baseline_loss}
+
+        most_rows = None
+        if self.device.type == "cpu":
+            units = self.settings.network_settings.widths[0] * int(self.critic.max_group_size)
+            most_rows = max(1, _UNITS_IN_A_MICRO_BATCH // units)
+        return accumulate_gradients(self.optimizer.gradient, batch, most_rows, of_micro_batch)
 
     @functools.cached_property
     def _value_gradients(self) -> GroupValueGradients | None:

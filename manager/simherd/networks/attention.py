@@ -74,25 +74,25 @@ class SelfAttention(nn.Module):
 
         def forward(embedded: Tensor, valid: Tensor, indices: Tensor) -> _WithBackward:
             rows, first_norm_backward = layer_norm_with_backward(embedded)
-            flat, size = indices.flatten(), rows.shape[1]
+            flat, valid, size = indices.t().flatten(), valid.t().contiguous(), rows.shape[1]
             parts = [layer.forward(rows).index_select(0, flat) for layer in layers]
             mixed, mix_backward = _mix_with_backward(parts, valid, 1 / math.sqrt(size))
             summed = out.forward(mixed).add_(rows.index_select(0, flat))
             normed, norm_backward = layer_norm_with_backward(summed)
-            shares = (valid / (valid.sum(1, keepdim=True) + _MEAN_EPSILON)).unsqueeze(2)
+            shares = (valid / (valid.sum(0) + _MEAN_EPSILON)).unsqueeze(2)
 
             def by_row(grad: Tensor) -> Tensor:
                 return torch.zeros_like(rows).index_add_(0, flat, grad)
 
             def backward(grad: Tensor) -> Tensor:
-                to_summed = norm_backward((grad.unsqueeze(1) * shares).view(-1, size))
+                to_summed = norm_backward((grad * shares).view(-1, size))
                 to_rows = by_row(to_summed)
                 to_parts = mix_backward(out.backward(mixed, to_summed))
                 for layer, to_part in zip(layers, to_parts, strict=True):
                     to_rows += layer.backward(rows, by_row(to_part))
                 return first_norm_backward(to_rows)
 
-            return normed.view(*valid.shape, size).mul_(shares).sum(1), backward
+            return normed.view(*valid.shape, size).mul_(shares).sum(0), backward
 
         return forward
 
@@ -193,26 +193,34 @@ def _mix_heads_together(
 def _mix_with_backward(
     parts: Sequence[Tensor], valid: Tensor, scale: float
 ) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
-    """`_mix_heads_together` for query, key and value as [batch x entities, size]."""
-    (batch, entities), shape = valid.shape, parts[0].shape
-    query, key, value = (part.view(batch, entities * HEADS, -1) for part in parts)
+    """Mixes query, key and value of [entities x batch, size]. `valid` is [entities, batch].
 
-    def same_head(pairs: Tensor) -> Tensor:
-        """A view with the keys first, as torch's softmax is slow along a short last axis."""
-        by_head = pairs.view(batch, entities, HEADS, entities, HEADS)
-        return by_head.diagonal(dim1=2, dim2=4).permute(2, 1, 3, 0)
+    It goes entity by entity, since torch is slow on tiny matrices and on a short softmax.
+    """
+    shape = parts[0].shape
+    query, key, value = (part.view(*valid.shape, HEADS, -1) for part in parts)
 
-    pairs = torch.bmm(query, key.mT)
-    scores = same_head(pairs).contiguous().mul_(scale)
-    weights = scores.masked_fill_(~valid.t()[:, None, None], _PADDING_SCORE).softmax(0)
-    same_head(pairs.zero_()).copy_(weights)
+    def dots(keys: Tensor, queries: Tensor) -> Tensor:
+        """Returns [keys, queries, batch, heads, 1]."""
+        return torch.stack([(queries * each).sum(3, keepdim=True) for each in keys])
+
+    def weighted_sum(weights: Tensor, terms: Tensor) -> Tensor:
+        total = weights[0] * terms[0]
+        for index in range(1, len(terms)):
+            total.addcmul_(weights[index], terms[index])
+        return total.view(shape)
+
+    is_padding = ~valid[:, None, :, None, None]
+    weights = dots(key, query).mul_(scale).masked_fill_(is_padding, _PADDING_SCORE).softmax(0)
 
     def backward(grad: Tensor) -> list[Tensor]:
         grad = grad.view_as(value)
-        to_value = torch.bmm(pairs.mT, grad)
-        weighted = weights * same_head(torch.bmm(grad, value.mT))
-        same_head(pairs).copy_(weighted.addcmul_(weights, weighted.sum(0), value=-1).mul_(scale))
-        grads = torch.bmm(pairs, key), torch.bmm(pairs.mT, query), to_value
-        return [each.view(shape) for each in grads]
+        weighted = dots(value, grad).mul_(weights)
+        to_scores = weighted.addcmul_(weights, weighted.sum(0), value=-1).mul_(scale)
+        return [
+            weighted_sum(to_scores, key),
+            weighted_sum(to_scores.transpose(0, 1), query),
+            weighted_sum(weights.transpose(0, 1), grad),
+        ]
 
-    return torch.bmm(pairs, value).view(shape), backward
+    return weighted_sum(weights, value), backward
