@@ -229,6 +229,21 @@ def test_a_layer_on_onednn_has_torchs_values_and_first_and_second_gradients(on_o
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
+def test_onednn_gets_few_shapes_however_the_rows_vary(monkeypatch):
+    shapes = set()
+
+    def multiply(left, right, bias=None):
+        shapes.add(left.shape)
+        return functional.linear(left, right, bias)
+
+    monkeypatch.setattr(products, "_multiply", multiply)
+    for rows in range(1024, 2049, 7):
+        values = torch.ones(rows, 2)
+        assert products.product(values, torch.eye(2)).equal(values)
+        assert products.weight_gradient(values, values).eq(rows).all()
+    assert len(shapes) <= 2 * 9
+
+
 def test_written_out_gradients_on_onednn_equal_autograds(on_onednn):
     assert_learns_by_autograd_on_its_losses(trained_looking(spec_of(ACTIONS["hybrid"])))
 
@@ -279,6 +294,38 @@ def test_poca_takes_autograd_for_a_large_group_or_a_subclass(agents, path):
         poca.networks.get_submodule(path).__class__ = ReLUStack
     parts = assert_learns_by_autograd_on_its_losses(poca, batch)
     assert parts["Losses/Baseline Loss"].requires_grad
+
+
+@pytest.mark.parametrize("trainer", ["ppo", "poca"])
+def test_gradients_in_bfloat16_are_close_to_autograds(trainer, monkeypatch):
+    # torch's own product stands in where the processor lacks the instructions.
+    if not products.has_bfloat16():
+        monkeypatch.setattr(products, "has_bfloat16", lambda: True)
+        monkeypatch.setattr(products, "_multiply", functional.linear)
+    settings = {"hyperparameters": {"bfloat16": True}}
+    if trainer == "poca":
+        algorithm, batch = poca_with_a_batch(**settings)
+    else:
+        batch = batch_for(algorithm := trained_looking(spec_of(ACTIONS["hybrid"]), **settings))
+    algorithm.optimizer.backward(algorithm.losses(batch, epsilon=100.0, beta=0.05).total)
+    expected = algorithm.optimizer.gradient.clone()
+    algorithm.compute_gradients(batch, epsilon=100.0, beta=0.05)
+    assert 1e-4 < (algorithm.optimizer.gradient - expected).norm() / expected.norm() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("has_instructions", "shared_critic", "reason"),
+    [(False, False, "no fast bfloat16"), (True, True, "a critic of its own")],
+)
+def test_bfloat16_that_cannot_be_used_is_warned_of(
+    has_instructions, shared_critic, reason, monkeypatch, said
+):
+    monkeypatch.setattr(products, "has_bfloat16", lambda: has_instructions)
+    hyperparameters = {"bfloat16": True, "shared_critic": shared_critic}
+    ppo = trained_looking(spec_of(ACTIONS["hybrid"]), hyperparameters=hyperparameters)
+    assert "hyperparameters.bfloat16 has no effect" in said.text
+    assert reason in said.text
+    assert_learns_by_autograd_on_its_losses(ppo)
 
 
 class ReLUStack(DenseStack):

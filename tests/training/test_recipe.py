@@ -36,6 +36,21 @@ def test_it_follows_the_agents_the_actions_and_the_network():
     assert chosen(long).time_horizon == chosen(long).hyperparameters.batch_size == 1024
 
 
+def test_it_takes_bfloat16_only_where_that_pays(monkeypatch):
+    def takes(hyperparameters=None, **network):
+        behavior = {"network_settings": network, "hyperparameters": hyperparameters or {}}
+        return chosen(behavior, assignments=["torch_settings.device=cpu"]).hyperparameters.bfloat16
+
+    monkeypatch.setattr("simherd.training.recipe.has_bfloat16", lambda: True)
+    assert takes(hidden_units=256)
+    assert not takes(hidden_units=128)
+    assert not takes(hidden_units=256, memory={})
+    assert not takes({"shared_critic": True}, hidden_units=256)
+    assert not takes({"bfloat16": False}, hidden_units=256)
+    monkeypatch.setattr("simherd.training.recipe.has_bfloat16", lambda: False)
+    assert not takes(hidden_units=256)
+
+
 def test_set_and_its_own_keys_win_over_it():
     given = {"trainer_type": "ppo", "hyperparameters": {"target_kl": None, "num_epoch": 1}}
     sets = ["behaviors.A.hyperparameters.lambd=0.5", "behaviors.A={time_horizon: 7}"]

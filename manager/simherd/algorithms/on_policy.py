@@ -17,6 +17,7 @@ from simherd.algorithms.accumulation import accumulate_gradients, micro_batch_ro
 from simherd.algorithms.base import Algorithm, ShouldStop
 from simherd.algorithms.buffer_growth import BufferGrowth
 from simherd.algorithms.fast.adam import FlatAdam
+from simherd.algorithms.fast.bfloat16 import use_bfloat16
 from simherd.algorithms.footprint import keeps_buffer_on_host
 from simherd.algorithms.plugin_checks import checked_loss
 from simherd.algorithms.policy_change import ActorRate, PolicyChange
@@ -96,6 +97,11 @@ class OnPolicyAlgorithm(Algorithm):
         if hyper.recover and not settings.self_play:
             own = [network for name, network in self.networks.items() if name != "signals"]
             self._recovery = Recovery(own, settings.max_steps)
+        if hyper.bfloat16:
+            use_bfloat16(self.networks, device, self._can_write_out_gradients())
+
+    def _can_write_out_gradients(self) -> bool:
+        return False
 
     @abstractmethod
     def losses(self, batch: Batch, epsilon: float, beta: float) -> Losses:

@@ -211,5 +211,8 @@ class POCA(OnPolicyAlgorithm):
 
     @functools.cached_property
     def _policy_gradients(self) -> PolicyGradients | None:
-        fits = type(self) is POCA and PolicyGradients.fit(self.actor)
+        fits = self._can_write_out_gradients()
         return PolicyGradients(self.actor, self.note_log_ratios) if fits else None
+
+    def _can_write_out_gradients(self) -> bool:
+        return type(self) is POCA and PolicyGradients.fit(self.actor)

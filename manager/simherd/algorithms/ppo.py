@@ -151,15 +151,15 @@ class PPO(OnPolicyAlgorithm):
         of_actor = self._actor_backward(self.optimizer, epsilon, beta, batch)
         return of_actor | self._critic_backward(self.optimizer, batch)
 
+    def _can_write_out_gradients(self) -> bool:
+        fits = type(self) is PPO and PolicyGradients.fit(self.actor)
+        return fits and ValueGradients.fit(self.critic)
+
     @cached_property
     def _written_out_gradients(self) -> tuple[PolicyGradients, ValueGradients] | None:
-        if (
-            type(self) is PPO
-            and PolicyGradients.fit(self.actor)
-            and ValueGradients.fit(self.critic)
-        ):
-            return PolicyGradients(self.actor, self.note_log_ratios), ValueGradients(self.critic)
-        return None
+        if not self._can_write_out_gradients():
+            return None
+        return PolicyGradients(self.actor, self.note_log_ratios), ValueGradients(self.critic)
 
     def _learn_in_parallel(
         self,

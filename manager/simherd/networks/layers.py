@@ -75,6 +75,9 @@ def is_built_in(module: nn.Module) -> bool:
 class Dense(nn.Module):
     """`nn.Linear` without its draw from the global generator."""
 
+    learns_in_bfloat16 = False
+    """Only its form with written-out gradients does."""
+
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.weight = nn.Parameter(weight)
@@ -84,7 +87,7 @@ class Dense(nn.Module):
         return products.linear(inputs, self.weight, self.bias)
 
     def to_backprop(self) -> BackpropDense:
-        return BackpropDense(self)
+        return (BFloat16Dense if self.learns_in_bfloat16 else BackpropDense)(self)
 
     def to_numpy(self) -> NumPyDense:
         return NumPyDense(as_array(self.weight), as_array(self.bias))
@@ -130,6 +133,21 @@ class BackpropDense:
             self._weight_grad.copy_(products.weight_gradient(inputs, grad))
         else:
             torch.mm(grad.t(), inputs, out=self._weight_grad)
+        torch.sum(grad, 0, out=self._bias_grad)
+
+
+class BFloat16Dense(BackpropDense):
+    """The same, with the factors of its products rounded to bfloat16."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        self._inputs, self._rounded = inputs.bfloat16(), self._weight.bfloat16()
+        return products.product(self._inputs, self._rounded).float().add_(self._bias)
+
+    def to_inputs(self, grad: Tensor) -> Tensor:
+        return products.product(grad.bfloat16(), self._rounded.t()).float()
+
+    def write_parameter_grads(self, inputs: Tensor, grad: Tensor) -> None:
+        self._weight_grad.copy_(products.weight_gradient(self._inputs, grad.bfloat16()))
         torch.sum(grad, 0, out=self._bias_grad)
 
 

@@ -10,25 +10,24 @@ from __future__ import annotations
 import contextlib
 import functools
 import platform
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-_LEAST_PRODUCTS, _PRODUCTS_WORTH_A_KERNEL = 1 << 21, 1 << 28
-"""In multiplications. A call of oneDNN costs 15 µs more, and each new shape has its code built."""
-_USUAL_ROWS, _NARROWEST = 32, 32
+_LEAST_PRODUCTS = 1 << 21
+"""In multiplications. A call of oneDNN costs 15 µs more."""
+_FEWEST_ROWS, _NARROWEST = 32, 32
+_SIZES_IN_A_DOUBLING, _SMALLEST_STEP = 8, 16
 
 
 def pays_in_onednn(inputs: Tensor, weight: Tensor) -> bool:
     """Whether to use `product` for a layer's forward and backward pass over these rows."""
-    if inputs.shape[0] * weight.numel() < _LEAST_PRODUCTS and inputs.ndim == 2:
-        return False
-    rows = inputs.numel() // weight.shape[1]
-    products = rows * weight.numel()
     return (
-        products >= (_PRODUCTS_WORTH_A_KERNEL if rows % _USUAL_ROWS else _LEAST_PRODUCTS)
+        inputs.numel() * weight.shape[0] >= _LEAST_PRODUCTS
+        and inputs.numel() >= _FEWEST_ROWS * weight.shape[1]
         and min(weight.shape) >= _NARROWEST
         and inputs.device.type == "cpu"
         and inputs.dtype == torch.float32
@@ -38,9 +37,21 @@ def pays_in_onednn(inputs: Tensor, weight: Tensor) -> bool:
 
 @functools.cache
 def is_onednn_faster() -> bool:
-    if not (_is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"):
-        return False
-    values = torch.arange(6.0).view(2, 3)
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return _is_amd() and has_avx512 and _computes_products(torch.float32)
+
+
+@functools.cache
+def has_bfloat16() -> bool:
+    """Without instructions for it, bfloat16 is ten times slower than float32."""
+    # Older versions of torch cannot tell.
+    features: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    is_native = features.get("amx_bf16") or (features.get("avx512_bf16") and _is_amd())
+    return bool(is_native) and _computes_products(torch.bfloat16)
+
+
+def _computes_products(dtype: torch.dtype) -> bool:
+    values = torch.arange(6, dtype=dtype).view(2, 3)
     try:  # The operator is not public, so a build of torch may lack it, or change it.
         return torch.equal(product(values.t(), values.t()), values.t() @ values)
     except (AttributeError, RuntimeError):
@@ -55,12 +66,29 @@ def _is_amd() -> bool:
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """Returns `left @ right.T + bias`, with no gradient."""
-    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, right, bias, "none", [], "")
-    return result
+    padded = _padded(left)
+    result = _multiply(padded, right, bias)
+    return result if padded is left else result[: left.shape[0]]
 
 
 def weight_gradient(inputs: Tensor, grad: Tensor) -> Tensor:
-    return product(grad.t(), inputs.t())
+    return _multiply(_padded(grad).t(), _padded(inputs).t())
+
+
+def _padded(values: Tensor) -> Tensor:
+    """Adds rows of zeros up to one of a few sizes.
+
+    oneDNN builds code for each new shape, and keeps a megabyte for each of a thousand of them.
+    """
+    rows = values.shape[0]
+    step = max(_SMALLEST_STEP, (1 << rows.bit_length()) // (2 * _SIZES_IN_A_DOUBLING))
+    missing = -rows % step
+    return torch.cat([values, values.new_zeros(missing, values.shape[1])]) if missing else values
+
+
+def _multiply(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, right, bias, "none", [], "")
+    return result
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -50,6 +50,7 @@ class OnPolicyHyperparameters(Hyperparameters):
         "max_grad_norm",
         "target_kl",
         "recover",
+        "bfloat16",
     )
 
     batch_size: PositiveCount = 1024
@@ -67,6 +68,7 @@ class OnPolicyHyperparameters(Hyperparameters):
     max_grad_norm: Positive | None = None
     target_kl: Positive | None = None
     recover: bool = False
+    bfloat16: bool = False
 
     @model_validator(mode="before")
     @classmethod

@@ -14,9 +14,12 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from mlagents_envs.base_env import BehaviorSpec
 
 from simherd.herd.system.limits import usable_cpus
+from simherd.networks.body import Body
+from simherd.networks.products import has_bfloat16
 from simherd.settings import BehaviorSettings, RunSettings
 from simherd.settings.hyperparameters import OnPolicyHyperparameters
 from simherd.training.behavior_checks import check_spec
@@ -27,6 +30,7 @@ _MOST_BUFFER_VALUES = 1 << 30
 _MANY_ACTIONS, _MANY_AGENTS = 12, 64
 _RATE, _HIGHEST_RATE = 1.5e-3, 2e-3
 _UNITS_AT_THAT_RATE, _PIXELS_AT_THAT_RATE = 2 * 128, 32 * 32
+_UNITS_FOR_BFLOAT16 = 256
 _log = logging.getLogger(__name__)
 
 
@@ -48,6 +52,8 @@ def apply_recipe(behavior: NewBehavior, run: RunSettings) -> BehaviorSettings:
     choices = _choices(behavior.spec, given, agents, kept)
     if _can_overlap(run, workers) and "threaded" not in given.model_fields_set:
         choices["threaded"] = True
+    if "bfloat16" not in given.hyperparameters.model_fields_set and _bfloat16_pays(behavior, run):
+        choices["hyperparameters.bfloat16"] = True
     for path, value in choices.items():
         block, _, key = path.rpartition(".")
         before = getattr(getattr(given, block) if block else given, key)
@@ -65,6 +71,19 @@ def _can_overlap(run: RunSettings, workers: int) -> bool:
     """Whether a core is left for learning while the simulators step. On Ray they do so anyway."""
     is_fixed = not (run.env_settings.is_auto or run.simherd.ray or run.simherd.in_process)
     return is_fixed and not run.is_repeatable and usable_cpus() > workers
+
+
+def _bfloat16_pays(behavior: NewBehavior, run: RunSettings) -> bool:
+    given, device = run.for_behavior(behavior.behavior), run.torch_settings.device
+    network = given.network_settings
+    return (
+        len(network.widths) > 1
+        and min(network.widths) >= _UNITS_FOR_BFLOAT16
+        and has_bfloat16()
+        and (device == "cpu" or (device is None and not torch.cuda.is_available()))
+        and not (given.has_plugins or getattr(given.hyperparameters, "shared_critic", False))
+        and Body(behavior.spec, network, torch.Generator()).is_dense
+    )
 
 
 def _choices(
