@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from simherd import EnvExitedError, Outcome
-from simherd.herd.slot import RestartBudget
+from simherd.herd.restart_budget import RestartBudget
 from simherd.side_channels import (
     EngineConfigurationChannel,
     EnvironmentParametersChannel,

@@ -1,7 +1,10 @@
 """`--num-envs auto`: its search on a model of a machine, and its herd with real simulators."""
 
+import os
 import random
 import re
+import signal
+import uuid
 
 import pytest
 
@@ -9,8 +12,9 @@ from simherd import EventKind, Outcome, SettingsError, StopRequest, UnityPlayer,
 from simherd.cli.doctor_checks.build import _recommend_count
 from simherd.diagnosis.evidence import KnownFailure
 from simherd.herd.elastic_herd import ElasticHerd
+from simherd.herd.side_channel_router import SideChannelRouter
 from simherd.settings.load import dump_yaml, load_settings
-from simherd.side_channels import EnvironmentParametersChannel
+from simherd.side_channels import EnvironmentParametersChannel, RawBytesChannel
 from simherd.training.scaling import capacity, scaler
 from simherd.training.scaling.search import CountSearch, Tally
 from tests.support import free_ports, is_gone, stub_reports, wait_until
@@ -101,6 +105,15 @@ def test_it_follows_a_game_and_a_machine_that_get_slower():
     assert len(machine.ids) < many / 3
 
 
+def test_it_notices_a_slowdown_at_any_moment_of_its_search():
+    for seconds in range(2, 40, 2):
+        machine = Machine(idle_s=0.002, cpu_s=0.002)
+        machine.run(seconds)
+        machine.idle_s = 0.02
+        machine.run(25)
+        assert machine.share_of_best() > 0.6, seconds
+
+
 def test_simulators_whose_trial_a_failure_cuts_short_must_still_pay():
     machine = Machine(idle_s=0, cpu_s=0.005, cores=1)
     for _ in range(40):
@@ -115,6 +128,13 @@ def test_a_failure_does_not_end_the_rest_after_a_limit():
     machine.search.start_over()
     machine.run(30)
     assert machine.ids == [0]
+
+
+def test_it_tries_again_a_minute_after_a_simulator_has_failed_to_start():
+    machine = Machine(idle_s=0.05, cpu_s=0.001)
+    machine.search.start_over("the number of processes")
+    machine.run(90)
+    assert len(machine.ids) > 1
 
 
 def test_one_long_update_does_not_shrink_a_herd_that_pays():
@@ -168,6 +188,38 @@ def test_an_added_simulator_that_cannot_start_does_not_end_the_herd():
         assert event.outcome is Outcome.RETIRED
         herd.reset()
         assert steps_from(herd, 3)
+
+
+def test_paused_simulators_go_on_when_the_only_other_one_hangs():
+    port = free_ports(2)
+    hangs = UnityPlayer("stub:balance", args=["--fault", "hang@5"], base_port=port)
+    with ElasticHerd([hangs, UnityPlayer("stub:balance", base_port=port)]) as herd:
+        sizer, steps = scaler.Scaler(herd), []
+        herd.add(1)
+        sizer.pause([1])
+
+        def serve():
+            for event in (events := herd.poll(0.1)):
+                steps.append(event.worker_id)
+                herd.act(event, {})
+            sizer.note(events, waiting_s=0.001 if events else 0.1, acting_s=0.001)
+            return steps.count(1) > 200
+
+        wait_until(serve, "the paused one steps")
+        assert not sizer.are_stepping()
+        os.kill(herd.workers[0].simulator_pid, signal.SIGTERM)
+
+
+def test_a_late_simulator_gets_the_opening_messages_but_none_of_those_that_it_missed():
+    channel = RawBytesChannel(uuid.UUID(int=7))
+    router = SideChannelRouter({0: [channel], 1: [channel]})
+    router.set_dormant(1, True)
+    for payload in (b"level", b"now"):
+        channel.send_raw_data(payload)
+        assert router.outgoing(0) == [(7, payload)]
+    router.set_dormant(1, False)
+    channel.send_raw_data(b"later")
+    assert router.outgoing(1, replay=True) == [(7, b"level"), (7, b"later")]
 
 
 def test_a_reset_voids_a_paused_step_and_one_that_failed_for_good_stays_retired():

@@ -29,8 +29,9 @@ from simherd.herd.descriptors import reserve_descriptors
 from simherd.herd.event_loop import EventLoop
 from simherd.herd.events import Event, EventKind
 from simherd.herd.journal import Journal
+from simherd.herd.restart_budget import RestartBudget
 from simherd.herd.side_channel_router import SideChannelRouter
-from simherd.herd.slot import CLOSE_WAIT_S, RestartBudget, SharedState, WorkerInfo, WorkerSlot
+from simherd.herd.slot import CLOSE_WAIT_S, SharedState, WorkerInfo, WorkerSlot
 from simherd.herd.source import LaunchSpec, SideChannelLike, Source
 from simherd.herd.system.limits import usable_cpus
 from simherd.herd.system.process_limit import reserve_processes

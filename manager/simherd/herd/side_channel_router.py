@@ -67,12 +67,16 @@ class SideChannelRouter:
         }
         self._arrived: deque[tuple[int, SideChannelMessage]] = deque()
         self._unknown: set[int] = set()
+        self._dormant: set[int] = set()
+        self._has_sent = False
+        self._opening: dict[int, list[SideChannelMessage]] = {id_: [] for id_ in self._channels}
 
     def outgoing(self, worker_id: int, replay: bool = False) -> list[SideChannelMessage]:
         """Returns the messages for this worker. `replay` adds the state for a new simulator."""
         for channel in self._channels[worker_id].values():
             if channel.message_queue:
                 self._collect(channel)
+        self._has_sent = True
         unsent = self._unsent[worker_id]
         if not unsent.messages and not replay:
             return []
@@ -89,8 +93,14 @@ class SideChannelRouter:
         for message in messages:
             self._unsent[worker_id].add(message, is_state=False)
 
-    def drop_unsent(self, worker_id: int) -> None:
-        self._unsent[worker_id].clear()
+    def set_dormant(self, worker_id: int, is_dormant: bool) -> None:
+        """On waking, a worker gets the state, and what was sent before any simulator started."""
+        if is_dormant:
+            self._dormant.add(worker_id)
+            self._unsent[worker_id].clear()
+            return
+        self._dormant.discard(worker_id)
+        self.queue(worker_id, self._opening[worker_id])
 
     def stop_serving(self, worker_id: int) -> None:
         for channel in self._channels[worker_id].values():
@@ -137,9 +147,12 @@ class SideChannelRouter:
         for payload in payloads:
             message, key = (channel.channel_id.int, payload), channel.replay_key(payload)
             for worker_id in self._readers[id(channel)][1]:
-                self._unsent[worker_id].add(message, is_state=key is not None)
+                if worker_id not in self._dormant:
+                    self._unsent[worker_id].add(message, is_state=key is not None)
                 if key is not None:
                     self._state[worker_id][message[0], key] = message
+                elif not self._has_sent:
+                    self._opening[worker_id].append(message)
 
 
 def _by_id(channels: Sequence[SideChannelLike]) -> dict[int, SideChannelLike]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +22,7 @@ from simherd.herd.events import Event, EventKind, Outcome, is_stop_button
 from simherd.herd.in_process import InProcessWorker
 from simherd.herd.journal import Journal
 from simherd.herd.old_logs import archive_log
+from simherd.herd.restart_budget import RestartBudget
 from simherd.herd.side_channel_router import SideChannelRouter
 from simherd.herd.slot_recording import SlotRecording
 from simherd.herd.source import SEED_RANGE, HostFailure, LaunchSpec, SideChannelMessage, Source
@@ -36,35 +36,6 @@ _SETUP_FAULTS = frozenset(
     ("blank-camera", "dep-pins", "disk-full", "fd-limit", "omp-15", "results-lost", "shm-small")
 )
 """Causes that lie in the flags or the machine, so the other workers would fail too."""
-
-
-class RestartBudget:
-    """Counts one worker's restarts against ML-Agents' quota and rate limit. -1 means no limit."""
-
-    def __init__(self, lifetime: int, per_period: int, period_s: float) -> None:
-        self._lifetime = 0 if per_period == 0 else lifetime
-        self._period_s = period_s
-        self._recent: deque[float] = deque(maxlen=max(per_period, 0))
-        self._used_by_env: Counter[int] = Counter()
-        self.used = 0
-
-    def claim_for_env(self, index: int) -> bool:
-        """Books a restart of one environment in a shared worker. Returns False if none is left.
-
-        The rate limit does not apply, because a delay would hold up the other environments.
-        """
-        self._used_by_env[index] += 1
-        return not 0 <= self._lifetime < self._used_by_env[index]
-
-    def claim(self, now: float) -> float | None:
-        """Books a restart and returns the seconds to wait for it, or None if none is left."""
-        if 0 <= self._lifetime <= self.used:
-            return None
-        self.used += 1
-        period_is_full = self._recent and len(self._recent) == self._recent.maxlen
-        delay = max(0.0, self._recent[0] + self._period_s - now) if period_is_full else 0.0
-        self._recent.append(now + delay)
-        return delay
 
 
 @dataclass
@@ -236,7 +207,7 @@ class WorkerSlot:
         self.is_dormant = self.retired = self._has_stepped = False
         self._is_optional = True
         self._shared.retired -= 1
-        self._shared.router.drop_unsent(self.id)
+        self._shared.router.set_dormant(self.id, False)
         self.start()
 
     def make_dormant(self) -> None:
@@ -247,6 +218,7 @@ class WorkerSlot:
         self._failure = self.unanswered = self._restart_at = None
         self._shared.retired += not self.retired
         self.is_dormant = self.retired = True
+        self._shared.router.set_dormant(self.id, True)
         if self.worker:
             self.worker.ask_to_close()
             self._begin_generation()

@@ -15,6 +15,8 @@ from simherd.training.scaling import capacity
 from simherd.training.scaling.search import CountSearch, Tally
 
 _MEMORY_LOOK_S = 1.0
+_SHORTEST_STALL_S, _WAITS_IN_A_STALL = 1.0, 4
+"""A stall is that many times the longest wait for a step so far."""
 _log = logging.getLogger(__name__)
 
 
@@ -25,6 +27,9 @@ class Scaler:
         self._herd = herd
         self._leaving: set[int] = set()
         self._starting: set[int] = set()
+        self._paused: Sequence[int] = ()
+        self._stalled: set[int] = set()
+        self._silence_s = self._longest_wait_s = 0.0
         self._has_stepped = False
         self._trainer_may_reach = 0
         self._served_at = self._memory_due = 0.0
@@ -50,6 +55,7 @@ class Scaler:
             self._note_exits([event for event in events if event.cause])
         elif self._has_stepped:
             self._search.note(Tally(steps, waiting_s, acting_s, max(0.0, elsewhere)))
+        self._watch_for_a_stall(events, waiting_s)
         self._has_stepped |= steps > 0
         if self._starting:
             self._starting.difference_update(event.worker_id for event in events)
@@ -62,13 +68,15 @@ class Scaler:
         return [worker.worker_id for worker in self._workers()]
 
     def are_stepping(self) -> bool:
-        return all(worker.phase == "step" for worker in self._workers())
+        workers = self._workers()
+        return all(each.phase == "step" and each.worker_id not in self._stalled for each in workers)
 
     def add(self, count: int) -> list[int]:
         self._starting.update(added := self._herd.add(count))
         return added
 
     def pause(self, ids: Sequence[int]) -> None:
+        self._paused = ids
         self._herd.pause(ids)
 
     def retire(self, ids: Sequence[int]) -> None:
@@ -94,6 +102,20 @@ class Scaler:
     def _workers(self) -> list[WorkerInfo]:
         workers = self._herd.workers
         return [each for each in workers if not (each.retired or each.worker_id in self._leaving)]
+
+    def _watch_for_a_stall(self, events: Sequence[Event], waiting_s: float) -> None:
+        """Lets the paused simulators go on if all others hang, and until those are heard from."""
+        self._silence_s += waiting_s * self._has_stepped
+        if events:
+            if not (self._stalled or any(event.cause or event.first for event in events)):
+                self._longest_wait_s = max(self._longest_wait_s, self._silence_s)
+            self._silence_s = 0.0
+            self._stalled.difference_update(event.worker_id for event in events)
+        elif self._paused and self._silence_s > max(
+            _SHORTEST_STALL_S, _WAITS_IN_A_STALL * self._longest_wait_s
+        ):
+            self._stalled = set(self.running()).difference(self._paused)
+            self._search.start_over()
 
     def _note_exits(self, exits: list[Event]) -> None:
         if any(event.outcome is Outcome.FATAL for event in exits):

@@ -10,16 +10,21 @@ import logging
 import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import median, stdev
 from typing import Protocol, TypeAlias, TypeVar
 
-_TURN_S, _ROUNDS_IN_A_TURN, _PAIRS_OF_TURNS = 0.25, 12, 5
+_TURN_S, _ROUNDS_IN_A_TURN = 0.25, 12
 """A round is one step of every simulator."""
-_LEAST_GAIN, _CLEAR_GAIN, _NO_GAIN = 1.04, 1.3, 1.02
+_FEWEST_PAIRS, _MOST_PAIRS = 4, 12
+"""Of turns. More than the fewest are taken only while noise could change the verdict."""
+_LEAST_GAIN, _CLEAR_GAIN, _NO_GAIN = 1.03, 1.3, 1.02
 """More are kept above the first, and at once above the second. Below the third, fewer will do."""
-_LEAST_GROWTH, _MOST_GROWTH, _SHARE_TO_DROP = 1.5, 4.0, 0.25
+_LEAST_GROWTH, _MOST_GROWTH = 1.5, 4.0
+_SMALL_CUT, _LARGE_CUT = 0.25, 0.5
 _LAUNCHES_AT_ONCE = 12
 _FIRST_REST_S, _LONGEST_REST_S, _WATCH_S = 30.0, 600.0, 2.0
+_REST_FOR_A_LAUNCH = 20
+"""A rest lasts this many times as long as the latest launches did, since those slow the run."""
 _SHIFT = 1.3
 """A change of speed by this factor, twice in a row, ends a rest."""
 _MEMORY_OF_TIME_S = 60.0
@@ -98,6 +103,9 @@ class CountSearch:
         self._on_trial: list[int] = []
         """Those that were added, and have yet to show that they pay."""
         self._is_resting = False
+        self._last_judged: Tally | None = None
+        """The steps from which it last concluded whether more might pay."""
+        self._launching_s, self._rest_at_limit_s = 0.0, _FIRST_REST_S
         self._plan = self._search(0.0)
         next(self._plan)
 
@@ -113,8 +121,9 @@ class CountSearch:
         self._simulators.pause(())
         if limit:
             self._limit, self._on_trial = limit, []
+            self._rest_at_limit_s = min(2 * self._rest_at_limit_s, _LONGEST_REST_S)
             self._tell()
-        self._plan = self._search(_LONGEST_REST_S if limit else 0.0)
+        self._plan = self._search(self._rest_at_limit_s if limit else 0.0)
         next(self._plan)
 
     def _search(self, first_rest_s: float) -> _Waiting[None]:
@@ -129,10 +138,13 @@ class CountSearch:
             pays = yield from self._finish_trial()
             while pays:
                 pays = yield from self._try_more()
-            while (yield from self._try_fewer()):
-                pass
+            if (yield from self._try_fewer(_SMALL_CUT)):
+                for share in (_LARGE_CUT, _SMALL_CUT):
+                    while (yield from self._try_fewer(share)):
+                        pass
             self._tell()
             self._is_resting = True
+            rest_s = min(max(rest_s, _REST_FOR_A_LAUNCH * self._launching_s), _LONGEST_REST_S)
             has_shifted = yield from self._rest(rest_s)
             is_steady = len(self._simulators.running()) == before and not has_shifted
             rest_s = min(2 * rest_s, _LONGEST_REST_S) if is_steady else _FIRST_REST_S
@@ -140,7 +152,7 @@ class CountSearch:
     def _try_more(self) -> _Waiting[bool]:
         simulators = self._simulators
         simulators.watch_cores()
-        before = yield from self._measure(2 * _TURN_S)
+        before = self._last_judged = yield from self._measure(2 * _TURN_S)
         count, self._limit = len(simulators.running()), self._what_limits(before)
         if self._learning_share(before) * _LEAST_GAIN**2 > 1:
             return False
@@ -156,7 +168,7 @@ class CountSearch:
             self._limit = "the number of processes"
             return False
         self._on_trial = added
-        yield from self._until_all_step()
+        self._launching_s = yield from self._until_all_step()
         gain = self._gain((yield from self._measure(_TURN_S)), before)
         if gain < _CLEAR_GAIN:
             gain = yield from self._gain_from(added)
@@ -181,11 +193,11 @@ class CountSearch:
         self._simulators.retire(added)
         return False
 
-    def _try_fewer(self) -> _Waiting[bool]:
+    def _try_fewer(self, share: float) -> _Waiting[bool]:
         running = self._simulators.running()
         if len(running) == 1:
             return False
-        newest = running[-max(1, round(len(running) * _SHARE_TO_DROP)) :]
+        newest = running[-max(1, round(len(running) * share)) :]
         if (yield from self._gain_from(newest)) >= _NO_GAIN:
             return False
         self._simulators.retire(newest)
@@ -195,7 +207,7 @@ class CountSearch:
     def _gain_from(self, ids: Sequence[int]) -> _Waiting[float]:
         """Returns by what factor the run is faster with these simulators than without."""
         gains: list[float] = []
-        while len(gains) < _PAIRS_OF_TURNS and (len(gains) < 2 or min(gains) < _LEAST_GAIN**3):
+        while not _is_settled(gains):
             self._simulators.pause(ids)
             without = yield from self._measure(_TURN_S, paused=len(ids))
             self._simulators.pause(())
@@ -205,16 +217,21 @@ class CountSearch:
     def _rest(self, seconds: float) -> _Waiting[bool]:
         """Returns whether it has ended early, because the speed has shifted."""
         usual, shifts = (yield from self._measure(_WATCH_S)), 0
+        judged, self._last_judged = self._last_judged, None
+        if judged and _speed_change(usual, judged) > _SHIFT**2:  # It has shifted during the search.
+            return True
         while seconds > 0 and shifts < 2:
             latest = yield from self._measure(_WATCH_S)
             seconds -= latest.seconds
-            ratio = _seconds_a_step(latest) / _seconds_a_step(usual)
-            shifts = shifts + 1 if max(ratio, 1 / ratio) > _SHIFT else 0
+            shifts = shifts + 1 if _speed_change(latest, usual) > _SHIFT else 0
         return shifts > 0
 
-    def _until_all_step(self) -> _Waiting[None]:
+    def _until_all_step(self) -> _Waiting[float]:
+        """Returns the seconds that this took."""
+        seconds = 0.0
         while not self._simulators.are_stepping():
-            yield from self._stretch(_TURN_S / 2, 0)
+            seconds += (yield from self._stretch(_TURN_S / 2, 0)).seconds
+        return seconds
 
     def _measure(self, seconds: float, paused: int = 0) -> _Waiting[Tally]:
         stepping = max(1, len(self._simulators.running()) - paused)
@@ -261,3 +278,15 @@ class CountSearch:
 
 def _seconds_a_step(tally: Tally) -> float:
     return tally.collecting_s / tally.steps
+
+
+def _speed_change(one: Tally, other: Tally) -> float:
+    ratio = _seconds_a_step(one) / _seconds_a_step(other)
+    return max(ratio, 1 / ratio)
+
+
+def _is_settled(gains: Sequence[float]) -> bool:
+    if len(gains) < _FEWEST_PAIRS:
+        return len(gains) > 1 and min(gains) >= _LEAST_GAIN**4
+    doubt = 2 * stdev(gains) / math.sqrt(len(gains))
+    return len(gains) == _MOST_PAIRS or not _NO_GAIN - doubt < median(gains) < _LEAST_GAIN + doubt
