@@ -5,13 +5,16 @@ shared memory, its default), Stable-Baselines3's SubprocVecEnv, HerdVectorEnv an
 take turns for `--rounds` rounds of `--seconds` each, after a warm-up, and each figure is a median.
 The ratio is that of our slower adapter to the faster peer. Use an idle machine.
 
-If EnvPool is installed, it runs beside them on CartPole. Its CartPole is written in C++, so it
-shows what leaving Python would gain, and is in no ratio.
+Two more run beside them if they can be imported, and are in no ratio. EnvPool's CartPole is written
+in C++, so it shows what leaving Python would gain. PufferLib 3.0's Multiprocessing gets a worker
+for every core but one, because its processes spin while they wait. It needs no build: put its
+unpacked source on PYTHONPATH, and install `gym`.
 """
 
 import contextlib
 import importlib.util
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from statistics import median
@@ -26,7 +29,9 @@ from simherd.herd.system.limits import usable_cpus
 _WARM_UP_S = 0.2
 _PEERS = ("AsyncVectorEnv", "SubprocVecEnv")
 _OURS = ("HerdVectorEnv", "HerdVecEnv")
-_NATIVE = "EnvPool"
+_NATIVE, _SPINNING = "EnvPool", "PufferLib"
+_SPINS_ON_S = 0.6
+"""PufferLib's workers keep a core busy for half a second after their last step."""
 
 
 class Workload(NamedTuple):
@@ -72,7 +77,25 @@ def open_all(workload: Workload, stack: contextlib.ExitStack, records: bool) -> 
 
         opened[_NATIVE] = envpool.make_gymnasium("CartPole-v1", num_envs=workload.envs)
         opened[_NATIVE].reset()
+    if importlib.util.find_spec("pufferlib"):
+        opened[_SPINNING] = stack.enter_context(contextlib.closing(open_pufferlib(workload)))
+        opened[_SPINNING].reset()
     return opened
+
+
+def open_pufferlib(workload: Workload) -> Any:
+    # On import, it puts a link into the working folder.
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        import pufferlib.emulation
+        import pufferlib.vector
+
+    def make(buf: Any = None, seed: int = 0) -> Any:
+        return pufferlib.emulation.GymnasiumPufferEnv(workload.factory(), buf=buf, seed=seed)
+
+    workers = max(n for n in range(1, max(2, usable_cpus())) if workload.envs % n == 0)
+    return pufferlib.vector.make(
+        make, backend="Multiprocessing", num_envs=workload.envs, num_workers=workers
+    )
 
 
 def steps_per_second(envs: Any, seconds: float) -> float:
@@ -92,6 +115,7 @@ def measure(workload: Workload, rounds: int, seconds: float, records: bool) -> d
             for name, envs in opened.items():
                 steps_per_second(envs, _WARM_UP_S)
                 rates[name].append(steps_per_second(envs, seconds))
+                time.sleep(_SPINS_ON_S * (name == _SPINNING))
     return {name: median(each) for name, each in rates.items()}
 
 
@@ -110,7 +134,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ratio = min(rates[name] for name in _OURS) / max(rates[name] for name in _PEERS)
         bar = f"at least {workload.bar:g}x"
         bars.append(Bar(workload.name, f"{ratio:.2f}x", bar, ratio >= workload.bar))
-    names = (*_PEERS, *_OURS, _NATIVE)
+    names = (*_PEERS, *_OURS, _SPINNING, _NATIVE)
     rows = [
         [name, *(f"{rates[each]:,.0f}" if each in rates else "" for each in names)]
         for name, rates in figures.items()
