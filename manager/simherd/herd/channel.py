@@ -13,6 +13,8 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from simherd.herd.eager_wait import EagerWait
+
 _HEADER = struct.Struct("<BIQ")
 _SOCKET_BUFFER = 1 << 20
 _READ_SIZE = 1 << 16
@@ -210,4 +212,4 @@ def _readable_wait(sock: socket.socket) -> Callable[..., Sequence[object]]:
     else:  # noqa: RET505 - mypy skips only branches, not the code after a return.
         poller = select.poll()
         poller.register(sock, select.POLLIN)
-        return poller.poll
+        return EagerWait(poller.poll).wait

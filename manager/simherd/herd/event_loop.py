@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 
 from simherd.herd.deadline import LONGEST_COUNTED_GAP_S, LOOK_S, WAKE_GRACE_S
+from simherd.herd.eager_wait import EagerWait
 
 # On Windows, Ctrl-C is only seen between waits.
 _LONGEST_WAIT_S = 0.2 if sys.platform == "win32" else 3600.0
@@ -24,6 +25,7 @@ class EventLoop:
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
+        self._select = EagerWait(self._selector.select).wait
         self._watched: dict[socket.socket, int] = {}
         self._timers: dict[Callable[[], None], float] = {}
         self._deadlines: dict[Callable[[], None], float] = {}
@@ -85,8 +87,7 @@ class EventLoop:
         before = self._look_at_clock()
         longest = _LONGEST_TIMED_WAIT_S if self._deadlines else _LONGEST_WAIT_S
         timeout = max(0.0, min(timeout, self._soonest - before, longest))
-        # Polling for 2 ms before sleeping gains nothing, and halves the speed on a busy machine.
-        for key, _ in self._selector.select(timeout):
+        for key, _ in self._select(timeout):
             if key.fileobj in self._watched:  # An earlier callback may have closed it.
                 key.data()
         if self._soonest <= before:

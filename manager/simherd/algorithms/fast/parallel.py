@@ -7,6 +7,7 @@ Sharing the two networks' first convolution, and higher `malloc` thresholds, gai
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -24,7 +25,11 @@ class ParallelUpdate:
         self.cores = 1
         """It may change between gradient steps."""
         self.is_running = False
-        self._second = ThreadPoolExecutor(1, "simherd-critic")
+
+    @functools.cached_property
+    def _second(self) -> ThreadPoolExecutor:
+        """It lasts from one update to the next, as oneDNN caches its kernels by thread."""
+        return ThreadPoolExecutor(1, "simherd-critic")
 
     def run(self, first: _Training, second: _Training, should_stop: Callable[[], bool]) -> None:
         """Only this thread calls `should_stop`. An error in either training ends both."""
