@@ -229,6 +229,12 @@ def test_a_layer_on_onednn_has_torchs_values_and_first_and_second_gradients(on_o
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
+def test_a_layers_output_can_be_changed_in_place_though_its_rows_were_padded(on_onednn):
+    layer = Dense(torch.ones(3, 2))
+    functional.relu_(layer(torch.ones(21, 2))).sum().backward()
+    assert layer.weight.grad.eq(21).all()
+
+
 def test_onednn_gets_few_shapes_however_the_rows_vary(monkeypatch):
     shapes = set()
 
@@ -314,15 +320,22 @@ def test_gradients_in_bfloat16_are_close_to_autograds(trainer, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("has_instructions", "shared_critic", "reason"),
-    [(False, False, "no fast bfloat16"), (True, True, "a critic of its own")],
+    ("has_instructions", "shared_critic", "layers", "reason"),
+    [
+        (False, False, 2, "no fast bfloat16"),
+        (True, True, 2, "a critic of its own"),
+        (True, False, 1, "two or more layers"),
+    ],
 )
 def test_bfloat16_that_cannot_be_used_is_warned_of(
-    has_instructions, shared_critic, reason, monkeypatch, said
+    has_instructions, shared_critic, layers, reason, monkeypatch, said
 ):
     monkeypatch.setattr(products, "has_bfloat16", lambda: has_instructions)
-    hyperparameters = {"bfloat16": True, "shared_critic": shared_critic}
-    ppo = trained_looking(spec_of(ACTIONS["hybrid"]), hyperparameters=hyperparameters)
+    ppo = trained_looking(
+        spec_of(ACTIONS["hybrid"]),
+        hyperparameters={"bfloat16": True, "shared_critic": shared_critic},
+        network_settings={"hidden_units": 16, "num_layers": layers},
+    )
     assert "hyperparameters.bfloat16 has no effect" in said.text
     assert reason in said.text
     assert_learns_by_autograd_on_its_losses(ppo)

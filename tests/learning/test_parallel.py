@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+from simherd.algorithms.fast.parallel import ParallelUpdate
 from tests.learning.builders import ACTIONS, Scene, algorithm_for, new_algorithm, spec_of
 from tests.learning.network_cases import case, sensor
 
@@ -58,6 +59,16 @@ def test_a_stop_ends_both_networks_updates():
     ppo.update(36, lambda: next(calls) >= 3)
     assert 3 <= ppo.optimizer.steps < 100_000
     assert torch.get_num_threads() == 2
+
+
+def test_a_stop_is_heard_after_the_first_training_has_ended():
+    def endless(should_stop):
+        while not should_stop():
+            pass
+
+    asked = []
+    ParallelUpdate().run(lambda _: None, endless, lambda: asked.append(1) or True)
+    assert asked
 
 
 @pytest.mark.parametrize("failing", ["_actor_backward", "_critic_backward"])

@@ -38,12 +38,15 @@ def test_it_follows_the_agents_the_actions_and_the_network():
 
 def test_it_takes_bfloat16_only_where_that_pays(monkeypatch):
     def takes(hyperparameters=None, **network):
+        network = {"normalize": True} | network
         behavior = {"network_settings": network, "hyperparameters": hyperparameters or {}}
         return chosen(behavior, assignments=["torch_settings.device=cpu"]).hyperparameters.bfloat16
 
     monkeypatch.setattr("simherd.training.recipe.has_bfloat16", lambda: True)
     assert takes(hidden_units=256)
     assert not takes(hidden_units=128)
+    assert not takes(hidden_units=256, normalize=False)
+    assert takes(hidden_units=10**7), "it must build nothing before the memory check"
     assert not takes(hidden_units=256, memory={})
     assert not takes({"shared_critic": True}, hidden_units=256)
     assert not takes({"bfloat16": False}, hidden_units=256)

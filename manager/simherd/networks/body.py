@@ -14,12 +14,12 @@ from simherd.networks import attention
 from simherd.networks.custom_encoder import CustomEncoder
 from simherd.networks.layers import (
     Dense,
-    DenseStack,
     HyperLayer,
     Memory,
     WithBackward,
     built_in,
     concat,
+    is_plain_swish,
     stack_for,
 )
 from simherd.registries import VISUAL_ENCODERS
@@ -123,12 +123,7 @@ class Body(ObservationEncoder):
         """`extra_inputs`, such as actions, join the observations ahead of the dense layers."""
         super().__init__(spec, settings, generator)
         widths, inputs = settings.widths, self.encoded_size + extra_inputs
-        self.goal_sensors = [
-            index
-            for index in self.fixed_sizes
-            if spec.observation_specs[index].observation_type is ObservationType.GOAL_SIGNAL
-            if settings.goal_conditioning_type == "hyper"
-        ]
+        self.goal_sensors = [i for i in _goal_sensors(spec, settings) if i in self.fixed_sizes]
         if self.goal_sensors or (self.custom and not settings.num_layers and not extra_inputs):
             widths = widths[:-1]
         self.stack = stack_for(settings, inputs, widths, generator)
@@ -140,9 +135,7 @@ class Body(ObservationEncoder):
         self.memory_size = settings.memory.memory_size if settings.memory else 0
         self.memory = Memory(width, self.memory_size, generator) if self.memory_size else None
         self.size = self.memory.units if self.memory else width
-        only_vectors = all(len(sensor.shape) == 1 for sensor in spec.observation_specs)
-        has_more = self.custom or self.goal_layer or self.memory
-        self.is_dense = only_vectors and type(self.stack) is DenseStack and not has_more
+        self.is_dense = is_dense(spec, settings)
         """Whether it is a plain stack. Only then has it a NumPy form and written-out gradients."""
 
     def forward(
@@ -187,3 +180,19 @@ class Body(ObservationEncoder):
         if self.goal_layer:
             layers.append((self.goal_layer.stack.dense[0], self.goal_sensors))
         return layers + super().input_layers()
+
+
+def is_dense(spec: BehaviorSpec, settings: NetworkSettings) -> bool:
+    """Whether these make a `Body` that is only a stack of dense layers with Swish."""
+    only_vectors = all(len(sensor.shape) == 1 for sensor in spec.observation_specs)
+    has_more = settings.encoder or settings.memory or _goal_sensors(spec, settings)
+    return only_vectors and is_plain_swish(settings) and not has_more
+
+
+def _goal_sensors(spec: BehaviorSpec, settings: NetworkSettings) -> list[int]:
+    return [
+        index
+        for index, sensor in enumerate(spec.observation_specs)
+        if sensor.observation_type is ObservationType.GOAL_SIGNAL and 0 not in sensor.shape
+        if settings.goal_conditioning_type == "hyper"
+    ]

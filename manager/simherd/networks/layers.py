@@ -291,6 +291,10 @@ class ConfiguredStack(DenseStack):
         return values
 
 
+def is_plain_swish(settings: NetworkSettings) -> bool:
+    return ACTIVATIONS[settings.activation] is ACTIVATIONS["swish"] and not settings.layer_norm
+
+
 def stack_for(
     settings: NetworkSettings,
     inputs: int,
@@ -298,7 +302,7 @@ def stack_for(
     generator: torch.Generator,
     gain: float = 1.0,
 ) -> DenseStack:
-    if ACTIVATIONS[settings.activation] is ACTIVATIONS["swish"] and not settings.layer_norm:
+    if is_plain_swish(settings):
         return DenseStack(inputs, widths, generator, gain)
     return ConfiguredStack(inputs, widths, generator, gain, settings)
 

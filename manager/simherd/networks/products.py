@@ -68,7 +68,8 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """Returns `left @ right.T + bias`, with no gradient."""
     padded = _padded(left)
     result = _multiply(padded, right, bias)
-    return result if padded is left else result[: left.shape[0]]
+    # Not a slice, since autograd forbids changing a view that a `Function` has returned.
+    return result if padded is left else result.resize_(left.shape[0], right.shape[0])
 
 
 def weight_gradient(inputs: Tensor, grad: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ import torch
 from mlagents_envs.base_env import BehaviorSpec
 
 from simherd.herd.system.limits import usable_cpus
-from simherd.networks.body import Body
+from simherd.networks.body import is_dense
 from simherd.networks.products import has_bfloat16
 from simherd.settings import BehaviorSettings, RunSettings
 from simherd.settings.hyperparameters import OnPolicyHyperparameters
@@ -74,15 +74,17 @@ def _can_overlap(run: RunSettings, workers: int) -> bool:
 
 
 def _bfloat16_pays(behavior: NewBehavior, run: RunSettings) -> bool:
+    """Without `normalize`, rounding large activations could look like a change of the policy."""
     given, device = run.for_behavior(behavior.behavior), run.torch_settings.device
     network = given.network_settings
     return (
-        len(network.widths) > 1
+        network.normalize
+        and len(network.widths) > 1
         and min(network.widths) >= _UNITS_FOR_BFLOAT16
         and has_bfloat16()
         and (device == "cpu" or (device is None and not torch.cuda.is_available()))
         and not (given.has_plugins or getattr(given.hyperparameters, "shared_critic", False))
-        and Body(behavior.spec, network, torch.Generator()).is_dense
+        and is_dense(behavior.spec, network)
     )
 
 

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import torch
 
+_LOOK_S = 0.05
 _Training = Callable[[Callable[[], bool]], None]
 """Takes gradient steps, and ends early if the function that it is given returns True."""
 
@@ -56,6 +57,8 @@ class ParallelUpdate:
         other = self._second.submit(train, second, between_steps)
         try:
             train(first, between_own_steps)
+            while not wait([other], _LOOK_S).done:
+                between_own_steps()
             other.result()
         finally:
             stopping.set()

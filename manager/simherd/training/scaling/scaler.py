@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 
@@ -16,7 +17,8 @@ from simherd.training.scaling.search import CountSearch, Tally
 
 _MEMORY_LOOK_S = 1.0
 _SHORTEST_STALL_S, _WAITS_IN_A_STALL = 1.0, 4
-"""A stall is that many times the longest wait for a step so far."""
+"""A stall is that many times the longest recent wait for a step."""
+_MEMORY_OF_WAITS_S = 60.0
 _log = logging.getLogger(__name__)
 
 
@@ -87,6 +89,7 @@ class Scaler:
             else:
                 self._herd.dismiss(worker.worker_id)
         self._starting.difference_update(ids)
+        self._stalled.difference_update(ids)
 
     def room_in_memory(self) -> int:
         still_needed = max(0, self._trainer_may_reach - _own_memory())
@@ -108,7 +111,8 @@ class Scaler:
         self._silence_s += waiting_s * self._has_stepped
         if events:
             if not (self._stalled or any(event.cause or event.first for event in events)):
-                self._longest_wait_s = max(self._longest_wait_s, self._silence_s)
+                fading = math.exp(-self._silence_s / _MEMORY_OF_WAITS_S)
+                self._longest_wait_s = max(fading * self._longest_wait_s, self._silence_s)
             self._silence_s = 0.0
             self._stalled.difference_update(event.worker_id for event in events)
         elif self._paused and self._silence_s > max(
