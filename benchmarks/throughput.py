@@ -7,6 +7,7 @@ export are not. Gradient steps come from Adam's state in each trainer's checkpoi
 PSS of the whole process tree, simulators included, sampled once a second. With `--repeats`, each
 figure is a median. Use an idle machine: other processes take cores, and share pages. On a virtual
 machine, "stolen" is the share of CPU time that its host gave to others; speeds fall fast with it.
+A second table splits the wall time of simherd's agent step, by the run's timers.json.
 
 With `--against`, the other trainer is another install of simherd, such as an earlier release, and
 each workload must keep 95% of that one's speed. A machine's own speed drifts by more than 5%, so
@@ -17,6 +18,7 @@ update then finds the cores busy and takes fewer, so only the ratios mean anythi
 
 import contextlib
 import io
+import json
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
@@ -111,6 +113,9 @@ class Figures:
     stolen: float
     waiting: float
     gradient_steps: float = 0
+    simulators_us: float = 0
+    acting_us: float = 0
+    learning_us: float = 0
 
     @property
     def gradient_steps_per_step(self) -> float:
@@ -160,9 +165,18 @@ def measure(
             waiting=_share_of_waiting(progress),
             stolen=getattr(psutil.cpu_times_percent(), "steal", 0) / 100,
         )
+        if trainer is SIMHERD:
+            _add_profile(figures, run)
         (checkpoint,) = run.results.glob("*/checkpoint.pt")
         note(f"{workload.name}, {trainer.name}: {figures.steps_per_s:,.0f} agent steps/s")
         return figures, checkpoint.read_bytes()
+
+
+def _add_profile(figures: Figures, run: Run) -> None:
+    timers = json.loads((run.results / "run_logs" / "timers.json").read_text())["children"]
+    us = {name: 1e6 * timer["total"] / figures.agent_steps for name, timer in timers.items()}
+    figures.simulators_us, figures.acting_us = us["simulators"], us["acting"]
+    figures.learning_us = us.get("learning", 0) + us.get("advantages", 0)
 
 
 def _share_of_waiting(progress: Sequence[Record]) -> float:
@@ -306,6 +320,15 @@ def _print_figures(figures: dict[tuple[str, str], Figures]) -> None:
     print_table(header, rows)
 
 
+def _print_profiles(figures: dict[tuple[str, str], Figures]) -> None:
+    rows = []
+    for (workload, trainer), each in figures.items():
+        if trainer == SIMHERD.name:
+            times = (1e6 / each.steps_per_s, each.simulators_us, each.acting_us, each.learning_us)
+            rows.append([workload, *(f"{us:.0f}" for us in times)])
+    print_table(["Workload", "An agent step (µs)", "Simulators", "Acting", "Learning"], rows)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = new_parser("throughput", __doc__)
     names = [workload.name for workload in WORKLOADS]
@@ -345,6 +368,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     medians = {key: _medians(repeats) for key, repeats in runs.items()}
     _print_figures(medians)
+    _print_profiles(medians)
     bars = []
     for workload, config in configs.items():
         ours = medians[workload.name, SIMHERD.name]

@@ -1,4 +1,4 @@
-"""The environments of `vector_speed`. Apart from it, so that no worker imports its libraries."""
+"""The environments of `vector_speed` and `overheads`, apart so that workers import little."""
 
 from typing import Any
 
@@ -8,6 +8,18 @@ import numpy as np
 
 def cartpole() -> gymnasium.Env[Any, Any]:
     return gymnasium.make("CartPole-v1")
+
+
+class Locking(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """A CartPole that holds a lock during each step."""
+
+    def __init__(self, lock: Any) -> None:
+        super().__init__(cartpole())
+        self._lock = lock
+
+    def step(self, action: Any) -> Any:
+        with self._lock:
+            return self.env.step(action)
 
 
 class Frames(gymnasium.Env[Any, Any]):
