@@ -24,6 +24,7 @@ from simherd.reporting.timers import Timers
 from simherd.rollouts.rollout import Rollout
 from simherd.settings import BehaviorSettings
 from simherd.specs import Array
+from simherd.training.heap import HeapTrimmer
 from simherd.training.stop import Stop
 
 _GRADIENT_STEP_TO_VALUE_COST = 8
@@ -57,6 +58,7 @@ class Updater:
         self._threads = threads
         self._timers = timers
         self._stop = stop
+        self._heap = HeapTrimmer()
         self._is_abandoned = False
         self._update: Future[UpdateStats] | None = None
         self._weights_before_update: Mapping[str, torch.Tensor] = {}
@@ -122,6 +124,7 @@ class Updater:
 
             def should_stop() -> bool:
                 adapt_threads()
+                self._heap.trim_if_grown()
                 return self._is_abandoned or self._stop.is_requested()
 
             with self._seeded():
