@@ -13,7 +13,6 @@ which it takes no rollouts. It shares its cores with the simulators here, so its
 somewhat faster.
 """
 
-import json
 import sys
 from collections.abc import Sequence
 from statistics import median
@@ -75,9 +74,9 @@ def costs(head: Machine, workload: Workload) -> Costs:
         before = head.bytes_on_wire()
         _finish(run)
         sent = (now - then for now, then in zip(head.bytes_on_wire(), before, strict=True))
-        timers = json.loads((run.results / "run_logs" / "timers.json").read_text())["children"]
-        learning = timers["learning"]["total"] + timers["advantages"]["total"]
-        totals = (*sent, learning, timers["transport"]["total"])
+        seconds = run.seconds_by_timer()
+        learning = seconds["learning"] + seconds["advantages"]
+        totals = (*sent, learning, seconds["transport"])
         return Costs(*(total / run.agent_steps() for total in totals))
 
 

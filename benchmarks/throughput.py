@@ -18,7 +18,6 @@ update then finds the cores busy and takes fewer, so only the ratios mean anythi
 
 import contextlib
 import io
-import json
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
@@ -173,8 +172,7 @@ def measure(
 
 
 def _add_profile(figures: Figures, run: Run) -> None:
-    timers = json.loads((run.results / "run_logs" / "timers.json").read_text())["children"]
-    us = {name: 1e6 * timer["total"] / figures.agent_steps for name, timer in timers.items()}
+    us = {name: 1e6 * total / figures.agent_steps for name, total in run.seconds_by_timer().items()}
     figures.simulators_us, figures.acting_us = us["simulators"], us["acting"]
     figures.learning_us = us.get("learning", 0) + us.get("advantages", 0)
 

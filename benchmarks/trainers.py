@@ -1,6 +1,7 @@
 """Runs either trainer on the same stub and YAML, and owns the processes that this starts."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -100,6 +101,11 @@ class Run:
     def events(self, kind: str) -> list[Record]:
         """One kind of the lines in simherd's events.jsonl."""
         return self._events.read(kind)
+
+    def seconds_by_timer(self) -> dict[str, float]:
+        """The totals in simherd's timers.json, once the run has ended."""
+        timers = json.loads((self.results / "run_logs" / "timers.json").read_text())["children"]
+        return {name: timer["total"] for name, timer in timers.items()}
 
     def steps_by_simulator(self) -> dict[int, int]:
         """Agent steps so far, by pid, of each simulator that has stepped."""
