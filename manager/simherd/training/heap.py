@@ -16,8 +16,8 @@ class HeapTrimmer:
     """Trims glibc's heap whenever the process has grown by much since the last trim.
 
     torch aligns its tensors, and glibc often cannot reuse a freed aligned block for the next one.
-    An update of Crawler's size would so strand 250 MB. Trimming after every gradient step would
-    cost new pages for each tensor.
+    Without trimming, a run of Crawler's size holds about 250 MB that it has freed. Trimming after
+    every gradient step would be slow, since each tensor would then need new pages.
     """
 
     def __init__(self) -> None:
