@@ -167,9 +167,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     names = [row.config for row in ROWS]
     parser.add_argument("--configs", nargs="+", choices=names, default=names, metavar="CONFIG")
     parser.add_argument("--only", choices=["peer", "simherd"], help="run one trainer")
+    parser.add_argument("--torch-device", default="cpu", help="for both trainers")
     options = parser.parse_args(argv)
     trainers = [] if options.only == "peer" else [SIMHERD]
     trainers += [] if options.only == "simherd" else [required_peer(parser, options.peer)]
+    trainers = [each._replace(device=options.torch_device) for each in trainers]
 
     found: dict[Row, dict[str, Outcome]] = {
         row: {} for row in ROWS if row.config in options.configs
@@ -179,10 +181,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         for row, outcomes in found.items():
             config = _config_of(row, Path(folder))
             outcomes.update({each.name: measure(each, row.scene, config) for each in trainers})
-            if row.switch_off and SIMHERD in trainers:
+            if row.switch_off and options.only != "peer":
                 row.switch_off(config := copy.deepcopy(config))
                 if (key := json.dumps(config)) not in without:
-                    without[key] = measure(SIMHERD, row.scene, config)
+                    without[key] = measure(trainers[0], row.scene, config)
                 outcomes["off"] = without[key]
             note(f"{row.config}: {'; '.join(f'{k} {each}' for k, each in outcomes.items())}")
 

@@ -37,7 +37,7 @@ from benchmarks.command import (
     required_peer,
 )
 from benchmarks.records import Record
-from benchmarks.trainers import SIMHERD, Run, Trainer, read_config, training
+from benchmarks.trainers import PEER_NAME, SIMHERD, Run, Trainer, read_config, training
 from benchmarks.turns import on_own_clock, take_turns
 
 FEWEST_UPDATES = 10
@@ -164,7 +164,7 @@ def measure(
             waiting=_share_of_waiting(progress),
             stolen=getattr(psutil.cpu_times_percent(), "steal", 0) / 100,
         )
-        if trainer is SIMHERD:
+        if trainer.name == SIMHERD.name:
             _add_profile(figures, run)
         (checkpoint,) = run.results.glob("*/checkpoint.pt")
         note(f"{workload.name}, {trainer.name}: {figures.steps_per_s:,.0f} agent steps/s")
@@ -277,6 +277,7 @@ def rates_in_turns(
 
 
 def compare_in_turns(
+    simherd: Trainer,
     others: Mapping[Trainer, float],
     configs: Mapping[Workload, dict[str, Any]],
     seeds: range,
@@ -285,7 +286,7 @@ def compare_in_turns(
     """`others` has the least share of each one's speed that this simherd must reach."""
     rates, bars = {}, []
     for workload, config in configs.items():
-        rounds = [rates_in_turns((SIMHERD, *others), workload, config, seed) for seed in seeds]
+        rounds = [rates_in_turns((simherd, *others), workload, config, seed) for seed in seeds]
         rates[workload.name] = rounds
         for place, (other, least) in enumerate(others.items(), 1):
             share = median(each[0] / each[place] for each in rounds)
@@ -335,29 +336,33 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--repeats", type=positive_int, default=1)
     parser.add_argument("--against", type=Path, metavar="PROGRAM", help="another `simherd`")
     parser.add_argument("--without-recording", action="store_true", help="measure its cost")
+    parser.add_argument("--torch-device", default="cpu", help="for both trainers")
+    parser.add_argument("--alone", action="store_true", help="run simherd without the peer")
     options = parser.parse_args(argv)
     workloads = [workload for workload in WORKLOADS if workload.name in options.workloads]
     configs = {each: config_of(each, options.updates or each.updates) for each in workloads}
     seeds = range(1, options.repeats + 1)
-    others = {}
+    simherd, others = SIMHERD._replace(device=options.torch_device), {}
     if options.against:
         if not options.against.is_file():
             parser.error(f"--against: there is no {options.against}")
-        other = SIMHERD._replace(name="other simherd", program=options.against.absolute())
+        other = simherd._replace(name="other simherd", program=options.against.absolute())
         others[other] = LEAST_SHARE_OF_EARLIER_SPEED
     if options.without_recording:
-        other = Trainer("no recording", SIMHERD.program, ("learn", "--record-limit=0"))
+        other = simherd._replace(name="no recording", arguments=("learn", "--record-limit=0"))
         others[other] = LEAST_SHARE_WHILE_RECORDING
     if others:
-        return compare_in_turns(others, configs, seeds, options.json)
+        return compare_in_turns(simherd, others, configs, seeds, options.json)
 
-    peer = required_peer(parser, options.peer)
+    both = [simherd]
+    if not options.alone:
+        both.append(required_peer(parser, options.peer)._replace(device=options.torch_device))
     runs: dict[tuple[str, str], list[Figures]] = {}
     checkpoints = []
     for workload, config in configs.items():
         for seed in seeds:
-            trainers = (peer, SIMHERD) if seed % 2 else (SIMHERD, peer)
-            for trainer in (SIMHERD,) if workload.is_threaded else trainers:
+            trainers = both[::-1] if seed % 2 else both
+            for trainer in [simherd] if workload.is_threaded else trainers:
                 figures, checkpoint = measure(trainer, workload, config, seed)
                 runs.setdefault((workload.name, trainer.name), []).append(figures)
                 checkpoints.append((figures, checkpoint))
@@ -375,10 +380,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             bars.append(
                 Bar(what, f"{share:.1%}", f"at most {MOST_WAITING:.0%}", share <= MOST_WAITING)
             )
-        else:
-            bars += compare(
-                workload, config["default_settings"], ours, medians[workload.name, peer.name]
-            )
+        elif theirs := medians.get((workload.name, PEER_NAME)):
+            bars += compare(workload, config["default_settings"], ours, theirs)
     every_run = [
         {"workload": workload, "trainer": trainer, **asdict(figures)}
         for (workload, trainer), repeats in runs.items()

@@ -39,6 +39,7 @@ class Trainer(NamedTuple):
     arguments: tuple[str, ...] = ()
     prefix_in: Callable[[Path], Sequence[str]] = lambda folder: ()
     """A command that runs it on another machine, in that folder."""
+    device: str = "cpu"
 
 
 SIMHERD = Trainer("simherd", _SCRIPTS / "simherd", ("learn",))
@@ -210,7 +211,7 @@ def training(
             "--num-envs": simulators,
             "--seed": seed,
             "--base-port": free_ports(simulators if isinstance(simulators, int) else 64),
-            "--torch-device": "cpu",
+            "--torch-device": trainer.device,
         }
         command = [*trainer.prefix_in(folder), trainer.program, *trainer.arguments, "config.yaml"]
         command += [f"{flag}={value}" for flag, value in options.items()]

@@ -21,6 +21,9 @@ from tests.support import free_ports, is_gone, read_jsonl, wait_until
 
 FOREVER = 10**9
 CONFIGS = Path(__file__).parents[2] / "config" / "ppo"
+_DEVICE = os.environ.get("SIMHERD_TEST_DEVICE")
+ON_DEVICE = ["--torch-device", _DEVICE] if _DEVICE else []
+"""Networks as small as the tests' go to a card only when it is named."""
 
 
 class Project:
@@ -49,7 +52,7 @@ class Project:
         self.config.write_text(json.dumps(content | (top or {}), indent=1))
 
     def arguments(self, *flags, scene="balance", stub=()):
-        words = [self.config, "--results-dir", self.results, *flags]
+        words = [self.config, "--results-dir", self.results, *ON_DEVICE, *flags]
         if scene:
             words += ["--env", f"stub:{scene}", "--base-port", free_ports(4), "--no-graphics"]
             words += ["--env-args", "--report", self.reports, *stub]

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from simherd.algorithms.fast.adam import FlatAdam
 from simherd.errors import SettingsError
 from simherd.herd.environment import worker_environment
+from simherd.networks.actor_critic import Actor
 from simherd.registries import ALGORITHMS
 from simherd.rollouts.policy import acts_on_cpu
 from simherd.settings import BehaviorSettings
@@ -106,6 +107,19 @@ def choose_device(name: str | None) -> torch.device:
     return choice.device
 
 
+def gains_from_a_gpu(spec: BehaviorSpec, settings: BehaviorSettings) -> bool:
+    networks = ALGORITHMS[settings.trainer_type].networks_in_a_step
+    work = _actor_for(spec, settings).work_per_row * networks * settings.hyperparameters.batch_size
+    return work >= _LEAST_WORK_FOR_A_GPU
+
+
+def _actor_for(spec: BehaviorSpec, settings: BehaviorSettings) -> Actor:
+    """Returns one that is only there to be measured, and that draws on no seed."""
+    algorithm = ALGORITHMS[settings.trainer_type]
+    with torch.random.fork_rng(devices=[]):
+        return algorithm.new_actor(spec, settings.network_settings, torch.Generator())
+
+
 class DevicePicker:
     """Gives each behavior the device to learn on, and says why if there is a choice."""
 
@@ -119,23 +133,18 @@ class DevicePicker:
     ) -> torch.device:
         if self._best.type == "cpu":
             return self._best
-        algorithm = ALGORITHMS[settings.trainer_type]
-        with torch.random.fork_rng(devices=[]):
-            actor = algorithm.new_actor(spec, settings.network_settings, torch.Generator())
-        rows = settings.hyperparameters.batch_size
-        work = actor.work_per_row * algorithm.networks_in_a_step * rows
-        if work < _LEAST_WORK_FOR_A_GPU and not self._is_named:
+        if not (self._is_named or gains_from_a_gpu(spec, settings)):
             _log.info(
                 "%s stays on the CPU: its network and its batches of %d are too small to gain "
                 "from %s. To use that all the same, give --torch-device %s.",
                 name,
-                rows,
+                settings.hyperparameters.batch_size,
                 self._best,
                 self._best,
             )
             return torch.device("cpu")
         acting = "It acts there too."
-        if acts_on_cpu(actor):
+        if acts_on_cpu(_actor_for(spec, settings)):
             acting = "It acts on the CPU, which is quicker for one step of so small a network."
         _log.info("%s is on %s. %s", name, self._best, acting)
         return self._best

@@ -1,0 +1,62 @@
+"""Whole runs on a card, as users start them."""
+
+import onnxruntime
+import pytest
+
+from tests.training.runs import Project, same_weights
+
+CAMERA = ["--agents", "4", "--camera", "84x84", "--branches", "3", "--continuous", "2"]
+MEMORY = {"memory": {"sequence_length": 4, "memory_size": 8}}
+NO_CARD = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def learn(project, *flags, environment=None, status=0):
+    with project.command(*flags, scene="load", stub=CAMERA, environment=environment) as command:
+        assert command.finish() == status, command.stdout + command.stderr
+    return command.stdout + command.stderr
+
+
+def with_a_camera(folder, max_steps=500, **settings):
+    folder.mkdir(exist_ok=True)
+    project = Project(folder)
+    network = {"hidden_units": 64} | settings.pop("network_settings", {})
+    project.configure(name=None, max_steps=max_steps, network_settings=network, **settings)
+    return project
+
+
+def test_a_run_moves_between_a_card_and_a_machine_without_one(tmp_path):
+    steps = []
+    for max_steps, environment in ((500, None), (1000, NO_CARD), (1500, None)):
+        project = with_a_camera(tmp_path, max_steps, network_settings=MEMORY)
+        said = learn(project, "--resume-if-exists", environment=environment)
+        assert ("Load is on cuda" in said) == (environment is None)
+        assert "UserWarning" not in said
+        assert "afresh" not in said
+        steps.append(project.checkpoint("Load")["optimizers"]["main"]["steps"])
+    assert 0 < steps[0] < steps[1] < steps[2]
+    onnxruntime.InferenceSession(project.run / "Load.onnx")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"network_settings": MEMORY},
+        {"network_settings": {"vis_encode_type": "resnet"}},
+        {"trainer_type": "poca"},
+        {"trainer_type": "sac", "hyperparameters": {"steps_per_update": 20}},
+    ],
+    ids=["memory", "resnet", "poca", "sac"],
+)
+def test_a_seed_repeats_a_run(settings, tmp_path):
+    weights = []
+    for name in ("first", "second"):
+        project = with_a_camera(tmp_path / name, **settings)
+        learn(project, "--seed", 3, "--torch-device", "cuda")
+        weights.append(project.checkpoint("Load")["weights"])
+    assert same_weights(*weights)
+
+
+def test_a_card_that_is_not_there_is_refused_by_name(tmp_path):
+    said = learn(with_a_camera(tmp_path), "--torch-device", "cuda:99", status=2)
+    assert "--torch-device cuda:99 cannot be used" in said
+    assert "Devices count from cuda:0" in said
