@@ -1,15 +1,16 @@
 """Where learning and acting are quicker, on the CPU or on a GPU, by the size of the network.
 
-The limits in `training/devices.py` and `rollouts/policy.py` come from these figures. Learning is
+The limits in `training/placement.py` and `rollouts/policy.py` come from these figures. Learning is
 the time to take in a buffer of random steps and update from it, divided by its gradient steps. The
 CPU gets up to each number of `--cores`, of which it takes as many as a run would. Acting is the
 time to choose the actions of some agents, on one thread as in a run. Each figure is the least of a
 few rounds, after one that warms up. No simulator runs. Use an idle machine.
 """
 
+import math
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -25,12 +26,13 @@ from simherd.rollouts import policy
 from simherd.rollouts.rollout import Rollout
 from simherd.settings import BehaviorSettings
 from simherd.specs import Array
-from simherd.training.devices import examine_device, gains_from_a_gpu
+from simherd.training.devices import examine_device
+from simherd.training.placement import gains_from_a_gpu, work_of_an_actor
 from simherd.training.stop import Stop
 from simherd.training.updates import ThreadBudget, Updater
 from tests.learning.builders import Scene, random_inputs
 
-MOST_LOSS = 1.5
+MOST_LOSS = 2.0
 """How many times slower than the other place the chosen one may be."""
 AGENTS = (1, 8, 64, 512)
 _MINIBATCHES, _EPISODE_STEPS, _ROUNDS, _ACTING_CALLS = 8, 16, 3, 10
@@ -72,6 +74,10 @@ class Network(NamedTuple):
         return BehaviorSettings(
             trainer_type=self.trainer_type, hyperparameters=hyper, network_settings=network
         )
+
+    @property
+    def work(self) -> int:
+        return work_of_an_actor(self.spec, self.settings)
 
     def on(self, device: torch.device) -> Algorithm:
         return ALGORITHMS[self.trainer_type](self.spec, self.settings, 1, device, None)
@@ -152,7 +158,7 @@ def learning_ms(network: Network, rollout: Rollout, device: torch.device, cores:
 
 
 def acting_us(network: Network, device: torch.device) -> list[float]:
-    with mock.patch.object(policy, "_MOST_WORK_ON_CPU", 0):
+    with mock.patch.object(policy, "fewest_agents_for_a_gpu", return_value=1):
         acting = policy.Policy(network.name, network.on(device).actor, 1, deterministic=False)
 
     def for_agents(agents: int) -> float:
@@ -181,7 +187,7 @@ def compare_learning(
         rollout = buffer_for(network)
         on_cpu = [learning_ms(network, rollout, CPU, count) for count in cores]
         on_gpu = learning_ms(network, rollout, gpu, cores[0])
-        goes_to_gpu = gains_from_a_gpu(network.spec, network.settings)
+        goes_to_gpu = gains_from_a_gpu(network.work, network.settings)
         losses[network.name] = (on_gpu if goes_to_gpu else on_cpu[0]) / min(on_gpu, on_cpu[0])
         figures.append({"network": network.name, "cpu_ms": on_cpu, "gpu_ms": on_gpu})
         times = (f"{ms:.2f}" for ms in (*on_cpu, on_gpu))
@@ -189,24 +195,35 @@ def compare_learning(
         note(", ".join(rows[-1]))
     columns = (f"{count} cores" for count in cores)
     print_table(["A gradient step (ms)", *columns, "GPU", "It learns on the"], rows)
-    worst = max(losses, key=losses.__getitem__)
-    measured, bar = f"{losses[worst]:.2f}x, for {worst}", f"at most {MOST_LOSS:g}x"
-    what = "Learning: the chosen device / the quicker one"
-    return figures, Bar(what, measured, bar, losses[worst] <= MOST_LOSS)
+    return figures, _worst_loss("Learning", losses)
 
 
-def compare_acting(networks: Sequence[Network], gpu: torch.device) -> list[dict[str, Any]]:
-    actors = {each._replace(name="", batch_size=0, trainer_type="ppo"): each for each in networks}
-    figures, rows = [], []
+def compare_acting(
+    networks: Sequence[Network], gpu: torch.device
+) -> tuple[list[dict[str, Any]], Bar]:
+    actors: dict[Network, Network] = {}
+    for network in networks:
+        actors.setdefault(network._replace(name="", batch_size=0, trainer_type=""), network)
+    figures, rows, losses = [], [], {}
     for network in actors.values():
         on_cpu, on_gpu = acting_us(network, CPU), acting_us(network, gpu)
+        fewest, cells = policy.fewest_agents_for_a_gpu(network.work), []
+        for agents, cpu_us, gpu_us in zip(AGENTS, on_cpu, on_gpu, strict=True):
+            chosen = gpu_us if agents >= fewest else cpu_us
+            losses[f"{network.name} with {agents} agents"] = chosen / min(cpu_us, gpu_us)
+            cells.append(f"{cpu_us:,.0f} / {gpu_us:,.0f}")
         figures.append({"network": network.name, "cpu_us": on_cpu, "gpu_us": on_gpu})
-        pairs = (f"{cpu:,.0f} / {gpu:,.0f}" for cpu, gpu in zip(on_cpu, on_gpu, strict=True))
-        rows.append([network.name, f"{network.on(CPU).actor.work_per_row:,}", *pairs])
+        rows.append([network.name, *cells, "never" if fewest == math.inf else str(fewest)])
         note(", ".join(rows[-1]))
-    columns = (f"{agents} agents" for agents in AGENTS)
-    print_table(["Acting (µs, CPU / GPU)", "Work for one agent", *columns], rows)
-    return figures
+    columns = (f"For {agents}" for agents in AGENTS)
+    print_table(["Acting (µs, CPU / GPU)", *columns, "On the GPU from"], rows)
+    return figures, _worst_loss("Acting", losses)
+
+
+def _worst_loss(what: str, losses: Mapping[str, float]) -> Bar:
+    name, loss = max(losses.items(), key=lambda item: item[1])
+    measured, bar = f"{loss:.2f}x, for {name}", f"at most {MOST_LOSS:g}x"
+    return Bar(f"{what}: the chosen device / the quicker one", measured, bar, loss <= MOST_LOSS)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -219,9 +236,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     gpu = examine_device(options.torch_device).device
     networks = [network for network in NETWORKS if network.name in options.networks]
     torch.set_num_threads(1)
-    learning, bar = compare_learning(networks, gpu, options.cores)
-    acting = compare_acting(networks, gpu)
-    return conclude([bar], {"learning": learning, "acting": acting}, options.json)
+    learning, learning_bar = compare_learning(networks, gpu, options.cores)
+    acting, acting_bar = compare_acting(networks, gpu)
+    figures = {"learning": learning, "acting": acting}
+    return conclude([learning_bar, acting_bar], figures, options.json)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,13 @@ def one_torch_thread():
         torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True)
+def all_digits_on_a_card():
+    """By default cuDNN multiplies with only three, which is too few to compare results."""
+    if torch := sys.modules.get("torch"):
+        torch.backends.cudnn.allow_tf32 = False
+
+
 def _folder_from(variable, holds):
     if not os.environ.get(variable):
         pytest.skip(f"set {variable} to the folder that holds {holds}")

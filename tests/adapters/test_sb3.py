@@ -99,7 +99,8 @@ def test_a_restart_is_a_time_limit_with_its_cause():
     assert (infos[0]["TimeLimit.truncated"], infos[0]["terminal_observation"][0]) == (True, 1)
     assert infos[0]["env_exited"].signal == "SIGKILL"
     assert envs.env_is_wrapped(Monitor) == [False, False]
-    assert not any("torch" in lib.path for lib in psutil.Process(envs.workers[1].pid).memory_maps())
+    libraries = psutil.Process(envs.workers[1].pid).memory_maps()
+    assert not any("libtorch" in each.path for each in libraries)
     envs.close()
 
 

@@ -1,8 +1,13 @@
 """Whole runs on a card, as users start them."""
 
+import subprocess
+import sys
+
 import onnxruntime
 import pytest
 
+from tests.support import free_ports
+from tests.training import runs
 from tests.training.runs import Project, same_weights
 
 CAMERA = ["--agents", "4", "--camera", "84x84", "--branches", "3", "--continuous", "2"]
@@ -10,8 +15,14 @@ MEMORY = {"memory": {"sequence_length": 4, "memory_size": 8}}
 NO_CARD = {"CUDA_VISIBLE_DEVICES": ""}
 
 
+@pytest.fixture(autouse=True)
+def no_device_is_named(monkeypatch):
+    monkeypatch.setattr(runs, "ON_DEVICE", [])
+
+
 def learn(project, *flags, environment=None, status=0):
-    with project.command(*flags, scene="load", stub=CAMERA, environment=environment) as command:
+    stub = [*CAMERA, "--group-size", "2"]
+    with project.command(*flags, scene="load", stub=stub, environment=environment) as command:
         assert command.finish() == status, command.stdout + command.stderr
     return command.stdout + command.stderr
 
@@ -51,12 +62,22 @@ def test_a_seed_repeats_a_run(settings, tmp_path):
     weights = []
     for name in ("first", "second"):
         project = with_a_camera(tmp_path / name, **settings)
-        learn(project, "--seed", 3, "--torch-device", "cuda")
+        assert "UserWarning" not in learn(project, "--seed", 3, "--torch-device", "cuda")
         weights.append(project.checkpoint("Load")["weights"])
     assert same_weights(*weights)
 
 
-def test_a_card_that_is_not_there_is_refused_by_name(tmp_path):
-    said = learn(with_a_camera(tmp_path), "--torch-device", "cuda:99", status=2)
+def test_a_small_network_never_starts_cuda(tmp_path):
+    script = "import simherd, sys, torch; simherd.train(sys.argv[1], env='stub:balance', "
+    script += "base_port=int(sys.argv[2])); sys.exit(torch.cuda.is_initialized())"
+    command = [sys.executable, "-c", script, Project(tmp_path).config, str(free_ports(1))]
+    assert subprocess.run(command, cwd=tmp_path).returncode == 0
+
+
+def test_a_card_that_is_hidden_or_not_there_is_refused_with_the_fix(tmp_path):
+    project = with_a_camera(tmp_path)
+    said = learn(project, "--torch-device", "cuda", environment=NO_CARD, status=2)
+    assert "CUDA_VISIBLE_DEVICES" in said
+    said = learn(project, "--torch-device", "cuda:99", status=2)
     assert "--torch-device cuda:99 cannot be used" in said
     assert "Devices count from cuda:0" in said

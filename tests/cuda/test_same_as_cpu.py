@@ -19,12 +19,6 @@ SHORT_UPDATES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def all_digits(monkeypatch):
-    """By default, cuDNN multiplies with only three."""
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
 def on_both(case, trainer_type):
     model = algorithm_for(CASES[case], trainer_type=trainer_type)
     hyper = model.hyperparameters.model_copy(update=SHORT_UPDATES[trainer_type])
@@ -49,9 +43,10 @@ def test_an_update_has_the_same_losses_and_gradients(case, trainer_type):
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("agents", [1, 2, 100], ids=["always", "for a crowd", "too few"])
 @pytest.mark.parametrize("case", CASES)
-def test_acting_on_the_card_gives_the_same_actions(case, monkeypatch):
-    monkeypatch.setattr(policy, "_MOST_WORK_ON_CPU", 0)
+def test_acting_gives_the_same_actions(case, agents, monkeypatch):
+    monkeypatch.setattr(policy, "fewest_agents_for_a_gpu", lambda work: agents)
     chosen = []
     for algorithm in on_both(case, "ppo"):
         acting = policy.Policy("B", algorithm.actor, 0, deterministic=False)

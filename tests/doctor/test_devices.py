@@ -84,11 +84,12 @@ def test_a_working_card_is_taken_after_the_operations_of_training(child_runs, sa
             ["CUBLAS_STATUS_ALLOC_FAILED", "Free the card's memory"],
         ),
         ({"failing": ["to"], "error": "CUDA error: out of memory"}, ["Free the card's memory"]),
+        ({"failing": ["to"], "error": "No CUDA GPUs are available"}, ["CUDA_VISIBLE_DEVICES"]),
         ({"failing": ["cpu"], "error": "CUDA error: unspecified launch failure"}, ["launch"]),
         ({"scale": 0.0}, ["other gradients"]),
         ({"scale": float("nan")}, ["other gradients"]),
     ],
-    ids=["old card", "cuBLAS", "memory taken", "late error", "zeros", "NaN"],
+    ids=["old card", "cuBLAS", "memory taken", "hidden", "late error", "zeros", "NaN"],
 )
 def test_a_failing_card_gives_way_to_the_cpu_unless_it_is_asked_for(child_runs, said, card, words):
     with Card(**card):

@@ -13,12 +13,14 @@ from torch.utils._pytree import tree_leaves
 from simherd.algorithms import footprint
 from simherd.checkpoints.format import detached
 from simherd.networks.export import serialize_actor
+from simherd.networks.work import multiplications_per_step
 from simherd.registries import ALGORITHMS
 from simherd.rollouts import policy
 from simherd.rollouts.batches import Demonstrations, Transitions
 from simherd.settings import BehaviorSettings
-from simherd.training import devices
-from tests.learning.builders import ACTIONS, Scene, new_algorithm, spec_of
+from simherd.training import placement
+from simherd.training.devices import DeviceTest
+from tests.learning.builders import ACTIONS, Scene, new_algorithm, random_inputs, spec_of
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type"}
@@ -116,7 +118,7 @@ def test_acting_learning_saving_and_export(trainer_type, spec, others, is_large,
     """A large one acts on the device, and keeps its buffer in main memory."""
     if is_large:
         monkeypatch.setattr(footprint, "_MOST_BUFFER_ON_DEVICE", 0)
-        monkeypatch.setattr(policy, "_MOST_WORK_ON_CPU", 0)
+        monkeypatch.setattr(policy, "fewest_agents_for_a_gpu", lambda work: 1)
     expert = Scene(new_algorithm(spec, network_settings=SMALL)).episodes(3)
     demos = {"demo": Demonstrations(Transitions.of(expert, CPU, False), expert.lengths)}
     hyper = {"batch_size": 16} | (
@@ -148,16 +150,78 @@ def test_acting_learning_saving_and_export(trainer_type, spec, others, is_large,
     [
         (None, 128, CPU, "stays on the CPU: its network and its batches of 256 are too small"),
         ("cuda:0", 128, CUDA, "is on cuda:0. It acts on the CPU"),
-        (None, 512, CUDA, "is on cuda:0. It acts on the CPU"),
+        (None, 512, CUDA, "is on cuda:0. It acts there for 8 or more agents"),
         (None, 2048, CUDA, "is on cuda:0. It acts there too"),
     ],
 )
 def test_a_small_network_stays_on_the_cpu_unless_a_device_is_named(
     named, units, device, words, said, monkeypatch
 ):
-    monkeypatch.setattr(devices, "choose_device", lambda name: CUDA)
+    monkeypatch.setattr(placement, "choose_device", lambda name, test: CUDA)
     settings = BehaviorSettings(
         hyperparameters={"batch_size": 256}, network_settings={"hidden_units": units}
     )
-    assert devices.DevicePicker(named).for_behavior("Ball", VECTORS, settings) == device
+    assert placement.DevicePicker(named).for_behavior("Ball", VECTORS, settings) == device
     assert words in said.text
+
+
+def test_a_card_is_only_tested_for_what_a_behavior_needs(monkeypatch):
+    tests = []
+    monkeypatch.setattr(placement, "choose_device", lambda name, test: tests.append(test) or CUDA)
+    picker, wide = placement.DevicePicker(None), {"hidden_units": 512}
+    small = {"hyperparameters": {"batch_size": 64}}
+    dense = [DeviceTest.NONE, DeviceTest.DENSE]
+    for settings, expected in (
+        (small, [DeviceTest.NONE]),
+        (small | {"trainer_type": "poca", "network_settings": {"hidden_units": 256}}, dense),
+        ({"network_settings": wide}, dense),
+        ({"network_settings": wide | {"memory": {}}}, list(DeviceTest)),
+        ({"network_settings": wide}, list(DeviceTest)),
+    ):
+        picker.for_behavior("Ball", VECTORS, BehaviorSettings(**settings))
+        assert tests == expected
+
+
+@pytest.mark.parametrize("is_wanted", [True, False])
+def test_only_a_run_that_is_to_repeat_gets_deterministic_kernels(is_wanted, monkeypatch):
+    monkeypatch.setattr(placement, "choose_device", lambda name, test: CUDA)
+    with placement.DevicePicker(None).repeatably(is_wanted):
+        assert torch.are_deterministic_algorithms_enabled() == is_wanted
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.parametrize(
+    ("shape", "properties", "repeated"),
+    [
+        ((3, 84, 84), (1, 2, 2), (20 * 20 - 1) * 16 * 3 * 8 * 8 + (9 * 9 - 1) * 32 * 16 * 4 * 4),
+        ((20, 8), (4, 1), (20 - 1) * (8 * 128 + 4 * 128 * 128)),
+        ((30,), (1,), 0),
+    ],
+    ids=["camera", "entities", "vector"],
+)
+def test_a_layer_counts_for_each_pixel_and_entity(shape, properties, repeated):
+    sensor = ObservationSpec(shape, properties, ObservationType.DEFAULT, "")
+    actor = new_algorithm(BehaviorSpec([sensor], ACTIONS["continuous"])).actor
+    assert multiplications_per_step(actor) == repeated + sum(map(torch.numel, actor.parameters()))
+
+
+@pytest.mark.parametrize(
+    "network", [{}, {"memory": {"memory_size": 4}}, {"activation": "tanh"}], ids=str
+)
+def test_a_crowd_acts_on_the_card_and_both_copies_get_new_weights(network, monkeypatch):
+    monkeypatch.setattr(policy, "fewest_agents_for_a_gpu", lambda work: 4)
+    settings = BehaviorSettings(network_settings=SMALL | network)
+    newer = ALGORITHMS["ppo"](VECTORS, settings, 1, CPU).actor
+    expected, devices = policy.Policy("B", newer, 0, True), []
+    with PretendedCuda():
+        acting = policy.Policy("B", ALGORITHMS["ppo"](VECTORS, settings, 0, CUDA).actor, 0, True)
+        acting.load(newer.state_dict(), 1)
+        acting._for_crowds.body.register_forward_hook(
+            lambda _, __, outputs: devices.append((len(outputs[0]), outputs[0].device))
+        )
+        for agents in (3, 4):
+            memory = np.ones((agents, 4), np.float32) if acting.memory_size else None
+            given = (*random_inputs(VECTORS, agents), memory)
+            found, wanted = acting.choose(*given), expected.choose(*given)
+            np.testing.assert_allclose(found.continuous, wanted.continuous, atol=1e-6)
+    assert devices == [(4, CUDA)]

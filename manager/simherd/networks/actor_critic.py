@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -19,8 +18,6 @@ from simherd.settings.behavior import NetworkSettings
 
 if TYPE_CHECKING:
     from simherd.networks.export import Graph
-
-_WORK_PER_PIXEL = 100
 
 
 @built_in
@@ -40,13 +37,6 @@ class Actor(nn.Module):
         self.normalizer = Normalizer(spec.observation_specs, settings.normalize, is_exported=True)
         self.body = Body(spec, settings, generator)
         self.head = ActionHead(self.body.size, spec.action_spec, squashed, generator, greedy)
-
-    @property
-    def work_per_row(self) -> int:
-        """Roughly how many multiplications one agent's step costs."""
-        weights = sum(parameter.numel() for parameter in self.parameters())
-        shapes = [sensor.shape for sensor in self.spec.observation_specs if len(sensor.shape) > 1]
-        return weights + _WORK_PER_PIXEL * sum(map(math.prod, shapes))
 
     def forward(
         self,

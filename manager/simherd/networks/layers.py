@@ -434,10 +434,15 @@ def xavier_dense(inputs: int, outputs: int, generator: torch.Generator, gain: fl
 
 
 @contextlib.contextmanager
-def seeded(generator: torch.Generator) -> Iterator[None]:
-    """Seeds torch's own layers, which draw their first weights from the global generator."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(torch.randint(1 << 62, (), generator=generator)))
+def seeded(generator: torch.Generator, device: torch.device | None = None) -> Iterator[None]:
+    """Seeds torch's own layers, which draw from the global generator of the device they are on."""
+    seed = int(torch.randint(1 << 62, (), generator=generator))
+    cards = [device] if device and device.type != "cpu" else []
+    with torch.random.fork_rng(devices=cards, device_type=cards[0].type if cards else "cuda"):
+        torch.default_generator.manual_seed(seed)
+        for card in cards:
+            state = torch.Generator(card).manual_seed(seed).get_state()
+            torch.get_device_module(card).set_rng_state(state, card)
         yield
 
 

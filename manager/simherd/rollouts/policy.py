@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
@@ -14,17 +15,21 @@ from simherd.diagnosis.evidence import KnownFailure
 from simherd.networks.action_heads import ActionNoise, NonFiniteOutputs, Sample, Samples
 from simherd.networks.actor_critic import Actor
 from simherd.networks.layers import as_array, is_built_in
+from simherd.networks.work import multiplications_per_step
 from simherd.rollouts.batches import tensors
 from simherd.specs import Array
 
-_MOST_WORK_ON_CPU = 1 << 20
+_MOST_WORK_ON_CPU = 1 << 21
+"""In multiplications for all agents of a step. That takes about as long as a trip to a card."""
+_SMALL_ACTOR = 1 << 17
+"""In multiplications for one agent. So small an actor gains from a card only with hundreds."""
 _MOST_NUMPY_VALUES = 1 << 14
 """In a layer's output. With more, torch's fewer passes over the values count for more."""
 
 
-def acts_on_cpu(actor: Actor) -> bool:
-    """Whether a step for a few agents is over sooner than a round trip to a GPU would be."""
-    return actor.work_per_row <= _MOST_WORK_ON_CPU
+def fewest_agents_for_a_gpu(work: int) -> float:
+    """From how many agents on a card acts sooner than the CPU, if each takes that much work."""
+    return math.inf if work < _SMALL_ACTOR else _MOST_WORK_ON_CPU // work + 1
 
 
 @dataclass(slots=True)
@@ -52,25 +57,32 @@ class Policy:
 
     It runs on a handful of rows, where each torch call costs more than its arithmetic. So an actor
     that is built in throughout acts through its NumPy forms, and any other through its `forward`.
+    If the actor learns on a card, the number of agents decides where each step is computed.
     """
 
     def __init__(self, behavior: str, actor: Actor, seed: int, deterministic: bool) -> None:
         self.version = 0
         """How many updates lie behind the weights."""
         self.actor = copy.deepcopy(actor).requires_grad_(False)
-        if acts_on_cpu(actor):
-            self.actor.cpu()
+        self._for_crowds, self._crowd_size = self.actor, math.inf
+        if _device_of(actor).type != "cpu":
+            self._crowd_size = fewest_agents_for_a_gpu(multiplications_per_step(self.actor))
+            if 1 < self._crowd_size < math.inf:
+                self._for_crowds = copy.deepcopy(self.actor)
+            if self._crowd_size > 1:
+                self.actor.cpu()
         self.memory_size = actor.body.memory_size
         self._behavior = behavior
-        self._weights = self.actor.state_dict()
-        self._device = next(self.actor.parameters()).device
+        self._devices = {each: _device_of(each) for each in (self.actor, self._for_crowds)}
+        self._weights = [each.state_dict() for each in self._devices]
         self._noise = ActionNoise(None if deterministic else seed)
         self._is_built_in = is_built_in(actor)
         self._make_numpy_forms()
 
     def load(self, weights: Mapping[str, Tensor], version: int) -> None:
-        for name, own in self._weights.items():
-            own.copy_(weights[name])
+        for of_one_copy in self._weights:
+            for name, own in of_one_copy.items():
+                own.copy_(weights[name])
         self.version = version
         self._make_numpy_forms()
 
@@ -78,12 +90,14 @@ class Policy:
         self, observations: Sequence[Array], action_mask: Array, memory: Array | None = None
     ) -> Actions:
         act = self._act_in_numpy if self._is_built_in else self._act_in_torch
-        before = None if memory is None else torch.from_numpy(memory).to(self._device)
+        actor = self._for_crowds if len(action_mask) >= self._crowd_size else self.actor
+        device = self._devices[actor]
+        before = None if memory is None else torch.from_numpy(memory).to(device)
         try:
-            (continuous, discrete), after = act(observations, action_mask, before)
+            (continuous, discrete), after = act(actor, observations, action_mask, before)
         except NonFiniteOutputs:
-            if encoder := self.actor.body.custom:
-                encoder.check_finite(self.actor.normalizer(tensors(observations, self._device)))
+            if encoder := actor.body.custom:
+                encoder.check_finite(actor.normalizer(tensors(observations, device)))
             largest = max(float(np.abs(values).max(initial=0)) for values in observations)
             raise KnownFailure(
                 "nan-action",
@@ -95,24 +109,24 @@ class Policy:
         return actions
 
     def _act_in_torch(
-        self, observations: Sequence[Array], action_mask: Array, memory: Tensor | None
+        self, actor: Actor, observations: Sequence[Array], action_mask: Array, memory: Tensor | None
     ) -> tuple[Samples[Array], Tensor | None]:
-        inputs = tensors(observations, self._device)
-        mask = torch.from_numpy(action_mask).to(self._device)
-        samples, memory = self.actor(inputs, mask, memory, self._noise)
+        inputs = tensors(observations, self._devices[actor])
+        mask = torch.from_numpy(action_mask).to(self._devices[actor])
+        samples, memory = actor(inputs, mask, memory, self._noise)
         continuous, discrete = (each and Sample._make(map(as_array, each)) for each in samples)
         return (continuous, discrete), memory
 
     def _act_in_numpy(
-        self, observations: Sequence[Array], action_mask: Array, memory: Tensor | None
+        self, actor: Actor, observations: Sequence[Array], action_mask: Array, memory: Tensor | None
     ) -> tuple[Samples[Array], Tensor | None]:
         # A sentinel may overflow on its way to the clip, and the head reports all else.
         with np.errstate(all="ignore"):
             inputs = self._normalizer(observations)
-            if self._body and len(action_mask) <= self._most_numpy_rows:
+            if self._body and actor is self.actor and len(action_mask) <= self._most_numpy_rows:
                 hidden = self._body(inputs)
             else:
-                in_torch, memory = self.actor.body(tensors(inputs, self._device), memory)
+                in_torch, memory = actor.body(tensors(inputs, self._devices[actor]), memory)
                 hidden = as_array(in_torch)
             return self._head(hidden, action_mask, self._noise), memory
 
@@ -120,9 +134,14 @@ class Policy:
         if self._is_built_in:
             body = self.actor.body
             self._normalizer = self.actor.normalizer.to_numpy()
-            self._body = body.to_numpy() if body.is_dense and self._device.type == "cpu" else None
+            is_on_cpu = self._devices[self.actor].type == "cpu"
+            self._body = body.to_numpy() if body.is_dense and is_on_cpu else None
             self._most_numpy_rows = _MOST_NUMPY_VALUES // body.size
             self._head = self.actor.head.to_numpy()
+
+
+def _device_of(actor: Actor) -> torch.device:
+    return next(actor.parameters()).device
 
 
 def _joined(continuous: Sample[Array] | None, discrete: Sample[Array] | None, rows: int) -> Actions:

@@ -42,8 +42,8 @@ from simherd.training.checkpointer import BehaviorState, Checkpointer
 from simherd.training.collector import NewBehavior
 from simherd.training.curriculum import Curriculum
 from simherd.training.demos import load_demos
-from simherd.training.devices import DevicePicker
 from simherd.training.metrics import Scores, Summaries
+from simherd.training.placement import DevicePicker
 from simherd.training.recipe import apply_recipe
 from simherd.training.self_play import League, SelfPlay
 from simherd.training.stop import Stop
@@ -204,7 +204,7 @@ class TrainerFactory:
         # By name, since the order in which behaviors appear may vary.
         seed = zlib.crc32(f"{self._seed} {behavior.behavior}".encode())
         algorithm_class: type[Algorithm] = ALGORITHMS[settings.trainer_type]
-        with seeded(torch.Generator().manual_seed(seed)):  # For a plug-in's own torch layers.
+        with seeded(torch.Generator().manual_seed(seed), device):  # For a plug-in's own layers.
             algorithm = algorithm_class(behavior.spec, settings, seed, device, demos)
         if settings.trainer_type not in ALGORITHMS.paths:
             check_built(algorithm, settings.trainer_type)

@@ -12,19 +12,15 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Callable
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
-from mlagents_envs.base_env import BehaviorSpec
 from torch import Tensor, nn
 
 from simherd.algorithms.fast.adam import FlatAdam
 from simherd.errors import SettingsError
 from simherd.herd.environment import worker_environment
-from simherd.networks.actor_critic import Actor
-from simherd.registries import ALGORITHMS
-from simherd.rollouts.policy import acts_on_cpu
-from simherd.settings import BehaviorSettings
 
 _INSTALL_PAGE = "https://pytorch.org/get-started/locally/"
 _FIXES = {
@@ -34,6 +30,8 @@ _FIXES = {
     "out of memory": "Free the card's memory; `nvidia-smi` shows what holds it.",
     "alloc_failed": "Free the card's memory; `nvidia-smi` shows what holds it.",
     "busy or unavailable": "Another program may have the card to itself; see `nvidia-smi`.",
+    "no cuda gpus": "`nvidia-smi` must list a card, and CUDA_VISIBLE_DEVICES must not hide it. A "
+    "container needs to be given the card, as with `docker run --gpus all`.",
     "invalid device ordinal": "Devices count from cuda:0; `nvidia-smi` lists them.",
 }
 _OTHER_FIX = f"Install a build of torch for that device from {_INSTALL_PAGE}."
@@ -43,12 +41,17 @@ _CUDNN_FIX = (
 )
 _TOLERANCE = 0.05
 """As a share of the gradient's length. Cards may multiply with only three digits (TF32)."""
-_LEAST_WORK_FOR_A_GPU = 1 << 25
-"""In multiplications for a minibatch. Two cores then need about as long for a gradient step as
-launching its kernels is thought to take. It has not been measured on a GPU."""
 _CHILD_TIMEOUT_S = 120
 _QUOTED_LINES = 2
 _log = logging.getLogger(__name__)
+
+
+class DeviceTest(IntEnum):
+    """How much of a device is tried. Each includes those before it."""
+
+    NONE = 0
+    DENSE = 1
+    CUDNN = 2
 
 
 class DeviceChoice(NamedTuple):
@@ -60,7 +63,7 @@ class DeviceChoice(NamedTuple):
     fix: str | None = None
 
 
-def examine_device(name: str | None) -> DeviceChoice:
+def examine_device(name: str | None, test: DeviceTest = DeviceTest.CUDNN) -> DeviceChoice:
     """Finds a device that works. Without a `name`, the CPU replaces a failing CUDA.
 
     Raises a `SettingsError` if the named device fails.
@@ -69,7 +72,7 @@ def examine_device(name: str | None) -> DeviceChoice:
         warnings.simplefilter("always")
         try:
             if name is not None or torch.cuda.is_available():
-                return _probed(torch.device("cuda" if name is None else name))
+                return _probed(torch.device("cuda" if name is None else name), test)
             # A driver that is too old or broken shows only as a warning. A missing one is silent.
             reasons = [first_line(each.message) for each in caught[:1]]
         except Exception as error:  # Each kind of device has errors of its own.
@@ -89,8 +92,11 @@ def examine_device(name: str | None) -> DeviceChoice:
     )
 
 
-def _probed(device: torch.device) -> DeviceChoice:
-    if device.type == "cpu" or not (cudnn_failure := probe(device)):
+def _probed(device: torch.device, test: DeviceTest) -> DeviceChoice:
+    if device.type == "cpu" or test == DeviceTest.NONE:
+        return DeviceChoice(device)
+    _compare_with_cpu(_DenseProbe, device)
+    if test == DeviceTest.DENSE or not (cudnn_failure := _probe_cudnn(device)):
         return DeviceChoice(device)
     warning = (
         f"Training uses {device} without cuDNN, which makes cameras and memory slower. "
@@ -99,55 +105,12 @@ def _probed(device: torch.device) -> DeviceChoice:
     return DeviceChoice(device, warning, _CUDNN_FIX)
 
 
-def choose_device(name: str | None) -> torch.device:
+def choose_device(name: str | None, test: DeviceTest = DeviceTest.CUDNN) -> torch.device:
     """The device that the run trains on. Warns if CUDA is there but does not work."""
-    choice = examine_device(name)
+    choice = examine_device(name, test)
     if choice.warning:
         _log.warning("%s %s", choice.warning, choice.fix)
     return choice.device
-
-
-def gains_from_a_gpu(spec: BehaviorSpec, settings: BehaviorSettings) -> bool:
-    networks = ALGORITHMS[settings.trainer_type].networks_in_a_step
-    work = _actor_for(spec, settings).work_per_row * networks * settings.hyperparameters.batch_size
-    return work >= _LEAST_WORK_FOR_A_GPU
-
-
-def _actor_for(spec: BehaviorSpec, settings: BehaviorSettings) -> Actor:
-    """Returns one that is only there to be measured, and that draws on no seed."""
-    algorithm = ALGORITHMS[settings.trainer_type]
-    with torch.random.fork_rng(devices=[]):
-        return algorithm.new_actor(spec, settings.network_settings, torch.Generator())
-
-
-class DevicePicker:
-    """Gives each behavior the device to learn on, and says why if there is a choice."""
-
-    def __init__(self, name: str | None) -> None:
-        """A device that is named is tested at once, and takes every behavior."""
-        self._is_named = name is not None
-        self._best = choose_device(name)
-
-    def for_behavior(
-        self, name: str, spec: BehaviorSpec, settings: BehaviorSettings
-    ) -> torch.device:
-        if self._best.type == "cpu":
-            return self._best
-        if not (self._is_named or gains_from_a_gpu(spec, settings)):
-            _log.info(
-                "%s stays on the CPU: its network and its batches of %d are too small to gain "
-                "from %s. To use that all the same, give --torch-device %s.",
-                name,
-                settings.hyperparameters.batch_size,
-                self._best,
-                self._best,
-            )
-            return torch.device("cpu")
-        acting = "It acts there too."
-        if acts_on_cpu(_actor_for(spec, settings)):
-            acting = "It acts on the CPU, which is quicker for one step of so small a network."
-        _log.info("%s is on %s. %s", name, self._best, acting)
-        return self._best
 
 
 class _DenseProbe(nn.Module):
@@ -173,9 +136,8 @@ class _CudnnProbe(nn.Module):
         return output
 
 
-def probe(device: torch.device) -> str | None:
-    """Raises if the device cannot train. If only cuDNN fails, turns that off and returns why."""
-    _compare_with_cpu(_DenseProbe, device)
+def _probe_cudnn(device: torch.device) -> str | None:
+    """If cuDNN fails, turns it off and returns why. Raises if the device fails without it too."""
     cudnn_failure = None
     if device.type == "cuda" and torch.backends.cudnn.enabled:
         cudnn_failure = _cudnn_abort(device) or _cudnn_error(device)

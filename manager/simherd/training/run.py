@@ -29,8 +29,8 @@ from simherd.training.behavior import BehaviorTrainer
 from simherd.training.behavior_setup import TrainerFactory
 from simherd.training.collector import Collector, CollectResult, NewBehavior, PolicyId
 from simherd.training.curriculum import Curriculum
-from simherd.training.devices import DevicePicker
 from simherd.training.metrics import TimeKeeper
+from simherd.training.placement import DevicePicker
 from simherd.training.self_play import SelfPlay
 from simherd.training.stop import Stop
 from simherd.training.updates import ThreadBudget
@@ -75,12 +75,13 @@ class Run:
         self._self_play = SelfPlay()
         env = settings.env_settings
         self._threads = ThreadBudget(settings.is_repeatable)
+        self._devices = DevicePicker(settings.torch_settings.device)
         self._factory = TrainerFactory(
             settings=settings,
             seed=seed,
             folder=folder,
             status=status,
-            devices=DevicePicker(settings.torch_settings.device),
+            devices=self._devices,
             threads=self._threads,
             timers=timers,
             stop=stop,
@@ -110,7 +111,7 @@ class Run:
         stop = self._stop
         stop.wake = self._collector.wake
         try:
-            with self._threads.for_work(0):
+            with self._threads.for_work(0), self._devices.repeatably(self._settings.is_repeatable):
                 while not stop.is_requested() and not self._is_finished():
                     wanted = {
                         policy_id: self._steps_wanted(policy_id) for policy_id in self._policy_ids

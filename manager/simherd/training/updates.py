@@ -161,7 +161,8 @@ class Updater:
     def _seeded(self) -> contextlib.AbstractContextManager[None]:
         """A plug-in may draw from torch's global generator, as dropout does."""
         is_needed = self._has_plugins and not self._is_threaded
-        return seeded(self._algorithm.generator) if is_needed else contextlib.nullcontext()
+        generator, device = self._algorithm.generator, self._algorithm.device
+        return seeded(generator, device) if is_needed else contextlib.nullcontext()
 
 
 class ThreadBudget:
