@@ -45,7 +45,7 @@ from simherd.algorithms.rewards import gail
 from simherd.algorithms.sac import SAC
 from simherd.algorithms.stats import UpdateStats
 from simherd.checkpoints.mlagents_checkpoint import weights_of
-from simherd.networks.action_heads import ACTION_RANGE
+from simherd.networks.gaussians import ACTION_RANGE
 from simherd.registries import ALGORITHMS
 from simherd.rollouts.batches import Demonstrations, Transitions
 from simherd.rollouts.rollout import Episodes, Groupmates, Rollout

@@ -187,9 +187,7 @@ def test_sacs_continuous_losses_and_who_learns_from_which(q1, q2):
     batch = sac.replay.sample(4, torch.Generator(), CPU)
     log_p = -0.5 + 1 - 0.5 * math.log(2 * math.pi) - math.log(1 - math.tanh(0.5 + 1 / math.e) ** 2)
     q_target, value_target = 3 * 2 + 0.5 * 8, 1 - 0.5 * log_p
-    with mock.patch(
-        "simherd.networks.action_heads.noise_like", lambda like, _: torch.ones_like(like)
-    ):
+    with mock.patch("simherd.networks.gaussians.noise_like", lambda like, _: torch.ones_like(like)):
         losses = [loss.item() for loss in sac.losses(batch)]
         sac.gradient_step(batch, 0)
     assert losses == pytest.approx(

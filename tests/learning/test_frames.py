@@ -101,7 +101,7 @@ def test_two_buffers_in_turn_peak_below_1_3_times_the_frames_of_one(case, monkey
 
 @pytest.mark.parametrize("case", CASES)
 def test_numbered_frames_in_parts_give_the_gradients_of_whole_ones(case, monkeypatch):
-    monkeypatch.setattr("simherd.networks.action_heads.noise_like", lambda values, _: 0 * values)
+    monkeypatch.setattr("simherd.networks.gaussians.noise_like", lambda values, _: 0 * values)
 
     def updated():
         algorithm = algorithm_for(case, batch_size=40)

@@ -15,13 +15,13 @@ from simherd.networks.actor_critic import ValueHeads
 from simherd.networks.body import ObservationEncoder
 from simherd.networks.layers import (
     Dense,
-    Memory,
     WithBackward,
     built_in,
     concat,
     stack_for,
     swish_with_slope,
 )
+from simherd.networks.memory import Memory
 from simherd.rollouts.buffer import Mates
 from simherd.settings.behavior import NetworkSettings
 

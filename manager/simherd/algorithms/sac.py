@@ -16,8 +16,8 @@ from simherd.algorithms.base import Algorithm, RolloutStats, ShouldStop
 from simherd.algorithms.fast.sac_gradients import SACGradients
 from simherd.algorithms.plugin_checks import describe, plugin_failure
 from simherd.algorithms.stats import UpdateStats
-from simherd.networks.action_heads import SquashedGaussian
 from simherd.networks.actor_critic import Critic
+from simherd.networks.gaussians import SquashedGaussian
 from simherd.networks.visual_encoders import as_floats
 from simherd.rollouts.batches import Demonstrations, Transitions
 from simherd.rollouts.carryover import CriticMemory

@@ -11,10 +11,10 @@ import torch
 from simherd.diagnosis.evidence import KnownFailure
 from simherd.errors import ExportError
 from simherd.exporting.comparison import Feed, Reference
-from simherd.networks.action_heads import ActionNoise
 from simherd.networks.actor_critic import Actor
 from simherd.networks.export import Graph
 from simherd.networks.normalizer import RunningMoments
+from simherd.networks.sampling import ActionNoise
 from simherd.specs import Array
 
 

@@ -9,6 +9,6 @@ A module's `forward` is its definition. Its other forms stand beside that, in th
   their gradients, since on a small minibatch autograd's bookkeeping takes as long as the
   arithmetic. It holds plain views of the parameters and their `.grad`, which must stay in place.
 
-The last two are used only where `is_built_in` holds. tests/learning/test_forms.py holds every form
-against `forward`.
+The last two are used only where `is_built_in` holds. In tests/learning, test_forms.py and
+test_gradients.py hold every form against `forward`.
 """

@@ -9,10 +9,11 @@ import torch
 from mlagents_envs.base_env import BehaviorSpec
 from torch import Tensor, nn
 
-from simherd.networks.action_heads import ActionHead, ActionNoise, Samples
+from simherd.networks.action_heads import ActionHead
 from simherd.networks.body import Body
 from simherd.networks.layers import Dense, WithBackward, built_in, concat, xavier_dense
 from simherd.networks.normalizer import Normalizer
+from simherd.networks.sampling import ActionNoise, Samples
 from simherd.registries import signal_key
 from simherd.settings.behavior import NetworkSettings
 

@@ -15,13 +15,13 @@ from simherd.networks.custom_encoder import CustomEncoder
 from simherd.networks.layers import (
     Dense,
     HyperLayer,
-    Memory,
     WithBackward,
     built_in,
     concat,
     is_plain_swish,
     stack_for,
 )
+from simherd.networks.memory import Memory
 from simherd.registries import VISUAL_ENCODERS
 from simherd.settings.behavior import NetworkSettings
 from simherd.specs import Array

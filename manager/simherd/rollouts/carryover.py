@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simherd.networks.layers import Memory
+from simherd.networks.memory import Memory
 from simherd.rollouts.rollout import Rollout
 from simherd.specs import Array
 

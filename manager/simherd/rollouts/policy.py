@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from simherd.diagnosis.evidence import KnownFailure
-from simherd.networks.action_heads import ActionNoise, NonFiniteOutputs, Sample, Samples
 from simherd.networks.actor_critic import Actor
 from simherd.networks.layers import as_array, is_built_in
+from simherd.networks.sampling import ActionNoise, NonFiniteOutputs, Sample, Samples
 from simherd.networks.work import multiplications_per_step
 from simherd.rollouts.batches import tensors
 from simherd.specs import Array

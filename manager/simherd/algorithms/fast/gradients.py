@@ -1,6 +1,6 @@
 """The gradients of the policy loss and the value loss, written out for dense networks.
 
-On a small minibatch this takes half of autograd's time. tests/learning/test_forms.py holds it
+On a small minibatch this takes half of autograd's time. tests/learning/test_gradients.py holds it
 against autograd on the algorithms' `losses`, so change them together. Doing the same in NumPy
 gained only 3% of a gradient step.
 """

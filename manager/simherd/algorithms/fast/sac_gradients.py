@@ -1,6 +1,6 @@
 """The gradients of SAC's five losses, written out for dense networks and continuous actions.
 
-tests/learning/test_forms.py holds this against autograd on `SAC.losses`, so change them together.
+tests/learning/test_gradients.py holds this against autograd on `SAC.losses`. Change both.
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from simherd.networks.action_heads import SquashedGaussian
 from simherd.networks.actor_critic import Actor, Critic
+from simherd.networks.gaussians import SquashedGaussian
 from simherd.networks.layers import WithBackward, is_built_in, with_grad
 
 

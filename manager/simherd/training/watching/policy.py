@@ -11,7 +11,7 @@ import numpy as np
 from mlagents_envs.base_env import ActionSpec
 
 from simherd.algorithms.recovery import Score
-from simherd.networks.action_heads import ACTION_RANGE
+from simherd.networks.gaussians import ACTION_RANGE
 from simherd.reporting.findings import Finding
 from simherd.rollouts.rollout import Rollout
 from simherd.settings import BehaviorSettings
