@@ -81,3 +81,41 @@ def test_a_card_that_is_hidden_or_not_there_is_refused_with_the_fix(tmp_path):
     said = learn(project, "--torch-device", "cuda:99", status=2)
     assert "--torch-device cuda:99 cannot be used" in said
     assert "Devices count from cuda:0" in said
+
+
+FAILING_ENCODER = """
+import torch
+
+class Encoder(torch.nn.Module):
+    def __init__(self, specs, units):
+        super().__init__()
+        self.layer, self.calls = torch.nn.Linear(specs[0].shape[0], units), 0
+
+    def forward(self, observations):
+        values = observations[0]
+        self.calls += self.training
+        if self.calls > 40:
+            {}
+        return self.layer(values)
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("values = values[torch.full((1,), 10**6, device=values.device)]", "device-side assert"),
+        ("values.new_empty(1 << 42)", "ran out of memory on the GPU"),
+    ],
+    ids=["CUDA is lost for good", "out of memory"],
+)
+def test_a_failure_on_the_card_is_named_and_the_run_resumes(fault, words, project):
+    (module := project.folder / "failing.py").write_text(FAILING_ENCODER.format(fault))
+    project.configure(max_steps=3000, network_settings={"encoder": "failing:Encoder"})
+    with project.command("--torch-device", "cuda") as command:
+        assert command.finish() == 1, command.stderr
+    assert words in command.stdout + command.stderr
+    assert project.checkpoint()["step"] >= 600
+    onnxruntime.InferenceSession(project.run / "3DBall.onnx")
+    module.write_text(FAILING_ENCODER.format("pass"))
+    with project.command("--torch-device", "cuda", "--resume") as command:
+        assert command.finish() == 0, command.stderr
