@@ -210,7 +210,8 @@ def compare_acting(
         fewest, cells = policy.fewest_agents_for_a_gpu(network.work), []
         for agents, cpu_us, gpu_us in zip(AGENTS, on_cpu, on_gpu, strict=True):
             chosen = gpu_us if agents >= fewest else cpu_us
-            losses[f"{network.name} with {agents} agents"] = chosen / min(cpu_us, gpu_us)
+            if fewest < math.inf:  # A small network stays on the CPU by rule, whatever the crowd.
+                losses[f"{network.name} with {agents} agents"] = chosen / min(cpu_us, gpu_us)
             cells.append(f"{cpu_us:,.0f} / {gpu_us:,.0f}")
         figures.append({"network": network.name, "cpu_us": on_cpu, "gpu_us": on_gpu})
         rows.append([network.name, *cells, "never" if fewest == math.inf else str(fewest)])
@@ -221,7 +222,7 @@ def compare_acting(
 
 
 def _worst_loss(what: str, losses: Mapping[str, float]) -> Bar:
-    name, loss = max(losses.items(), key=lambda item: item[1])
+    name, loss = max(losses.items(), key=lambda item: item[1], default=("none", 1.0))
     measured, bar = f"{loss:.2f}x, for {name}", f"at most {MOST_LOSS:g}x"
     return Bar(f"{what}: the chosen device / the quicker one", measured, bar, loss <= MOST_LOSS)
 

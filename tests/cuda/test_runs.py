@@ -103,7 +103,10 @@ class Encoder(torch.nn.Module):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ("values = values[torch.full((1,), 10**6, device=values.device)]", "device-side assert"),
+        (
+            "values = values[torch.full((1,), 10**6, device=values.device)]",
+            "CUDA_LAUNCH_BLOCKING=1, or",
+        ),
         ("values.new_empty(1 << 42)", "ran out of memory on the GPU"),
     ],
     ids=["CUDA is lost for good", "out of memory"],
@@ -113,7 +116,7 @@ def test_a_failure_on_the_card_is_named_and_the_run_resumes(fault, words, projec
     project.configure(max_steps=3000, network_settings={"encoder": "failing:Encoder"})
     with project.command("--torch-device", "cuda") as command:
         assert command.finish() == 1, command.stderr
-    assert words in command.stdout + command.stderr
+    assert words in command.stderr, command.stderr
     assert project.checkpoint()["step"] >= 600
     onnxruntime.InferenceSession(project.run / "3DBall.onnx")
     module.write_text(FAILING_ENCODER.format("pass"))

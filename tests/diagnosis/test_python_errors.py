@@ -49,7 +49,9 @@ def test_an_error_of_the_system_or_a_library_is_no_bug(tmp_path):
     theirs = '  File "/simherd/.venv/lib/site-packages/torch/nn.py", line 1, in run\n    go()\n'
     for frames, error, advice in (
         (ours + theirs, "RuntimeError: no kernel", "comes from torch"),
-        (ours, "RuntimeError: CUDA error: unspecified launch failure", "a device"),
+        (ours, "RuntimeError: CUDA error: unspecified launch failure", "CUDA_LAUNCH_BLOCKING"),
+        (ours + theirs, "RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR", "a fault late"),
+        (ours, "RuntimeError: MPS does not support this", "a device"),
         (ours, "MemoryError", "more memory"),
     ):
         fix = explain(frames + error, "exception", "trainer").fix
@@ -100,8 +102,15 @@ def test_a_socket_that_would_block_is_no_process_limit():
     assert explain(text, "exception", "worker").code == "worker-error"
 
 
-def test_a_full_gpu_is_not_blamed_on_the_machines_memory():
-    cause = explain("torch.OutOfMemoryError: CUDA out of memory.", "exception", "trainer")
+@pytest.mark.parametrize(
+    "error",
+    [
+        "torch.OutOfMemoryError: CUDA out of memory.",
+        "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    ],
+)
+def test_a_full_gpu_is_not_blamed_on_the_machines_memory(error):
+    cause = explain(error, "exception", "trainer")
     assert (cause.code, "GPU" in cause.summary) == ("out-of-memory", True)
 
 

@@ -29,7 +29,7 @@ _NO_MEMORY = (
     r"|DefaultCPUAllocator: (can't allocate|not enough) memory"
 )
 _NO_NATIVE_MEMORY = r"System out of memory|std::bad_alloc|OpenBLAS error: Memory allocation"
-_NO_GPU_MEMORY = r"(CUDA( error:)?|MPS backend) out of memory"
+_NO_GPU_MEMORY = r"(CUDA( error:)?|MPS backend) out of memory|(CUBLAS|CUDNN)_STATUS_ALLOC_FAILED"
 _DISK_FULL = r"\[Errno 28\] No space left on device|\[WinError 112\]"
 _RAISE_ADDRESS_SPACE = (
     "Raise or remove that limit. It counts address space, of which Unity, torch and every thread "
