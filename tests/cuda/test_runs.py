@@ -104,7 +104,7 @@ class Encoder(torch.nn.Module):
     ("fault", "words"),
     [
         (
-            "values = values[torch.full((1,), 10**6, device=values.device)]",
+            "values = values[values.new_full((len(values),), 10**6).long()]",
             "CUDA_LAUNCH_BLOCKING=1, or",
         ),
         ("values.new_empty(1 << 42)", "ran out of memory on the GPU"),

@@ -45,6 +45,11 @@ class RaisingLater(Encoder):
         return super().forward(observations)
 
 
+class AfterACudaFault(Encoder):
+    def forward(self, observations):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+
 class InPlace(Encoder):
     def forward(self, observations):
         observations[0] /= 2

@@ -176,6 +176,13 @@ def test_a_faulty_plug_in_is_reported_as_the_users(settings, code, words, is_ear
     assert (project.run / "3DBall" / "checkpoint.pt").exists() != is_early
 
 
+def test_a_late_cuda_error_is_not_blamed_on_the_plug_in_that_meets_it(project):
+    project.configure(network_settings={"encoder": "mine:AfterACudaFault"})
+    with pytest.raises(RunError, match="CUDA_LAUNCH_BLOCKING=1") as raised:
+        project.train()
+    assert raised.value.cause.code == "trainer-error"
+
+
 @pytest.mark.slow
 def test_doctor_tries_an_encoder(project, capsys):
     project.configure(network_settings={"encoder": "mine:Raising"})

@@ -12,6 +12,7 @@ from pathlib import Path
 from simherd.cause import Cause, Phase, Process
 from simherd.checkpoints.results import behaviors_with_checkpoints
 from simherd.checkpoints.status import TrainingStatus
+from simherd.diagnosis.catalogue.endings import LATE_GPU_ERROR_FIX
 from simherd.diagnosis.commands import command_line
 from simherd.diagnosis.diagnose import cause_of, diagnose
 from simherd.diagnosis.evidence import Evidence, KnownFailure
@@ -46,6 +47,8 @@ def explain(error: BaseException, phase: Phase, run: Path, process: Process = "t
         process=process, phase=phase, symptom="exception", traceback=stack, facts=facts
     )
     cause = diagnose(evidence)
+    if cause.fix == LATE_GPU_ERROR_FIX:  # A plug-in in the traceback may only have come next.
+        return cause
     if cause.code == "trainer-error" and (blamed := _plugin_at_fault(error)):
         plugin, evidence.traceback = blamed
         evidence.finding = KnownFailure("plugin-error", f"Your {plugin} raised {facts['error']}")

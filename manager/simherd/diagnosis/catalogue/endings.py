@@ -17,7 +17,7 @@ from simherd.diagnosis.signatures import (
 _RAISE_CPU_TIME = "Raise the limit (`ulimit -t unlimited`), or the job's."
 _PYTHON_ERROR_FIX = "The report says whose code raised it. Only if that is simherd's is it a bug."
 _GPU_ERROR = r"CUDA error|CUDNN_STATUS_"
-_LATE_GPU_ERROR_FIX = (
+LATE_GPU_ERROR_FIX = (
     "CUDA reports a fault late, so the traceback may point past it. To see the line, run again "
     "with CUDA_LAUNCH_BLOCKING=1, or on the CPU. A failed assertion before this report usually "
     "means an index out of range. `simherd doctor` tests the card."
@@ -37,7 +37,7 @@ def _python_error_signatures(processes: tuple[Process, ...]) -> tuple[Signature,
     summary = "The {process} raised {error}"
     raised = Signature(summary, symptoms=("exception",), processes=processes)
     return (
-        replace(raised, fix=_LATE_GPU_ERROR_FIX, marker=_GPU_ERROR, fact="system_error"),
+        replace(raised, fix=LATE_GPU_ERROR_FIX, marker=_GPU_ERROR, fact="system_error"),
         *(replace(raised, fix=fix, fact=fact) for fact, fix in fixes.items()),
     )
 
