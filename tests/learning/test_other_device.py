@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from mlagents_envs.base_env import BehaviorSpec, ObservationSpec, ObservationType
+from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -225,3 +226,34 @@ def test_a_crowd_acts_on_the_card_and_both_copies_get_new_weights(network, monke
             found, wanted = acting.choose(*given), expected.choose(*given)
             np.testing.assert_allclose(found.continuous, wanted.continuous, atol=1e-6)
     assert devices == [(4, CUDA)]
+
+
+@pytest.mark.parametrize(("players", "device"), [(7, CPU), (8, CUDA)])
+def test_a_behavior_that_only_acts_is_placed_by_its_agents(players, device, monkeypatch):
+    monkeypatch.setattr(placement, "choose_device", lambda name, test: CUDA)
+    settings = BehaviorSettings(
+        hyperparameters={"batch_size": 1}, network_settings={"hidden_units": 512}
+    )
+    assert placement.DevicePicker(None).for_behavior("Ball", VECTORS, settings, players) == device
+
+
+@pytest.mark.parametrize(
+    ("layer", "run", "expected"),
+    [
+        (nn.GRU(4, 8, batch_first=True), lambda f, x: f(x), 10 * 3 * 8 * (4 + 8 + 2)),
+        (nn.MultiheadAttention(4, 2, batch_first=True), lambda f, x: f(x, x, x), 10 * 4 * 4 * 5),
+        (nn.Embedding(5000, 4), lambda f, x: f(x.long()), 0),
+        (nn.LayerNorm(4), lambda f, x: f(x), 8),
+    ],
+    ids=["GRU", "attention", "embedding", "norm"],
+)
+def test_the_layers_of_a_plug_in_count_too(layer, run, expected):
+    actor = new_algorithm(VECTORS).actor
+    without = multiplications_per_step(actor)
+    actor.body.extra = layer
+
+    def run_on_ten_tokens(*_):
+        run(layer, torch.ones(1, 10, 4))
+
+    actor.body.stack.register_forward_pre_hook(run_on_ten_tokens)
+    assert multiplications_per_step(actor) - without == expected

@@ -3,30 +3,43 @@
 from __future__ import annotations
 
 import contextlib
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from simherd.networks.actor_critic import Actor
 
+_SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention)
+
 
 @torch.no_grad()
 def multiplications_per_step(actor: Actor) -> int:
     """For one agent. A layer that is applied to each entity or pixel counts that many times."""
     body, device = actor.body, next(actor.parameters()).device
-    total = sum(parameter.numel() for parameter in actor.parameters())
+    tables = [each for each in body.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+    total = _size_of(actor) - sum(map(_size_of, tables))
 
-    def count_repeats(layer: nn.Module, _: object, outputs: object) -> None:
+    def count_repeats(layer: nn.Module, _: object, outputs: Any) -> None:
         nonlocal total
-        weight = layer.weight
-        if isinstance(weight, Tensor) and weight.ndim > 1 and isinstance(outputs, Tensor):
-            total += weight.numel() * max(0, outputs.numel() // max(1, len(weight)) - 1)
+        if isinstance(layer, _SEQUENCE_LAYERS):
+            size, places = _size_of(layer), outputs[0].data.shape[:-1].numel()
+        elif isinstance(weight := layer.weight, Tensor) and isinstance(outputs, Tensor):
+            size, places = weight.numel(), outputs.numel() // max(1, len(weight))
+        else:
+            return
+        total += size * max(0, places - 1)
 
     with contextlib.ExitStack() as hooks, torch.random.fork_rng(devices=[]):
         for layer in body.modules():
-            # TorchScript's layers take no hooks.
-            if hasattr(layer, "weight") and not isinstance(layer, torch.jit.ScriptModule):
+            has_matrix = getattr(getattr(layer, "weight", None), "ndim", 0) > 1
+            is_counted = isinstance(layer, _SEQUENCE_LAYERS) or (has_matrix and layer not in tables)
+            if is_counted and not isinstance(layer, torch.jit.ScriptModule):  # That takes no hook.
                 hooks.enter_context(layer.register_forward_hook(count_repeats))
         sensors = actor.spec.observation_specs
         body.before_memory([torch.ones(1, *sensor.shape, device=device) for sensor in sensors])
     return total
+
+
+def _size_of(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -22,7 +22,7 @@ from simherd.specs import Array
 _MOST_WORK_ON_CPU = 1 << 21
 """In multiplications for all agents of a step. That takes about as long as a trip to a card."""
 _SMALL_ACTOR = 1 << 17
-"""In multiplications for one agent. So small an actor gains from a card only with hundreds."""
+"""In multiplications for one agent. A card saves so small an actor only a few µs an agent."""
 _MOST_NUMPY_VALUES = 1 << 14
 """In a layer's output. With more, torch's fewer passes over the values count for more."""
 

@@ -18,7 +18,7 @@ from simherd.settings import BehaviorSettings
 from simherd.training.devices import DeviceTest, choose_device
 
 _LEAST_WORK_FOR_A_GPU = 1 << 25
-"""In multiplications for a minibatch. With less, a card saves at most half a millisecond of a
+"""In multiplications for a minibatch. With less, a card saves under a millisecond of a
 gradient step, as most of its time goes to launching kernels."""
 _GROUP_CRITIC_FACTOR = 8
 """About how many times longer than PPO's a gradient step of POCA takes, for groups of three."""
@@ -39,17 +39,23 @@ class DevicePicker:
         self._best = choose_device(name, self._tested)
 
     def for_behavior(
-        self, name: str, spec: BehaviorSpec, settings: BehaviorSettings
+        self, name: str, spec: BehaviorSpec, settings: BehaviorSettings, players: int | None = None
     ) -> torch.device:
+        """`players` is the number of agents in a step, for a behavior that only acts."""
         if self._best.type == "cpu":
             return self._best
         work = work_of_an_actor(spec, settings)
-        if self._name is None and not gains_from_a_gpu(work, settings):
+        if players is None:
+            gains = gains_from_a_gpu(work, settings)
+            what = f"batches of {settings.hyperparameters.batch_size}"
+        else:
+            gains, what = players >= fewest_agents_for_a_gpu(work), f"steps of {players} agents"
+        if self._name is None and not gains:
             _log.info(
-                "%s stays on the CPU: its network and its batches of %d are too small to gain "
-                "from %s. To use that all the same, give --torch-device %s.",
+                "%s stays on the CPU: its network and its %s are too small to gain from %s. To use "
+                "that all the same, give --torch-device %s.",
                 name,
-                settings.hyperparameters.batch_size,
+                what,
                 self._best,
                 self._best,
             )
