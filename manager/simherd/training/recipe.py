@@ -4,7 +4,7 @@
 Muon and SOAP in place of Adam, learning again from earlier buffers with V-trace, raising the rate
 to reach a target KL, turning on `normalize`, twice the first standard deviation, and putting off an
 update until its buffer holds a few rewards. The last two doubled the steps on some tasks.
-A `max_grad_norm` of 1 raised Hopper's final reward, but LunarLander stalled more often with it.
+A `max_grad_norm` of 1 got Hopper to a good policy sooner, but made LunarLander stall.
 """
 
 from __future__ import annotations
