@@ -2,8 +2,9 @@
 
 Each run trains with 3DBall's hyperparameters, and is timed over whole updates. A fixed number is
 timed from when all its simulators step. `auto` is timed from `--settle` seconds after its start,
-which includes the trials that it goes on making. In the hungry scene, each simulator takes a tenth
-of the memory that is free, and the fixed numbers go up to the most that fit.
+for at least a minute, which includes the trials that it goes on making. A shorter time would mostly
+show whether one launch fell into it. In the hungry scene, each simulator takes a tenth of the
+memory that is free, and the fixed numbers go up to the most that fit.
 """
 
 import sys
@@ -18,6 +19,7 @@ from benchmarks.throughput import WORKLOADS, config_of
 from benchmarks.trainers import ENDLESS, SIMHERD, Run, training
 
 LEAST_SHARE = 0.9
+_LEAST_SECONDS_OF_AUTO = 60
 _SMALL = "--scene load --agents 12 --observations 8 --continuous 2"
 
 
@@ -33,7 +35,7 @@ def scenes() -> list[Scene]:
     tenth = psutil.virtual_memory().available // 10 >> 20
     return [
         Scene("fast", _SMALL, (2, 4, 8, 16)),
-        Scene("slow", f"{_SMALL} --step-delay 0.02", (16, 32, 48)),
+        Scene("slow", f"{_SMALL} --step-delay 0.02", (16, 32, 48, 64)),
         Scene("hungry", f"{_SMALL} --step-delay 0.02 --memory {tenth}", (4, 8)),
     ]
 
@@ -72,12 +74,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     rows, bars = [], []
     for scene in (each for each in scenes() if each.name in options.scenes):
         fixed = {count: measure(scene, count, 0, options.seconds)[0] for count in scene.counts}
-        speed, choice = measure(scene, "auto", options.settle, options.seconds)
+        seconds = max(options.seconds, _LEAST_SECONDS_OF_AUTO)
+        speed, choice = measure(scene, "auto", options.settle, seconds)
         listed = "; ".join(f"{count}: {each:,.0f}" for count, each in fixed.items())
         rows.append([scene.name, listed, f"{speed:,.0f}", choice])
         share = speed / max(fixed.values())
         what = f"{scene.name}: auto / the best fixed number"
-        bars.append(Bar(what, f"{share:.0%}", f"at least {LEAST_SHARE:.0%}", share >= LEAST_SHARE))
+        bars.append(Bar(what, f"{share:.1%}", f"at least {LEAST_SHARE:.0%}", share >= LEAST_SHARE))
     print_table(["Scene", "Fixed numbers", "auto", "Its choice"], rows)
     return conclude(bars, {"rows": rows}, options.json)
 
