@@ -217,7 +217,7 @@ def test_a_crowd_acts_on_the_card_and_both_copies_get_new_weights(network, monke
     with PretendedCuda():
         acting = policy.Policy("B", ALGORITHMS["ppo"](VECTORS, settings, 0, CUDA).actor, 0, True)
         acting.load(newer.state_dict(), 1)
-        acting._for_crowds.body.register_forward_hook(
+        acting._gpu_actor.body.register_forward_hook(
             lambda _, __, outputs: devices.append((len(outputs[0]), outputs[0].device))
         )
         for agents in (3, 4):
@@ -228,13 +228,16 @@ def test_a_crowd_acts_on_the_card_and_both_copies_get_new_weights(network, monke
     assert devices == [(4, CUDA)]
 
 
-@pytest.mark.parametrize(("players", "device"), [(7, CPU), (8, CUDA)])
-def test_a_behavior_that_only_acts_is_placed_by_its_agents(players, device, monkeypatch):
+@pytest.mark.parametrize(("acting_agents", "device"), [(7, CPU), (8, CUDA)])
+def test_a_behavior_that_only_acts_is_placed_by_its_agents(acting_agents, device, monkeypatch):
     monkeypatch.setattr(placement, "choose_device", lambda name, test: CUDA)
     settings = BehaviorSettings(
         hyperparameters={"batch_size": 1}, network_settings={"hidden_units": 512}
     )
-    assert placement.DevicePicker(None).for_behavior("Ball", VECTORS, settings, players) == device
+    assert (
+        placement.DevicePicker(None).for_behavior("Ball", VECTORS, settings, acting_agents)
+        == device
+    )
 
 
 @pytest.mark.parametrize(

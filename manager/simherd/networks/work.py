@@ -15,7 +15,7 @@ _SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention)
 
 @torch.no_grad()
 def multiplications_per_step(actor: Actor) -> int:
-    """For one agent. A layer that is applied to each entity or pixel counts that many times."""
+    """Counts them for one agent. A layer counts once for each entity or pixel that it is run on."""
     body, device = actor.body, next(actor.parameters()).device
     tables = [each for each in body.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
     total = _size_of(actor) - sum(map(_size_of, tables))

@@ -28,7 +28,7 @@ _MOST_NUMPY_VALUES = 1 << 14
 
 
 def fewest_agents_for_a_gpu(work: int) -> float:
-    """From how many agents on a card acts sooner than the CPU, if each takes that much work."""
+    """Returns the fewest agents for which a GPU is quicker, given the work for one agent."""
     return math.inf if work < _SMALL_ACTOR else _MOST_WORK_ON_CPU // work + 1
 
 
@@ -64,16 +64,17 @@ class Policy:
         self.version = 0
         """How many updates lie behind the weights."""
         self.actor = copy.deepcopy(actor).requires_grad_(False)
-        self._for_crowds, self._crowd_size = self.actor, math.inf
+        self._gpu_actor, self._gpu_from_agents = self.actor, math.inf
+        # The two actors are the same object, unless steps may go to either device.
         if _device_of(actor).type != "cpu":
-            self._crowd_size = fewest_agents_for_a_gpu(multiplications_per_step(self.actor))
-            if 1 < self._crowd_size < math.inf:
-                self._for_crowds = copy.deepcopy(self.actor)
-            if self._crowd_size > 1:
+            self._gpu_from_agents = fewest_agents_for_a_gpu(multiplications_per_step(self.actor))
+            if 1 < self._gpu_from_agents < math.inf:
+                self._gpu_actor = copy.deepcopy(self.actor)
+            if self._gpu_from_agents > 1:
                 self.actor.cpu()
         self.memory_size = actor.body.memory_size
         self._behavior = behavior
-        self._devices = {each: _device_of(each) for each in (self.actor, self._for_crowds)}
+        self._devices = {each: _device_of(each) for each in (self.actor, self._gpu_actor)}
         self._weights = [each.state_dict() for each in self._devices]
         self._noise = ActionNoise(None if deterministic else seed)
         self._is_built_in = is_built_in(actor)
@@ -90,7 +91,7 @@ class Policy:
         self, observations: Sequence[Array], action_mask: Array, memory: Array | None = None
     ) -> Actions:
         act = self._act_in_numpy if self._is_built_in else self._act_in_torch
-        actor = self._for_crowds if len(action_mask) >= self._crowd_size else self.actor
+        actor = self._gpu_actor if len(action_mask) >= self._gpu_from_agents else self.actor
         device = self._devices[actor]
         before = None if memory is None else torch.from_numpy(memory).to(device)
         try:

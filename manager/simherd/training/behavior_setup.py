@@ -115,8 +115,8 @@ class TrainerFactory:
         elif self._settings.simherd.recipe != "none":
             settings = apply_recipe(behavior, self._settings)
         check_behavior(name, behavior.spec, settings)
-        players = len(behavior.sample[0]) if folder.read_only else None
-        device = self._devices.for_behavior(name, behavior.spec, settings, players)
+        acting_agents = len(behavior.sample[0]) if folder.read_only else None
+        device = self._devices.for_behavior(name, behavior.spec, settings, acting_agents)
         self._check(
             behavior, settings, device, is_imported=bool(source and source.checkpoint.is_imported)
         )

@@ -47,7 +47,7 @@ def explain(error: BaseException, phase: Phase, run: Path, process: Process = "t
         process=process, phase=phase, symptom="exception", traceback=stack, facts=facts
     )
     cause = diagnose(evidence)
-    if cause.fix == LATE_GPU_ERROR_FIX:  # A plug-in in the traceback may only have come next.
+    if cause.fix == LATE_GPU_ERROR_FIX:  # CUDA errors come late, so the plug-in may be innocent.
         return cause
     if cause.code == "trainer-error" and (blamed := _plugin_at_fault(error)):
         plugin, evidence.traceback = blamed

@@ -39,17 +39,24 @@ class DevicePicker:
         self._best = choose_device(name, self._tested)
 
     def for_behavior(
-        self, name: str, spec: BehaviorSpec, settings: BehaviorSettings, players: int | None = None
+        self,
+        name: str,
+        spec: BehaviorSpec,
+        settings: BehaviorSettings,
+        acting_agents: int | None = None,
     ) -> torch.device:
-        """`players` is the number of agents in a step, for a behavior that only acts."""
+        """For a behavior that does not learn, give `acting_agents`: the agents in one step."""
         if self._best.type == "cpu":
             return self._best
         work = work_of_an_actor(spec, settings)
-        if players is None:
+        if acting_agents is None:
             gains = gains_from_a_gpu(work, settings)
             what = f"batches of {settings.hyperparameters.batch_size}"
         else:
-            gains, what = players >= fewest_agents_for_a_gpu(work), f"steps of {players} agents"
+            gains, what = (
+                acting_agents >= fewest_agents_for_a_gpu(work),
+                f"steps of {acting_agents} agents",
+            )
         if self._name is None and not gains:
             _log.info(
                 "%s stays on the CPU: its network and its %s are too small to gain from %s. To use "
@@ -69,7 +76,7 @@ class DevicePicker:
 
     @contextlib.contextmanager
     def repeatably(self, is_wanted: bool) -> Iterator[None]:
-        """Has a card add up in a fixed order. torch warns of an operation that cannot."""
+        """Turns on torch's deterministic GPU kernels. torch warns if an operation has none."""
         if not is_wanted or self._best.type == "cpu" or torch.get_deterministic_debug_mode():
             yield
             return
