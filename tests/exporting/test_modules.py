@@ -67,6 +67,28 @@ def test_logits_are_sampled_from_and_action_values_are_not(path):
     assert (greedy == probs.argmax().item()).all()
 
 
+@pytest.mark.parametrize("size", [-100_000, 30_000])
+def test_large_action_values_that_lie_close_together_are_exported(size, path):
+    spec = behavior((4,), continuous=0, branches=(9, 9))
+    policy = nn.Sequential(nn.Linear(4, 1024), nn.Sigmoid(), nn.Linear(1024, 18))
+    with torch.no_grad():
+        policy[2].weight.mul_(5).add_(size / 512)
+    actions = run(export_onnx(policy, path, spec, greedy=True), OBSERVATIONS)["discrete_actions"]
+    values = policy(OBSERVATIONS).unflatten(1, (2, 9))
+    assert_close(
+        values.gather(2, torch.tensor(actions)[..., None])[..., 0].detach(), values.amax(2), 0.1
+    )
+
+
+def test_large_action_values_do_not_hide_a_model_that_differs(path):
+    class Steeper(nn.Linear):
+        def forward(self, x):
+            return 30_000 + super().forward(x) * (3 if torch.jit.is_tracing() else 1)
+
+    with pytest.raises(ExportError, match="probabilities of branch 0 differ"):
+        export_onnx(Steeper(4, 3), path, DISCRETE, package="2.0.1", greedy=True)
+
+
 class GaussianAgent(nn.Module):
     """These four have the interfaces of CleanRL's agents."""
 

@@ -11,8 +11,9 @@ import onnx
 
 from simherd.errors import ExportError
 from simherd.specs import Array
-from simherd.unity_models.contract import allow_one_in_each_branch, with_probabilities
+from simherd.unity_models.contract import allow_one_in_each_branch
 from simherd.unity_models.model import open_session
+from simherd.unity_models.probabilities import rounding_from_logits, with_probabilities
 from simherd.unity_models.probe import input_shapes, random_inputs
 
 Feed: TypeAlias = dict[str, Array]
@@ -53,13 +54,15 @@ def _difference(
     nudged = reference.outputs(
         {n: v * np.float32(_NUDGE) if "obs" in n else v for n, v in feed.items()}
     )
-    for name, values in zip(expected, session.run([*expected], feed), strict=True):
+    names = [each.name for each in session.get_outputs()]
+    outputs = dict(zip(names, session.run(names, feed), strict=True))
+    for name in expected:
+        values = outputs[name]
         wanted = expected[name].reshape(values.shape)
         # A network that magnifies the rounding of its inputs magnifies that of its sums too.
         noise = np.abs(nudged[name] - expected[name]).max() * (values.dtype.kind == "f")
-        limits = TOLERANCE * np.maximum(np.abs(wanted), 1) + _NUDGES_TOLERATED * min(
-            noise, TOLERANCE
-        )
+        rounding = _NUDGES_TOLERATED * min(noise, TOLERANCE) + rounding_from_logits(name, outputs)
+        limits = TOLERANCE * np.maximum(np.abs(wanted), 1) + rounding
         if not (np.abs(values - wanted) <= limits).all():
             gap = np.abs(values - wanted).max()
             return f"with {rows} agent{'s' * (rows > 1)}, its {name} differ by up to {gap:.3g}"

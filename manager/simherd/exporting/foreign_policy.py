@@ -19,7 +19,7 @@ from simherd.exporting.dry_run import require_plain_layers
 from simherd.networks.action_outputs import add_discrete_outputs
 from simherd.networks.export import Graph
 from simherd.specs import Array, tie_breakers
-from simherd.unity_models.contract import probabilities_name
+from simherd.unity_models.probabilities import probabilities_name
 
 TRIAL_ROWS = 47
 """So many random choices show nearly any change that a policy makes to one."""

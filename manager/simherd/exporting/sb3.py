@@ -24,7 +24,7 @@ from simherd.exporting.foreign_policy import ForeignPolicy, Sampler
 from simherd.exporting.layer_rewrites import lstm_step
 from simherd.exporting.spaces import EnvLayout, as_tensor, normalized
 from simherd.specs import Array, tie_breakers
-from simherd.unity_models.contract import probabilities_name
+from simherd.unity_models.probabilities import probabilities_name
 
 _Observation = dict[Any, Any]
 """Arrays or tensors by their key in a Dict space, or under None."""

@@ -13,13 +13,18 @@ from onnx import TensorProto
 
 from simherd.specs import Array
 from simherd.unity_models.model import MODEL_FORMAT, is_known_input, open_session
+from simherd.unity_models.probabilities import (
+    LOGITS,
+    PROBABILITIES,
+    rounding_from_logits,
+    with_probabilities,
+)
 from simherd.unity_models.probe import PROBED_ROWS, Probe, random_inputs, real_inputs
 
 _KINDS = ("continuous", "discrete")
 _ACTION_OUTPUTS = [f"{each}{kind}_actions" for kind in _KINDS for each in ("", "deterministic_")]
 _TRIED_ROWS, _ROWS_TRIED_ALONE = 32, 4
 _MIXED_UP = 1e-4
-_PROBABILITIES = "probabilities of branch "
 
 
 class Breach(NamedTuple):
@@ -125,7 +130,7 @@ def _behavior_breaches(
     except Exception as error:  # onnxruntime's errors have no common base.
         yield Breach(f"It fails on one agent with blank inputs, as Unity tries: {error!s:.200}")
         return
-    if not all(np.isfinite(values).all() for values in unseeing.values()):
+    if not all(np.isfinite(values).all() for n, values in unseeing.items() if LOGITS not in n):
         yield Breach(
             "It gives NaN or infinity if all observations are 0, as with no entity in sight.",
             is_fatal=False,
@@ -148,38 +153,22 @@ def _behavior_breaches(
             and not np.take_along_axis(feed["action_masks"], starts + actions, 1).all()
         ):
             yield Breach(f"Its {name} ignore action_masks, in which 1 allows an action.")
-    singly = [
-        run({name: values[row, None] for name, values in feed.items()})
-        for row in range(-_ROWS_TRIED_ALONE, 0)
-    ]
-    for name in (each for each in names if each.startswith(("deterministic_", _PROBABILITIES))):
-        alone = np.concatenate([each[name] for each in singly])
+    rows = range(-_ROWS_TRIED_ALONE, 0)
+    singly = {row: run({name: each[row, None] for name, each in feed.items()}) for row in rows}
+    for name in (each for each in names if each.startswith(("deterministic_", PROBABILITIES))):
         # Another file may choose straight from large action values, or from masked ones at -inf.
-        if not np.allclose(
-            together[name][-len(alone) :], alone, _MIXED_UP, _MIXED_UP, equal_nan=True
+        if not all(
+            np.allclose(
+                together[name][row, None],
+                alone[name],
+                rtol=_MIXED_UP,
+                atol=_MIXED_UP + float(np.max(rounding_from_logits(name, alone))),
+                equal_nan=True,
+            )
+            for row, alone in singly.items()
         ):
             yield Breach("Its actions depend on the other agents in the batch, or on chance.")
             break
-
-
-def probabilities_name(branch: int) -> str:
-    return f"{_PROBABILITIES}{branch}"
-
-
-def with_probabilities(model: onnx.ModelProto) -> bytes:
-    """Adds outputs for what each branch's choice is made from, as a sure choice hides much."""
-    exposed = onnx.ModelProto()
-    exposed.CopyFrom(model)
-    producers = {name: node for node in model.graph.node for name in node.output}
-    joined = producers.get("deterministic_discrete_actions")
-    for branch, name in enumerate(joined.input if joined and joined.op_type == "Concat" else ()):
-        if name in producers and producers[name].op_type == "ArgMax":
-            own = probabilities_name(branch)
-            exposed.graph.node.append(
-                onnx.helper.make_node("Identity", producers[name].input, [own])
-            )
-            exposed.graph.output.append(onnx.ValueInfoProto(name=own))
-    return bytes(exposed.SerializeToString())
 
 
 def allow_one_in_each_branch(masks: Array, branches: list[int]) -> None:
