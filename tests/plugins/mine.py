@@ -176,6 +176,13 @@ class OneEstimate(PPO):
         return super().add(rollout)._replace(estimates={"Mine": 1.0})
 
 
+class Unmeasured(PPO):
+    def losses(self, batch, epsilon, beta):
+        return sum(
+            each.square().sum() for each in self.actor.parameters() if each.requires_grad
+        ), {}
+
+
 class Careful(PPO):
     pass
 

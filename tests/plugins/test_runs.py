@@ -215,6 +215,15 @@ def test_ordinary_torch_habits_do_not_change_what_is_learned(project):
     assert same_weights(*weights)
 
 
+@pytest.mark.parametrize(("algorithm", "warnings"), [("Unmeasured", 1), ("Careless", 0)])
+def test_a_loss_that_target_kl_cannot_go_by_is_warned_of_once(algorithm, warnings, project, caplog):
+    hyper = {"target_kl": 0.02}
+    project.configure(trainer_type=f"mine:{algorithm}", hyperparameters=hyper, max_steps=1000)
+    project.train()
+    assert project.checkpoint()["updates"] > 1
+    assert caplog.text.count("target_kl has no effect") == warnings
+
+
 def test_a_resume_warns_of_other_encoder_args(project, caplog):
     project.configure(network_settings=ENCODER, max_steps=50)
     project.train()

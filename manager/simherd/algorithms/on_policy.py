@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -40,6 +41,7 @@ _FEWEST_MINIBATCHES = 4
 """In an epoch over a growing buffer, which may be smaller than `batch_size`."""
 _LARGEST_WEIGHT = 2.0
 _Rows = TypeVar("_Rows", bound=Rows)
+_log = logging.getLogger(__name__)
 
 
 class Losses(NamedTuple):
@@ -83,6 +85,7 @@ class OnPolicyAlgorithm(Algorithm):
         self._log_ratios: list[Tensor] | None = None
         """Those of the running update's last epoch."""
         self._actor_rate = ActorRate(hyper.target_kl)
+        self._has_warned_of_target_kl = False
         self._joiner = TrajectoryJoiner() if hyper.join_trajectories else None
         self._growth = self._value_scale = self._recovery = None
         if hyper.initial_buffer_size:
@@ -263,6 +266,14 @@ class OnPolicyAlgorithm(Algorithm):
             stats.constants["Policy/Approximate KL"] = change.approximate_kl
             stats.constants["Policy/Clip Fraction"] = change.clip_fraction
             self._actor_rate.adapt(change.approximate_kl)
+        elif self.hyperparameters.target_kl and not self._has_warned_of_target_kl:
+            self._has_warned_of_target_kl = True
+            _log.warning(
+                "hyperparameters.target_kl has no effect: the loss of %s does not say how far the "
+                "policy moves. Pass its new log-probabilities minus batch.log_probs to "
+                "self.note_log_ratios.",
+                self.settings.trainer_type,
+            )
 
     @torch.no_grad()
     def _start_from_present_policy(self, batch: Batch) -> None:
