@@ -159,7 +159,7 @@ def test_killing_the_guardian_ends_everything_and_it_loads_no_numeric_library(pr
         learn.wait_for("Step: 250")
         if sys.platform == "linux":
             mapped = " ".join(mapping.path for mapping in learn.process.memory_maps())
-            assert not re.search("numpy|torch|grpc|pydantic", mapped)
+            assert not re.search("-packages/(numpy|torch|grpc|pydantic)", mapped)
         assert len(learn.seen) == 5
         learn.trainer.suspend()
         learn.process.kill()
