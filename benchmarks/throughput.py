@@ -16,6 +16,7 @@ update then finds the cores busy and takes fewer, so only the ratios mean anythi
 `--without-recording` compares in the same way with `--record-limit 0`, and allows a loss of 3%.
 """
 
+import compileall
 import contextlib
 import io
 import sys
@@ -27,6 +28,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+import simherd as package
 from benchmarks.command import (
     Bar,
     conclude,
@@ -339,6 +341,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--torch-device", default="cpu", help="for both trainers")
     parser.add_argument("--alone", action="store_true", help="run simherd without the peer")
     options = parser.parse_args(argv)
+    # pip has compiled the peer. A clone under PYTHONDONTWRITEBYTECODE would compile at each start.
+    compileall.compile_dir(Path(package.__file__).parent, quiet=2)
     workloads = [workload for workload in WORKLOADS if workload.name in options.workloads]
     configs = {each: config_of(each, options.updates or each.updates) for each in workloads}
     seeds = range(1, options.repeats + 1)
