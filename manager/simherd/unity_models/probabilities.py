@@ -1,4 +1,4 @@
-"""Brings out the probabilities behind a model's discrete actions, as a sure choice hides much."""
+"""Exposes a model's discrete probabilities, which show errors that its chosen actions hide."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from simherd.specs import Array
 
 PROBABILITIES, LOGITS = "probabilities of branch ", "logits of branch "
 _LOGIT_ROUNDING = 2**-20
-"""The share of its size by which a float32 sum changes if it is added up in another order."""
+"""The relative error of a float32 sum that is added up in another order."""
 
 
 def probabilities_name(branch: int) -> str:
@@ -19,7 +19,7 @@ def probabilities_name(branch: int) -> str:
 
 
 def with_probabilities(model: onnx.ModelProto) -> bytes:
-    """Adds outputs for what each branch's choice is made from, and for the logits before that."""
+    """Adds an output for the input of each branch's ArgMax, and one for that of its Softmax."""
     exposed = onnx.ModelProto()
     exposed.CopyFrom(model)
 
