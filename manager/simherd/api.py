@@ -35,6 +35,7 @@ from simherd.training.settings_checks import (
     names_env,
 )
 from simherd.training.simulators import factory_for, launch_simulators, poll_while_importing
+from simherd.training.spinning import brief_spinning
 from simherd.training.stop import Stop, StopRequest
 from simherd.training.watchers import Watchers
 from simherd.unity.preflight import resolve_command
@@ -99,7 +100,8 @@ def train(
     assignments = [f"{key}={as_yaml(value)}" for key, value in (overrides or {}).items()]
     source = config if config is None or isinstance(config, Mapping) else Path(config)
     flags, given = split_env(flags, side_channels)
-    loaded = load_settings(source, flags_by_path(flags), assignments)
+    with brief_spinning():  # A plug-in loads torch before the seed is known.
+        loaded = load_settings(source, flags_by_path(flags), assignments)
     for warning in loaded.warnings:
         _log.warning("%s", warning)
     settings = loaded.settings
@@ -118,19 +120,20 @@ def run_training(
     settings: RunSettings, stop: Stop, watchers: Watchers, given: GivenEnv | None = None
 ) -> RunResult:
     """Runs a training with settings that are already loaded. Raises as `train` does."""
-    settings = with_stored_recipe(settings)
-    check_supported(settings)
-    seed = settings.env_settings.draw_seed()
-    if not (given and given.sources):
-        check_build(settings)  # Before --force moves anything.
-    try:
-        with open_run_folder(settings, seed) as folder:
-            if watchers.on_start:
-                watchers.on_start(folder)
-            return _Training(settings, seed, folder, stop, watchers, given).run()
-    except (KnownFailure, OSError) as error:
-        results = Path(settings.checkpoint_settings.results_dir)
-        raise RunError(ending.explain(error, "launch", results)) from error
+    with brief_spinning(settings.is_repeatable):
+        settings = with_stored_recipe(settings)
+        check_supported(settings)
+        seed = settings.env_settings.draw_seed()
+        if not (given and given.sources):
+            check_build(settings)  # Before --force moves anything.
+        try:
+            with open_run_folder(settings, seed) as folder:
+                if watchers.on_start:
+                    watchers.on_start(folder)
+                return _Training(settings, seed, folder, stop, watchers, given).run()
+        except (KnownFailure, OSError) as error:
+            results = Path(settings.checkpoint_settings.results_dir)
+            raise RunError(ending.explain(error, "launch", results)) from error
 
 
 def check_build(settings: RunSettings) -> None:

@@ -6,7 +6,6 @@ import argparse
 import contextlib
 import gc
 import logging
-import os
 import signal
 import sys
 import tempfile
@@ -23,6 +22,7 @@ from simherd.files import run_holding
 from simherd.reporting.console import log_to_console
 from simherd.settings.flags import add_flags, settings_from_flags
 from simherd.training.ending import explain
+from simherd.training.spinning import brief_spinning
 from simherd.training.stop import Stop
 
 _DESCRIPTOR_FOLDERS = (Path("/dev/fd"), Path("/proc/self/fd"))
@@ -114,16 +114,12 @@ def _train(args: argparse.Namespace, stop: Stop, guardian: GuardianLink) -> int:
         gc.enable()
         guardian.note_first_step()
 
-    loaded = settings_from_flags(args)
+    with brief_spinning():  # A plug-in loads torch before the seed is known.
+        loaded = settings_from_flags(args)
     log_to_console(loaded.settings.debug, guardian.own_line_mark)
     for warning in loaded.warnings:
         _log.warning("%s", warning)
     env = loaded.settings.env_settings
-    if loaded.settings.is_repeatable:
-        # To repeat, it takes all its threads even on a busy machine. They must not spin for long
-        # there, and OpenMP reads these only as torch loads it.
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-        os.environ.setdefault("KMP_BLOCKTIME", "1")
     check_stored_program(run_holding(args.config), env, names_env(args.env_path, args.assignments))
     with contextlib.ExitStack() as stack:
         view = None
