@@ -92,6 +92,19 @@ def test_the_search_comes_close_to_the_best_and_names_the_limit(kind, most, limi
     assert f"The limit is {limit}:" in said.messages[-1]
 
 
+@pytest.mark.parametrize(
+    ("acting_s", "learning_s", "limit", "percent"),
+    [(0.001, 0.0008, "acting", 100), (0.001, 0.0015, "learning", 60)],
+)
+def test_the_share_that_it_names_is_that_of_the_chosen_number(
+    acting_s, learning_s, limit, percent, said
+):
+    """The slow start with few simulators must not water it down."""
+    Machine(idle_s=0.05, cpu_s=0.0001, acting_s=acting_s, learning_s=learning_s).run(120)
+    named = re.search(rf"The limit is {limit}: .* takes (\d+)%", said.messages[0])
+    assert int(named[1]) == pytest.approx(percent, abs=4)
+
+
 def test_it_follows_a_game_and_a_machine_that_get_slower():
     machine = Machine(idle_s=0.002, cpu_s=0.002)
     machine.run(1000)

@@ -142,7 +142,8 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("--deterministic", DETERMINISTIC, bool,
              "every behavior takes its most likely action"),
         Flag("--torch-device", "torch_settings.device", str,
-             "such as cpu or cuda:0 (default: cuda if it works, else cpu)", "DEVICE"),
+             "such as cpu or cuda:0 (default: cuda if it works and the network is large enough "
+             "to gain, else cpu)", "DEVICE"),
         Flag("--wandb", "simherd.wandb", str,
              "also log the statistics to this project of Weights & Biases", "PROJECT"),
         Flag("--debug", "debug", bool, "log in detail"),

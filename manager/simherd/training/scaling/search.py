@@ -29,8 +29,8 @@ _SHIFT = 1.3
 """A change of speed by this factor, twice in a row, ends a rest."""
 _MEMORY_OF_TIME_S = 60.0
 _LIMITS = {
-    "learning": "it takes {learning:.0%} of the time, so more would hardly help",
-    "acting": "choosing actions takes {acting:.0%} of the time, and is done on one core",
+    "learning": "it takes {share:.0%} of the time, so more would hardly help",
+    "acting": "choosing actions takes {share:.0%} of the collecting time, and is done on one core",
     "the simulators": "more of them make no more steps on this machine",
     "memory": "no further simulator fits",
     "the number of processes": "no more can be started here",
@@ -98,7 +98,7 @@ class CountSearch:
     def __init__(self, simulators: Adjustable) -> None:
         self._simulators = simulators
         self._recent = Tally()
-        self._limit = "the simulators"
+        self._limit, self._share_of_limit = "the simulators", 0.0
         self._told: tuple[int, str] | None = None
         self._on_trial: list[int] = []
         """Those that were added, and have yet to show that they pay."""
@@ -153,7 +153,8 @@ class CountSearch:
         simulators = self._simulators
         simulators.watch_cores()
         before = self._last_judged = yield from self._measure(2 * _TURN_S)
-        count, self._limit = len(simulators.running()), self._what_limits(before)
+        count = len(simulators.running())
+        self._judge_limit(before)
         if self._learning_share(before) * _LEAST_GAIN**2 > 1:
             return False
         filling = simulators.growth_that_fills_the_cores()
@@ -201,7 +202,7 @@ class CountSearch:
         if (yield from self._gain_from(newest)) >= _NO_GAIN:
             return False
         self._simulators.retire(newest)
-        self._limit = self._what_limits((yield from self._measure(_TURN_S)))
+        self._judge_limit((yield from self._measure(_TURN_S)))
         return True
 
     def _gain_from(self, ids: Sequence[int]) -> _Waiting[float]:
@@ -256,17 +257,17 @@ class CountSearch:
     def _learning_share(self, tally: Tally) -> float:
         return self._learning_s_a_step / (self._learning_s_a_step + _seconds_a_step(tally))
 
-    def _what_limits(self, tally: Tally) -> str:
-        if self._learning_share(tally) > 0.5:
-            return "learning"
-        return "acting" if tally.acting_s > 2 * tally.waiting_s else "the simulators"
+    def _judge_limit(self, tally: Tally) -> None:
+        if (learning := self._learning_share(tally)) > 0.5:
+            self._limit, self._share_of_limit = "learning", learning
+        elif tally.acting_s > 2 * tally.waiting_s:
+            self._limit, self._share_of_limit = "acting", tally.acting_s / tally.collecting_s
+        else:
+            self._limit = "the simulators"
 
     def _tell(self) -> None:
-        count, recent = len(self._simulators.running()), self._recent
-        seconds = recent.seconds or 1.0
-        why = _LIMITS[self._limit].format(
-            learning=recent.learning_s / seconds, acting=recent.acting_s / seconds
-        )
+        count = len(self._simulators.running())
+        why = _LIMITS[self._limit].format(share=self._share_of_limit)
         verdict = (
             f"--num-envs auto has chosen {count} simulator{'s' * (count != 1)}. The limit is "
             f"{self._limit}: {why}."
