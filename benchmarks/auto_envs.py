@@ -34,8 +34,8 @@ class Scene(NamedTuple):
 def scenes() -> list[Scene]:
     tenth = psutil.virtual_memory().available // 10 >> 20
     return [
-        Scene("fast", _SMALL, (2, 4, 8, 16)),
-        Scene("slow", f"{_SMALL} --step-delay 0.02", (16, 32, 48, 64)),
+        Scene("fast", _SMALL, (2, 4, 8, 16, 32)),
+        Scene("slow", f"{_SMALL} --step-delay 0.02", (48, 64, 96, 128)),
         Scene("hungry", f"{_SMALL} --step-delay 0.02 --memory {tenth}", (4, 8)),
     ]
 

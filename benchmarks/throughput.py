@@ -72,7 +72,7 @@ WORKLOADS = (
     Workload("small-1", "3DBall", 1, _SMALL, 8.0),
     Workload("small-4", "3DBall", 4, _SMALL, 11.0),
     Workload("slow-1", "3DBall", 1, f"{_SMALL} --step-delay 0.005", 1.5),
-    Workload("overlap", "3DBall", 1, f"{_SMALL} --step-delay 0.005", 0, 3, is_threaded=True),
+    Workload("overlap", "3DBall", 1, f"{_SMALL} --step-delay 0.005", 0, is_threaded=True),
     Workload("slow-16", "3DBall", 16, f"{_SMALL} --step-delay 0.01", 9.0),
     Workload("crowded", "PushBlock", 2, f"{_BLOCKS} 128", 8.0, updates=60),
     Workload(
