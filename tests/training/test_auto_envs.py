@@ -99,7 +99,7 @@ def test_the_search_comes_close_to_the_best_and_names_the_limit(kind, most, limi
 def test_the_share_that_it_names_is_that_of_the_chosen_number(
     acting_s, learning_s, limit, percent, said
 ):
-    """The slow start with few simulators must not water it down."""
+    """The time at the start, with few simulators, does not count towards it."""
     Machine(idle_s=0.05, cpu_s=0.0001, acting_s=acting_s, learning_s=learning_s).run(120)
     named = re.search(rf"The limit is {limit}: .* takes (\d+)%", said.messages[0])
     assert int(named[1]) == pytest.approx(percent, abs=4)

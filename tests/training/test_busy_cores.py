@@ -62,27 +62,29 @@ def spin_count(*arguments, **variables):
     return int(re.search(r"GOMP_SPINCOUNT = '(\d+)'", done.stdout + done.stderr)[1])
 
 
-def learning(config, results, *flags):
+def learn_command(config, results, *flags):
     command = ["-m", "simherd", "learn", config, "--env=stub:balance", "--results-dir", results]
     return [*command, "--set=behaviors.3DBall.max_steps=100", *flags]
 
 
 @pytest.mark.parametrize("config", [PLAIN, WITH_PLUGIN], ids=["plain", "plug-in"])
 def test_the_threads_of_a_seeded_command_spin_briefly(config, tmp_path):
-    assert spin_count(*learning(config, tmp_path, "--seed=1")) == BRIEF
+    assert spin_count(*learn_command(config, tmp_path, "--seed=1")) == BRIEF
 
 
 @pytest.mark.parametrize("config", [PLAIN, WITH_PLUGIN], ids=["plain", "plug-in"])
-def test_so_do_those_of_a_script_and_its_variables_are_put_back(config, tmp_path):
+def test_the_threads_of_a_seeded_script_spin_briefly_and_its_variables_are_restored(
+    config, tmp_path
+):
     assert spin_count("-c", TRAIN, config, tmp_path) == BRIEF
 
 
 def test_a_run_without_a_seed_spins_as_usual(tmp_path):
-    assert spin_count(*learning(PLAIN, tmp_path)) > BRIEF
+    assert spin_count(*learn_command(PLAIN, tmp_path)) > BRIEF
 
 
 def test_the_users_own_spin_count_stays(tmp_path):
-    assert spin_count(*learning(PLAIN, tmp_path, "--seed=1"), GOMP_SPINCOUNT="77") == 77
+    assert spin_count(*learn_command(PLAIN, tmp_path, "--seed=1"), GOMP_SPINCOUNT="77") == 77
 
 
 @pytest.mark.skipif(usable_cpus() < 2, reason="needs two cores")

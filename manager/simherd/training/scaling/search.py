@@ -98,7 +98,9 @@ class CountSearch:
     def __init__(self, simulators: Adjustable) -> None:
         self._simulators = simulators
         self._recent = Tally()
-        self._limit, self._share_of_limit = "the simulators", 0.0
+        self._limit = "the simulators"
+        self._share_of_limit = 0.0
+        """The share of the time that learning or acting took when it was judged the limit."""
         self._told: tuple[int, str] | None = None
         self._on_trial: list[int] = []
         """Those that were added, and have yet to show that they pay."""
