@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -37,10 +38,34 @@ def test_it_stays_on_loopback_and_saves_when_the_whole_job_is_signalled(project,
         assert addresses
         assert all(ipaddress.ip_address(each).is_loopback for each in addresses), addresses
         os.killpg(command.process.pid, signal.SIGTERM)
-        assert command.finish() == 128 + signal.SIGTERM
+        assert command.finish() == 128 + signal.SIGTERM, command.stderr
     assert project.checkpoint()["step"] >= 750
     assert not project.exits()
     wait_until(lambda: not machine.processes(), "nothing of Ray is left")
+
+
+def test_ray_outlasts_the_signals_that_stop_a_job_and_ends_with_the_run(project, machines):
+    machine, _ = machines
+    project.configure(max_steps=FOREVER)
+    with project.command("--ray", prefix=machine.prefix_in(project.folder)) as command:
+        command.wait_for("Mean Reward")
+        (simulator,) = (machine.member(int(each.stem)) for each in project.reports.glob("*.jsonl"))
+        # With a blocked SIGTERM, a simulator could not be asked to quit.
+        assert f"SigBlk:\t{0:016}" in Path(f"/proc/{simulator.pid}/status").read_text()
+        of_ray = set(command.trainer.children(recursive=True)) - {simulator, simulator.parent()}
+        assert {"raylet", "gcs_server"} <= {each.name() for each in of_ray}
+        # A scheduler signals a job's processes in any order, so here the trainer comes last.
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
+            for process in of_ray:
+                with contextlib.suppress(psutil.NoSuchProcess):  # Ray ends its idle workers.
+                    process.send_signal(number)
+            command.wait_for("Mean Reward", times=command.stdout.count("Mean Reward") + 10)
+        command.trainer.terminate()
+        assert command.finish() == 128 + signal.SIGTERM, command.stderr
+    assert project.status()["metadata"]["ended"]["reason"] == "SIGTERM"
+    assert project.checkpoint()["step"] >= 31 * 250
+    assert not project.exits()
+    wait_until(lambda: not machine.processes(), "nothing of Ray is left", timeout=20)
 
 
 def test_an_encoder_from_the_working_folder_reaches_the_collectors(project, machines):

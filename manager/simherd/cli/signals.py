@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import signal
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGBREAK")
-STOP_SIGNALS = tuple(getattr(signal, name) for name in _NAMES if hasattr(signal, name))
+from simherd.herd.system.signal_mask import STOP_SIGNALS, stop_signals_held, unblock_stop_signals
+
+__all__ = ["STOP_SIGNALS", "handle_stop_signals", "ignore_stop_signals", "stop_signals_held"]
 
 
 def handle_stop_signals(on_signal: Callable[[int], None]) -> None:
@@ -17,24 +16,10 @@ def handle_stop_signals(on_signal: Callable[[int], None]) -> None:
         under_nohup = number.name == "SIGHUP" and signal.getsignal(number) is signal.SIG_IGN
         if not under_nohup:
             signal.signal(number, lambda received, frame: on_signal(received))
-    if sys.platform != "win32":
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    unblock_stop_signals()
 
 
 def ignore_stop_signals() -> None:
     """Call it before exiting. Python restores default actions then, but not for ignored signals."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-
-
-@contextlib.contextmanager
-def stop_signals_held() -> Iterator[None]:
-    """Blocks the signals. A child started in here gets them after its `handle_stop_signals`."""
-    if sys.platform == "win32":
-        yield
-    else:
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            yield
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -10,10 +10,15 @@ import logging
 import os
 import pkgutil
 import re
+import subprocess
+import sys
 from collections.abc import Iterator, MutableMapping
 from typing import Any, NamedTuple
 
+import psutil
 import ray
+
+from simherd.herd.system.signal_mask import stop_signals_held
 
 _BETTER_TOLD_BY_US = re.compile(r"A worker died|Task Collector\.|has been marked dead")
 _ABSENT = object()
@@ -29,6 +34,24 @@ class NodeRecord(NamedTuple):
     cpus: float
 
 
+class _ShieldedProcess(subprocess.Popen[bytes]):
+    """One of a local Ray's processes, started with the signals that stop a job blocked."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        with stop_signals_held():
+            super().__init__(*args, **kwargs)
+
+    def terminate(self) -> None:
+        """Kills it with all that it has started, since SIGTERM reaches none of them."""
+        if self.poll() is not None:
+            return
+        process = psutil.Process(self.pid)
+        process.suspend()  # Else it could replace a child.
+        for each in (*process.children(recursive=True), process):
+            with contextlib.suppress(psutil.Error):
+                each.kill()
+
+
 @contextlib.contextmanager
 def on_loopback() -> Iterator[None]:
     """Makes a Ray that is started in here listen only on loopback, as on macOS and Windows.
@@ -40,6 +63,18 @@ def on_loopback() -> Iterator[None]:
         replaced(os.environ, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0"),
     ):
         yield
+
+
+def shielded_from_stop_signals() -> contextlib.AbstractContextManager[None]:
+    """Makes a Ray that is started in here keep running when the whole job is told to stop.
+
+    A Ray that stops can end this process from a thread of its own, before the run has saved.
+    This is for Linux only, where the kernel kills Ray's processes if this one dies. On macOS,
+    Ray relies on SIGTERM for that.
+    """
+    if sys.platform != "linux":
+        return contextlib.nullcontext()
+    return _patched("ray._private.services", "ConsolePopen", _ShieldedProcess)
 
 
 def notices_logged() -> contextlib.AbstractContextManager[None]:

@@ -108,7 +108,7 @@ def _start_locally() -> None:
     _log.info("Starting a local Ray.")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_worker_niceness", "0")  # Simulators inherit it.
-    with ray_patches.on_loopback():
+    with ray_patches.on_loopback(), ray_patches.shielded_from_stop_signals():
         _init(LOCAL_RAY, include_dashboard=False)
     if not ipaddress.ip_address(own := ray.util.get_node_ip_address()).is_loopback:
         _log.warning("Ray listens on %s, not just loopback. Whoever reaches it can run code.", own)

@@ -26,11 +26,11 @@ from simherd.herd.restart_budget import RestartBudget
 from simherd.herd.side_channel_router import SideChannelRouter
 from simherd.herd.slot_recording import SlotRecording
 from simherd.herd.source import SEED_RANGE, HostFailure, LaunchSpec, SideChannelMessage, Source
+from simherd.herd.system.signal_mask import STOP_SIGNAL_NAMES
 from simherd.herd.worker_process import WorkerProcess
 from simherd.recording.recorder import HerdRecordings
 
 CLOSE_WAIT_S, _CLOSING_LOOK_S = 8.0, 0.1
-_JOB_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")
 _JOB_SIGNAL_WAIT_S = 0.05
 _SETUP_FAULTS = frozenset(
     ("blank-camera", "dep-pins", "disk-full", "fd-limit", "omp-15", "results-lost", "shm-small")
@@ -344,7 +344,7 @@ class WorkerSlot:
         if self._failure:
             return
         self._failure, self.unanswered, self.requested = failure, None, None
-        if read_exit_status(failure.evidence.returncode).name in _JOB_SIGNALS:
+        if read_exit_status(failure.evidence.returncode).name in STOP_SIGNAL_NAMES:
             # A scheduler signals all of a job's processes. If ours is on its way too, the
             # caller closes the herd, and this was no failure.
             self._shared.loop.set_timer(self._report_failure, _JOB_SIGNAL_WAIT_S)

@@ -20,6 +20,7 @@ from simherd.herd.owner import CloseRequested, OwnerConnection, OwnerGone
 from simherd.herd.rendezvous import reach_owner
 from simherd.herd.source import HostFailure, LaunchSpec
 from simherd.herd.system.process_limit import start_thread
+from simherd.herd.system.signal_mask import unblock_stop_signals
 
 
 class Host(Protocol):
@@ -35,6 +36,7 @@ class Host(Protocol):
 def main() -> NoReturn:
     # A handler, not SIG_IGN, which the simulator would inherit.
     signal.signal(signal.SIGINT, lambda *_: None)
+    unblock_stop_signals()  # Ray's processes block some, and the simulator must get them.
     faulthandler.enable()
     system.dump_stack_on_request()
     restore_python_path()
