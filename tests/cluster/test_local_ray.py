@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import os
 import signal
+import sys
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,25 @@ from tests.support import wait_until
 from tests.training.runs import FOREVER
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
+
+SIGNALLED_AROUND_RAY = """
+import os, signal, threading, time, psutil
+from simherd.cluster.session import joined_to_ray
+from simherd.settings.flags import LOCAL_RAY
+
+def signal_once_ray_is_starting():
+    while not psutil.Process().children():
+        time.sleep(0.01)
+    print("kept" if signal.getsignal(signal.SIGTERM) is handler else "replaced", flush=True)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+signal.signal(signal.SIGTERM, handler := lambda *_: os.write(1, b"handled "))
+(thread := threading.Thread(target=signal_once_ray_is_starting, daemon=True)).start()
+with joined_to_ray(LOCAL_RAY):
+    thread.join()
+    signal.raise_signal(signal.SIGTERM)
+signal.raise_signal(signal.SIGTERM)
+"""
 
 
 def listening_addresses(machine):
@@ -65,6 +85,13 @@ def test_ray_outlasts_the_signals_that_stop_a_job_and_ends_with_the_run(project,
     assert project.status()["metadata"]["ended"]["reason"] == "SIGTERM"
     assert project.checkpoint()["step"] >= 31 * 250
     assert not project.exits()
+    wait_until(lambda: not machine.processes(), "nothing of Ray is left", timeout=20)
+
+
+def test_sigterm_keeps_its_handler_while_ray_starts_and_runs_and_after_it_ends(machines):
+    machine, _ = machines
+    said = machine.run(sys.executable, "-c", SIGNALLED_AROUND_RAY)
+    assert said.split() == ["kept", "handled", "handled", "handled"]
     wait_until(lambda: not machine.processes(), "nothing of Ray is left", timeout=20)
 
 

@@ -29,7 +29,7 @@ def test_what_is_patched_is_put_back():
 def test_starting_and_joining_go_on_without_them(without_private_names):
     with ray_patches.on_loopback(), ray_patches.notices_logged():
         assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
-    with ray_patches.shielded_from_stop_signals():
+    with ray_patches.shielded_from_stop_signals(), ray_patches.without_signal_handlers():
         ray_patches.forget_token()
     assert ray_patches.joined_address() == "auto"
 

@@ -77,6 +77,16 @@ def shielded_from_stop_signals() -> contextlib.AbstractContextManager[None]:
     return _patched("ray._private.services", "ConsolePopen", _ShieldedProcess)
 
 
+@contextlib.contextmanager
+def without_signal_handlers() -> Iterator[None]:
+    """Keeps a `ray.init` in here from replacing this process's handlers for SIGTERM and crashes."""
+    with (
+        _patched("ray._private.utils", "set_sigterm_handler", lambda _: None),
+        _patched("ray._private.ray_constants", "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
+        yield
+
+
 def notices_logged() -> contextlib.AbstractContextManager[None]:
     """Sends Ray's notices to our logger. Otherwise Ray prints them across the live view."""
     return _patched("ray._private.worker", "print_to_stdstream", _log_notice)

@@ -42,8 +42,9 @@ def joined_to_ray(address: str) -> Iterator[None]:
             _join(address, until_left)
             yield
         finally:
-            if not run_with_deadline(ray.shutdown):
-                atexit.unregister(ray.shutdown)
+            with _sigterm_handler_restored():
+                if not run_with_deadline(ray.shutdown):
+                    atexit.unregister(ray.shutdown)
 
 
 def cpus_of_cluster(address: str) -> float:
@@ -128,20 +129,20 @@ def _dial(address: str) -> None:
 
 
 def _init(address: str, **options: Any) -> None:
-    """Calls `ray.init`, and takes SIGTERM back from Ray, which would exit without saving."""
+    """Calls `ray.init`, but keeps SIGTERM from Ray, which would exit without saving."""
     options |= {"log_to_driver": False, "logging_level": logging.ERROR}
     # Else older releases hide GPUs from an actor that asks for none, and warn about that.
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
-    if threading.current_thread() is not threading.main_thread():
+    with _sigterm_handler_restored(), ray_patches.without_signal_handlers():
         ray.init(address, **options)
-        return
+
+
+@contextlib.contextmanager
+def _sigterm_handler_restored() -> Iterator[None]:
+    """Older releases of Ray replace the handler in native code, on joining and on leaving."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        try:
-            ray.init(address, **options)
-        finally:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
-    except SystemExit:  # One came in the meantime.
-        ray.shutdown()
-        signal.raise_signal(signal.SIGTERM)
-        _init(address, **options)
