@@ -33,6 +33,22 @@ with joined_to_ray(LOCAL_RAY):
     signal.raise_signal(signal.SIGTERM)
 signal.raise_signal(signal.SIGTERM)
 """
+INTERRUPTED_AS_RAY_STARTS = """
+import psutil, ray._private.services
+from simherd.cluster.session import joined_to_ray
+from simherd.settings.flags import LOCAL_RAY
+
+def press_ctrl_c(*_, **__):
+    print(len(psutil.Process().children()))
+    raise KeyboardInterrupt
+
+ray._private.services.start_raylet = press_ctrl_c
+try:
+    with joined_to_ray(LOCAL_RAY):
+        pass
+except KeyboardInterrupt:
+    print(len(psutil.Process().children()))
+"""
 
 
 def listening_addresses(machine):
@@ -93,6 +109,13 @@ def test_sigterm_keeps_its_handler_while_ray_starts_and_runs_and_after_it_ends(m
     said = machine.run(sys.executable, "-c", SIGNALLED_AROUND_RAY)
     assert said.split() == ["kept", "handled", "handled", "handled"]
     wait_until(lambda: not machine.processes(), "nothing of Ray is left", timeout=20)
+
+
+def test_a_program_that_goes_on_after_ctrl_c_keeps_no_half_started_ray(machines):
+    machine, _ = machines
+    started, left = map(int, machine.run(sys.executable, "-c", INTERRUPTED_AS_RAY_STARTS).split())
+    assert started > left == 0
+    machine.power_off()
 
 
 def test_an_encoder_from_the_working_folder_reaches_the_collectors(project, machines):

@@ -68,9 +68,10 @@ def test_watch_redraws_a_terminal_until_the_run_ends(tmp_path):
     project.configure(max_steps=FOREVER)
     screen, terminal = os.openpty()
     watch = [sys.executable, "-m", "simherd", "status", str(project.run), "--watch"]
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "500"}  # No path makes a line wrap.
     with project.command() as command, open(screen, "rb", 0) as shown:
         command.wait_for("Step: 1000")
-        with subprocess.Popen(watch, stdout=terminal, env=os.environ | {"TERM": "xterm"}) as own:
+        with subprocess.Popen(watch, stdout=terminal, env=environment) as own:
             os.close(terminal)
             text = b""
             while text.count(b"is running") < 2:

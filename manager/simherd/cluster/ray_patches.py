@@ -10,15 +10,13 @@ import logging
 import os
 import pkgutil
 import re
-import subprocess
 import sys
 from collections.abc import Iterator, MutableMapping
 from typing import Any, NamedTuple
 
-import psutil
 import ray
 
-from simherd.herd.system.signal_mask import stop_signals_held
+from simherd.cluster.shielded_process import ShieldedProcess
 
 _BETTER_TOLD_BY_US = re.compile(r"A worker died|Task Collector\.|has been marked dead")
 _ABSENT = object()
@@ -34,24 +32,6 @@ class NodeRecord(NamedTuple):
     cpus: float
 
 
-class _ShieldedProcess(subprocess.Popen[bytes]):
-    """One of a local Ray's processes, started with the signals that stop a job blocked."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        with stop_signals_held():
-            super().__init__(*args, **kwargs)
-
-    def terminate(self) -> None:
-        """Kills it with all that it has started, since SIGTERM reaches none of them."""
-        if self.poll() is not None:
-            return
-        process = psutil.Process(self.pid)
-        process.suspend()  # Else it could replace a child.
-        for each in (*process.children(recursive=True), process):
-            with contextlib.suppress(psutil.Error):
-                each.kill()
-
-
 @contextlib.contextmanager
 def on_loopback() -> Iterator[None]:
     """Makes a Ray that is started in here listen only on loopback, as on macOS and Windows.
@@ -65,16 +45,25 @@ def on_loopback() -> Iterator[None]:
         yield
 
 
-def shielded_from_stop_signals() -> contextlib.AbstractContextManager[None]:
-    """Makes a Ray that is started in here keep running when the whole job is told to stop.
+@contextlib.contextmanager
+def shielded_from_stop_signals() -> Iterator[None]:
+    """Makes a Ray that is started in here ignore the stop signals that this process survives.
 
     A Ray that stops can end this process from a thread of its own, before the run has saved.
-    This is for Linux only, where the kernel kills Ray's processes if this one dies. On macOS,
-    Ray relies on SIGTERM for that.
+    What is left of it at the end is killed, since `ray.shutdown` misses a half-started Ray.
+    This is for Linux only, where the kernel kills Ray if this process dies. On macOS, Ray relies
+    on SIGTERM for that.
     """
-    if sys.platform != "linux":
-        return contextlib.nullcontext()
-    return _patched("ray._private.services", "ConsolePopen", _ShieldedProcess)
+    with contextlib.ExitStack() as stack:
+
+        def start(*args: Any, **kwargs: Any) -> ShieldedProcess:
+            process = ShieldedProcess(*args, **kwargs)
+            stack.callback(process.terminate)
+            return process
+
+        if sys.platform == "linux":
+            stack.enter_context(_patched("ray._private.services", "ConsolePopen", start))
+        yield
 
 
 @contextlib.contextmanager
@@ -107,7 +96,7 @@ def node_records(timeout_s: float) -> dict[str, NodeRecord]:
     """Asks the head for its nodes, and returns them by id.
 
     The public `ray.nodes()` is only the fallback. It ends this process, unsaved, if the head stops
-    while the question is under way, and a signal to the whole job does that to a local Ray.
+    while the question is under way, as it may after a signal to the whole job.
     """
     ask = _private("ray._private.worker:global_worker.gcs_client.get_all_node_info")
     with contextlib.suppress(TypeError, AttributeError):  # It is gone, or has changed its form.

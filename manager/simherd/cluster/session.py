@@ -71,6 +71,7 @@ def _join(address: str, until_left: contextlib.ExitStack) -> None:
     try:
         if address == LOCAL_RAY:
             until_left.enter_context(authentication.local_token())
+            until_left.enter_context(ray_patches.shielded_from_stop_signals())
             _start_locally()
         else:
             _join_cluster(address)
@@ -109,7 +110,7 @@ def _start_locally() -> None:
     _log.info("Starting a local Ray.")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_worker_niceness", "0")  # Simulators inherit it.
-    with ray_patches.on_loopback(), ray_patches.shielded_from_stop_signals():
+    with ray_patches.on_loopback():
         _init(LOCAL_RAY, include_dashboard=False)
     if not ipaddress.ip_address(own := ray.util.get_node_ip_address()).is_loopback:
         _log.warning("Ray listens on %s, not just loopback. Whoever reaches it can run code.", own)
@@ -139,7 +140,10 @@ def _init(address: str, **options: Any) -> None:
 
 @contextlib.contextmanager
 def _sigterm_handler_restored() -> Iterator[None]:
-    """Older releases of Ray replace the handler in native code, on joining and on leaving."""
+    """Puts back the handler that Ray 2.52 replaces in native code, on joining and on leaving.
+
+    Python allows that only on the main thread.
+    """
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield

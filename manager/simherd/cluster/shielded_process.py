@@ -1,0 +1,35 @@
+"""A child process that outlasts a signal to the whole job for as long as its parent does."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import subprocess
+from typing import Any
+
+import psutil
+
+from simherd.herd.system.signal_mask import STOP_SIGNALS, stop_signals_held
+
+_KILL_WAIT_S = 2.0
+
+
+class ShieldedProcess(subprocess.Popen[bytes]):
+    """A child that starts with those stop signals blocked that its parent handles or ignores."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        survived = [each for each in STOP_SIGNALS if signal.getsignal(each) is not signal.SIG_DFL]
+        with stop_signals_held(survived):
+            super().__init__(*args, **kwargs)
+
+    def terminate(self) -> None:
+        """Kills it with all that it has started, since SIGTERM may reach none of them."""
+        if self.poll() is not None:
+            return
+        process = psutil.Process(self.pid)
+        process.suspend()  # Else it could replace a child.
+        for each in (*process.children(recursive=True), process):
+            with contextlib.suppress(psutil.Error):
+                each.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.wait(_KILL_WAIT_S)
