@@ -49,10 +49,11 @@ def on_loopback() -> Iterator[None]:
 def shielded_from_stop_signals() -> Iterator[None]:
     """Makes a Ray that is started in here ignore the stop signals that this process survives.
 
-    A Ray that stops can end this process from a thread of its own, before the run has saved.
-    What is left of it at the end is killed, since `ray.shutdown` misses a half-started Ray.
-    This is for Linux only, where the kernel kills Ray if this process dies. On macOS, Ray relies
-    on SIGTERM for that.
+    When Ray stops, one of its background threads can end this process before the run has saved.
+    On exit, any Ray process that still runs is killed, as `ray.shutdown` misses a half-started Ray.
+
+    This does nothing outside Linux. On macOS, Ray needs SIGTERM to end its own processes if this
+    one dies, whereas on Linux the kernel kills them.
     """
     with contextlib.ExitStack() as stack:
 

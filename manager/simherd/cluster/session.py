@@ -130,7 +130,7 @@ def _dial(address: str) -> None:
 
 
 def _init(address: str, **options: Any) -> None:
-    """Calls `ray.init`, but keeps SIGTERM from Ray, which would exit without saving."""
+    """Calls `ray.init`, and keeps our SIGTERM handler. Ray's own would exit without saving."""
     options |= {"log_to_driver": False, "logging_level": logging.ERROR}
     # Else older releases hide GPUs from an actor that asks for none, and warn about that.
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
@@ -140,9 +140,9 @@ def _init(address: str, **options: Any) -> None:
 
 @contextlib.contextmanager
 def _sigterm_handler_restored() -> Iterator[None]:
-    """Puts back the handler that Ray 2.52 replaces in native code, on joining and on leaving.
+    """Restores the SIGTERM handler, which Ray 2.52 replaces in `ray.init` and `ray.shutdown`.
 
-    Python allows that only on the main thread.
+    It does nothing off the main thread, where Python cannot set a handler.
     """
     handler = signal.getsignal(signal.SIGTERM)
     try:

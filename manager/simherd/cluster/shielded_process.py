@@ -15,7 +15,10 @@ _KILL_WAIT_S = 2.0
 
 
 class ShieldedProcess(subprocess.Popen[bytes]):
-    """A child that starts with those stop signals blocked that its parent handles or ignores."""
+    """A child process that blocks each stop signal which its parent handles or ignores.
+
+    A signal that would kill the parent stays unblocked, so that the child ends with it.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         survived = [each for each in STOP_SIGNALS if signal.getsignal(each) is not signal.SIG_DFL]
@@ -23,11 +26,11 @@ class ShieldedProcess(subprocess.Popen[bytes]):
             super().__init__(*args, **kwargs)
 
     def terminate(self) -> None:
-        """Kills it with all that it has started, since SIGTERM may reach none of them."""
+        """Kills the process and its descendants with SIGKILL, since SIGTERM may be blocked."""
         if self.poll() is not None:
             return
         process = psutil.Process(self.pid)
-        process.suspend()  # Else it could replace a child.
+        process.suspend()  # Otherwise it could start a new child while the others are killed.
         for each in (*process.children(recursive=True), process):
             with contextlib.suppress(psutil.Error):
                 each.kill()

@@ -36,7 +36,7 @@ class Host(Protocol):
 def main() -> NoReturn:
     # A handler, not SIG_IGN, which the simulator would inherit.
     signal.signal(signal.SIGINT, lambda *_: None)
-    unblock_stop_signals()  # Ray's processes block some, and the simulator must get them.
+    unblock_stop_signals()  # The simulator must not inherit a signal mask from Ray.
     faulthandler.enable()
     system.dump_stack_on_request()
     restore_python_path()
